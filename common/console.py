@@ -1,0 +1,50 @@
+"""Messages and progress. Both go to stderr, which leaves stdout to results."""
+
+import logging
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        try:
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        except OSError:  # After a hang-up the terminal is gone, and the run still has to save.
+            pass
+
+
+log = logging.getLogger("kireji")
+log.addHandler(_Console(logging.INFO))
+log.setLevel(logging.DEBUG)
+log.propagate = False
+
+
+def interactive() -> bool:
+    return sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+
+
+def progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    """Yields `items` under a bar, or with a plain line every 20 s where there is no terminal."""
+    if interactive():
+        yield from tqdm(items, label, total, leave=False, delay=1, dynamic_ncols=True)
+        return
+    shown = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - shown > 20:
+            log.info("%s: %d/%d", label, done, total)
+            shown = time.monotonic()
+
+
+def command(*arguments: str) -> str:
+    """A Kireji command that the user can paste, spelled the way this one was started."""
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith("run.py") else ["kireji"]
+    return shlex.join([*program, *arguments])

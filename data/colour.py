@@ -1,0 +1,78 @@
+"""Colour operations on one float image in [0, 1], defined as Pillow defines them."""
+
+import jax
+import jax.numpy as jnp
+
+Number = jax.Array | float
+
+
+def grey(image: jax.Array) -> jax.Array:
+    if image.shape[-1] != 3:
+        return image
+    return (image * jnp.array([0.299, 0.587, 0.114])).sum(-1, keepdims=True)
+
+
+def _blend(base: Number, image: jax.Array, factor: Number) -> jax.Array:
+    return jnp.clip(base + factor * (image - base), 0, 1)
+
+
+def _levels(image: jax.Array) -> jax.Array:
+    return jnp.round(image * 255).astype(jnp.int32)
+
+
+def brightness(image: jax.Array, factor: Number) -> jax.Array:
+    return _blend(0.0, image, factor)
+
+
+def contrast(image: jax.Array, factor: Number) -> jax.Array:
+    return _blend(grey(image).mean(), image, factor)
+
+
+def saturation(image: jax.Array, factor: Number) -> jax.Array:
+    return _blend(grey(image), image, factor)
+
+
+def hue(image: jax.Array, turn: Number) -> jax.Array:
+    """Rotates colours about the grey axis by a share of a full turn."""
+    if image.shape[-1] != 3:
+        return image
+    cos, sin = jnp.cos(2 * jnp.pi * turn), jnp.sin(2 * jnp.pi * turn)
+    across = (jnp.roll(image, 1, -1) - jnp.roll(image, -1, -1)) / 3**0.5
+    return jnp.clip(cos * image + sin * across + (1 - cos) * image.mean(-1, keepdims=True), 0, 1)
+
+
+def sharpness(image: jax.Array, factor: Number) -> jax.Array:
+    rows = image[:-2] + image[1:-1] + image[2:]
+    smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
+    return _blend(image.at[1:-1, 1:-1].set(smooth), image, factor)
+
+
+def autocontrast(image: jax.Array) -> jax.Array:
+    low, high = image.min((0, 1)), image.max((0, 1))
+    return jnp.where(high > low, (image - low) / jnp.maximum(high - low, 1e-9), image)
+
+
+def equalize(image: jax.Array) -> jax.Array:
+    def channel(levels: jax.Array) -> jax.Array:
+        counts = jnp.bincount(levels.ravel(), length=256)
+        step = (levels.size - counts[levels.max()]) // 255
+        table = (jnp.cumsum(counts) - counts + step // 2) // jnp.maximum(step, 1)
+        return jnp.where(step > 0, table.clip(0, 255)[levels], levels)
+
+    return jax.vmap(channel, -1, -1)(_levels(image)) / 255
+
+
+def invert(image: jax.Array) -> jax.Array:
+    return 1 - image
+
+
+def posterize(image: jax.Array, bits: int) -> jax.Array:
+    return (_levels(image) >> (8 - bits) << (8 - bits)) / 255
+
+
+def solarize(image: jax.Array, threshold: int) -> jax.Array:
+    return jnp.where(_levels(image) < threshold, image, 1 - image)
+
+
+def solarize_add(image: jax.Array, amount: int) -> jax.Array:
+    return jnp.where(_levels(image) < 128, jnp.minimum(image + amount / 255, 1), image)

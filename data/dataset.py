@@ -1,0 +1,64 @@
+"""The four splits of every source, as one host's share of global batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.errors import UserError
+from data.examples import Batch, Examples
+from data.sampler import Host, InOrder, Plan, Shuffled
+from data.source import Splits
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """An endless, shuffled `train`, and finite, padded `eval_train`, `valid` and `test`.
+
+    Batch sizes are global. With `keys`, a batch also names the file of each row.
+    """
+
+    splits: Splits
+    batch_size: int
+    eval_batch_size: int
+    seed: int = 0
+    host: Host = Host()
+    balanced: bool = False
+    keys: bool = False
+
+    def examples(self, split: str) -> Examples:
+        splits = self.splits
+        found = (splits.eval_train or splits.train) if split == "eval_train" else getattr(splits, split)
+        if not found:
+            raise UserError(f"This data has no {split.removeprefix('eval_')} examples. Check --data.dir.")
+        return found
+
+    def train_plan(self, start: int = 0, host: Host | None = None) -> Shuffled:
+        examples, chances = self.examples("train"), None
+        if self.balanced:
+            if examples.labels is None:
+                raise UserError("--train.balanced needs one label an example, which this data does not list.")
+            chances = 1 / np.bincount(examples.labels)[examples.labels]
+            chances /= chances.sum()
+        return Shuffled(len(examples), self.batch_size, self.seed, host or self.host, start, chances)
+
+    def eval_plan(self, split: str, limit: int | None = None) -> InOrder:
+        indices = np.arange(len(self.examples(split)))
+        if limit is not None and limit * self.eval_batch_size < len(indices):
+            # Files are often sorted by class, so a limit takes examples from all over the split.
+            indices = np.linspace(0, len(indices), limit * self.eval_batch_size, endpoint=False).astype(int)
+        return InOrder(indices, self.eval_batch_size, self.host)
+
+    def train(self, start: int = 0) -> Iterator[Batch]:
+        """The batches of steps `start`, `start + 1`, ... Nothing before them is read."""
+        return self._batches(self.examples("train"), self.train_plan(start))
+
+    def evaluation(self, split: str, limit: int | None = None) -> Iterator[Batch]:
+        """Each example of `split` once, or at most `limit` batches of them."""
+        return self._batches(self.examples(split), self.eval_plan(split, limit))
+
+    def _batches(self, examples: Examples, plan: Plan) -> Iterator[Batch]:
+        for number, batch in enumerate(examples.stream(plan)):
+            rows = plan[number]
+            keys = {"keys": [examples.name(i) for i in rows.indices]} if self.keys else {}
+            yield batch | keys | {"weights": rows.weights, "index": rows.indices.astype(np.int32)}

@@ -1,0 +1,87 @@
+"""Decodes a list of examples once, into cached arrays that are read by memory map."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from common.cache import cached
+from common.console import progress
+from common.errors import UserError, bullets
+from data.images import BadFile
+
+T = TypeVar("T")
+R = TypeVar("R")
+VERSION = 1
+"""Part of every cache key. Raise it when decoding changes."""
+
+
+def stamps(files: Iterable[Any]) -> list[object]:
+    """What a cache key holds of its files: replacing, editing or moving one changes it."""
+
+    def stamp(file: Any) -> object:
+        if "://" in str(file):
+            return str(file), file.stat().length
+        try:
+            status = os.stat(file)
+        except OSError:  # Reading the file reports it, along with the other bad ones.
+            return str(file), None
+        return os.path.abspath(file), status.st_size, status.st_mtime_ns
+
+    return [stamp(file) for file in files]
+
+
+def attempt_all(work: Callable[[T], R], items: Sequence[T], label: str) -> Iterator[R | BadFile]:
+    """`work` on each item in threads, in order, with few results in memory at a time."""
+
+    def attempt(item: T) -> R | BadFile:
+        try:
+            return work(item)
+        except BadFile as error:
+            return error
+
+    workers = min(os.cpu_count() or 1, 16)
+    with ThreadPoolExecutor(workers) as pool:
+        chunks = (items[start : start + 4 * workers] for start in range(0, len(items), 4 * workers))
+        results = itertools.chain.from_iterable(pool.map(attempt, chunk) for chunk in chunks)
+        yield from progress(results, label, len(items))
+
+
+def refuse(problems: Sequence[object], remedy: str = "Mend or remove them.") -> None:
+    """One message for all the bad files, if there are any."""
+    if problems:
+        listed = bullets([str(problem) for problem in problems], 50)
+        raise UserError(f"These files cannot be used ({len(problems)}):{listed}\n{remedy}")
+
+
+def decode_once(
+    name: str, key: object, items: Sequence[T], decode: Callable[[T], dict[str, np.ndarray]]
+) -> tuple[dict[str, np.ndarray], str]:
+    """`decode` of every item, stacked, and a hash of the result. `key` must cover all that shapes it."""
+
+    def build(folder: Path) -> None:
+        problems, digest = [], hashlib.sha256()
+        for example in attempt_all(decode, items, f"Decoding {name}"):
+            if isinstance(example, BadFile):
+                problems.append(example)
+                continue
+            for column, value in example.items():
+                value = np.asarray(value)
+                # Plain writes report a full disk; writing through a memory map would crash.
+                with (folder / f"{column}.npy").open("ab") as file:
+                    if not file.tell():
+                        header = {"descr": value.dtype.str, "fortran_order": False, "shape": (len(items), *value.shape)}
+                        np.lib.format.write_array_header_1_0(file, header)
+                    file.write(value.tobytes())
+                digest.update(value.tobytes())
+        refuse(problems)
+        (folder / "content").write_text(digest.hexdigest())
+
+    folder = cached(name, (VERSION, key), build)
+    arrays = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
+    return arrays, (folder / "content").read_text()

@@ -1,0 +1,109 @@
+"""Random-access examples: the one thing a source has to provide for each split."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from data.sampler import InOrder, Plan, Rows
+
+Batch = dict[str, Any]
+"""`inputs`, `targets`, `weights` (0 marks padding) and `index`, with whatever else a task needs."""
+
+IGNORE = 255
+"""The mask value of a position that counts for neither loss nor score."""
+
+
+class Examples:
+    """A split's examples, any of which can be read without reading the others."""
+
+    def __init__(self, names: Sequence[str] | np.ndarray, labels: np.ndarray | None = None) -> None:
+        """`labels` gives one class an example, where that is known without reading it."""
+        self.names = np.asarray(names)
+        self.labels = labels
+        self.stored = np.arange(len(self.names))
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def name(self, index: int) -> str:
+        name = self.names[self.stored[index]]
+        return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+
+    def select(self, indices: np.ndarray) -> Self:
+        """A view of some of the examples, chosen by index or by a boolean mask."""
+        view = copy.copy(self)
+        view.stored = self.stored[indices]
+        view.labels = None if self.labels is None else self.labels[indices]
+        return view
+
+    def read(self, rows: Rows) -> Batch:
+        """The examples at `self.stored[rows.indices]`, stacked."""
+        raise NotImplementedError
+
+    def stream(self, plan: Plan) -> Iterator[Batch]:
+        """`read` for each batch of `plan`. A subclass can read ahead instead."""
+        return (self.read(plan[batch]) for batch in range(len(plan)))
+
+
+class InMemory(Examples):
+    """Any pytree of arrays, or of memory maps, whose first axis counts examples."""
+
+    def __init__(self, arrays: Any, names: Sequence[str] | np.ndarray | None = None) -> None:
+        sizes = {len(leaf) for leaf in jax.tree.leaves(arrays)}
+        if len(sizes) != 1:
+            raise ValueError(f"The arrays must hold one number of examples, not {sorted(sizes)}.")
+        targets = arrays.get("targets") if isinstance(arrays, dict) else None
+        labels = np.array(targets) if isinstance(targets, np.ndarray) and targets.ndim == 1 else None
+        super().__init__(np.arange(sizes.pop()) if names is None else names, labels)
+        self.arrays = arrays
+
+    def read(self, rows: Rows) -> Any:
+        return jax.tree.map(lambda leaf: np.asarray(leaf[self.stored[rows.indices]]), self.arrays)
+
+    def epoch(self, batch_size: int, seed: int | None = None, drop_remainder: bool = False) -> InOrder:
+        """One pass, shuffled if there is a seed. `read(epoch[i])` is its i-th batch."""
+        order = np.arange(len(self)) if seed is None else np.random.default_rng(seed).permutation(len(self))
+        return InOrder(order, batch_size, drop_remainder=drop_remainder)
+
+
+class Computed(Examples):
+    """Examples made one at a time by `make(index, rng)`. The generator is None in evaluation.
+
+    Where their shapes differ, as whole volumes do, a batch holds lists in place of stacks.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[int, np.random.Generator | None], Batch],
+        names: Sequence[str] | np.ndarray,
+        labels: np.ndarray | None = None,
+    ) -> None:
+        super().__init__(names, labels)
+        self.make = make
+
+    def one(self, rows: Rows, row: int) -> Batch:
+        rng = None if rows.seeds is None else np.random.default_rng(rows.seeds[row])
+        return self.make(int(self.stored[rows.indices[row]]), rng)
+
+    def read(self, rows: Rows) -> Batch:
+        return stack([self.one(rows, row) for row in range(len(rows.indices))])
+
+
+class Threaded(Computed):
+    """`Computed` for a `make` that waits on files or spends its time outside the interpreter."""
+
+    def read(self, rows: Rows) -> Batch:
+        with ThreadPoolExecutor() as pool:
+            return stack(list(pool.map(lambda row: self.one(rows, row), range(len(rows.indices)))))
+
+
+def stack(examples: list[Batch]) -> Batch:
+    columns = {key: [example[key] for example in examples] for key in examples[0]}
+    return {
+        key: np.stack(column) if len({np.shape(item) for item in column}) == 1 else column
+        for key, column in columns.items()
+    }

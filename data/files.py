@@ -1,0 +1,41 @@
+"""Finds the files that people mean, and passes over what their systems leave beside them."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+_SYSTEM = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+
+
+def folded(name: str) -> str:
+    """A form in which names match whatever their case, and however macOS spells their accents."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def visible(folder: Path) -> list[Path]:
+    """The entries of `folder`, sorted."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and folded(path.name) not in _SYSTEM)
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """The first of `names` that is in `folder`, in any case."""
+    entries = {folded(path.name): path for path in visible(folder)}
+    return next((entries[name] for name in names if name in entries), None)
+
+
+def walk(folder: Path, suffixes: tuple[str, ...], skip: tuple[str, ...] = ()) -> Iterator[Path]:
+    """The files below `folder` with one of `suffixes`. Links are followed, but not in circles or into `skip`."""
+    if (real := os.path.realpath(folder)) in skip:
+        return
+    for path in visible(folder):
+        if path.is_dir():
+            yield from walk(path, suffixes, (*skip, real))
+        elif path.name.lower().endswith(suffixes):
+            yield path
+
+
+def stem(path: Path, suffixes: tuple[str, ...]) -> str:
+    """The name without its suffix, which may be a double one such as `.nii.gz`."""
+    suffix = max((s for s in suffixes if path.name.lower().endswith(s)), key=len, default=path.suffix)
+    return path.name[: len(path.name) - len(suffix)]

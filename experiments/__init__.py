@@ -1,0 +1,32 @@
+"""The registry. An experiment is a function without arguments; its docstring says what to expect."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from common.errors import UserError, suggest
+from experiments import segmentation
+from training.experiment import Experiment
+from training.manifest import run_file
+
+REGISTRY: dict[str, Callable[[], Experiment]] = {
+    name: function
+    for module in (segmentation,)
+    for name, function in vars(module).items()
+    if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
+}
+
+
+def get(name: str | Path) -> Experiment:
+    """A registered experiment, or the one that `experiment()` returns in a Python file."""
+    if (name := str(name)) in REGISTRY:
+        return replace(REGISTRY[name](), name=name)
+    if not name.endswith(".py"):
+        hint = suggest(name, REGISTRY)
+        raise UserError(f"There is no experiment {name!r}. {hint}")
+    path = Path(name).expanduser().absolute()
+    make = getattr(run_file(path), "experiment", None)
+    if not (callable(make) and isinstance(experiment := make(), Experiment)):
+        raise UserError(f"{name} must define a function `experiment()` that returns a kireji.Experiment.")
+    return replace(experiment, name=path.stem, code=str(path))

@@ -1,0 +1,61 @@
+"""UNETRs on photographs."""
+
+from dataclasses import replace
+
+from data.augment import Augment
+from data.fake import FakeMasks
+from data.pets import Pets
+from models.unetr import UNETR
+from models.vit import Encoder
+from training.experiment import Experiment, Train
+from training.optimizer import Optimizer
+from training.tasks.segmentation import Segmentation
+
+DINOV2 = "facebook/dinov2-small"
+
+
+def unetr_fake() -> Experiment:
+    """A tiny UNETR on generated shapes. It downloads nothing."""
+    return Experiment(
+        data=FakeMasks(size=(32, 32)),
+        model=UNETR(encoder=Encoder(patch=4, width=32, depth=2, heads=2), features=8),
+        task=Segmentation(background=1),
+        augment=Augment(flip=(1,)),
+        optimizer=Optimizer(learning_rate=1e-2),
+        train=Train(steps=200, batch_size=16),
+    )
+
+
+def unetr_pets() -> Experiment:
+    """Oxford-IIIT Pet at 256×256: a DINOv2-small encoder and a batch-norm decoder."""
+    return Experiment(
+        data=Pets(),
+        model=UNETR(pretrained=DINOV2, stride=2),
+        task=Segmentation(background=1),
+        augment=Augment(flip=(1,), rotate=15, zoom=0.2, shift=0.08, brightness=0.2, contrast=0.2, saturation=0.2),
+        optimizer=Optimizer(learning_rate=5e-3, encoder_learning_rate=3e-5, weight_decay=0.01, clip=1),
+        train=Train(epochs=10, batch_size=8),
+    )
+
+
+def unetr_pets_small() -> Experiment:
+    """The same for a laptop: a frozen encoder, smaller inputs and a fixed number of steps."""
+    base = unetr_pets()
+    return replace(
+        base,
+        data=Pets(size=(192, 192)),
+        optimizer=replace(base.optimizer, learning_rate=1e-2, encoder_learning_rate=0),
+        train=Train(steps=200, batch_size=4, eval_every=100),
+    )
+
+
+def unetr_pets_scratch() -> Experiment:
+    """The JAX AI Stack tutorial's 87.7M network and recipe, with no pretraining."""
+    return Experiment(
+        data=Pets(),
+        model=UNETR(encoder=Encoder(size="B", heads=4, qkv_bias=False), norm="instance"),
+        task=Segmentation(background=1),
+        augment=Augment(flip=(1,), rotate=35, crop_area=0.7, brightness=0.2, contrast=0.2),
+        optimizer=Optimizer(name="adam", learning_rate=3e-3, schedule="linear", warmup=0),
+        train=Train(epochs=50, batch_size=72, eval_batch_size=8),
+    )

@@ -1,0 +1,99 @@
+"""The command line: finds the verb, parses its flags, and turns errors into exit statuses."""
+
+import contextlib
+import dataclasses
+import importlib
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from common.console import command, log
+from common.errors import Fault, UserError, suggest
+from kireji import flags
+from training.signals import Stopped
+
+VERBS = {
+    "train": "train an experiment, or resume a workdir (the default)",
+    "list": "list the experiments",
+    "show": "print an experiment's config and parameters, or draw a batch",
+    "prepare": "fetch data and weights and fill the caches, for nodes with no network",
+    "evaluate": "score a run, an export or pretrained weights",
+    "predict": "run a trained model on files",
+    "export": "write safetensors or a TensorFlow SavedModel",
+    "compare": "rank runs in a table, CSV, LaTeX or HTML",
+    "sweep": "run a grid of settings",
+}
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit status."""
+    try:
+        return _dispatch(list(arguments))
+    except UserError as error:
+        log.error("Error: %s", error)
+        return 2
+    except Fault as error:
+        log.error("Error: %s", error)
+        return error.status
+    except Stopped as stop:
+        return stop.status
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(arguments: list[str]) -> int:
+    named = bool(arguments) and not arguments[0].startswith("-")
+    verb = arguments.pop(0) if named else "train"
+    if verb not in VERBS:
+        hint = f"Did you mean --experiment={verb}?" if "_" in verb or verb.endswith(".py") else suggest(verb, VERBS)
+        raise UserError(f"There is no command {verb!r}. {hint}")
+    if not named and arguments in ([], ["--help"], ["-h"]):
+        verbs = "".join(f"\n  {name:10}{text}" for name, text in VERBS.items())
+        print(f"usage: {command()} [COMMAND] [--KEY=VALUE ...]\n\ncommands:{verbs}\n")
+        print(f"Start with:  {command('--experiment=unetr_fake')}\nIts keys:    {command('--experiment=unetr_fake', '--help')}")
+        return 0
+    module = importlib.import_module(f"kireji.commands.{verb}")
+    switches = [field.name for cls in module.OPTIONS for field in dataclasses.fields(cls) if field.type is bool]
+    words, given = flags.split(arguments, switches)
+    if given.pop("help", None):
+        from experiments import get
+
+        experiment = get(given["experiment"]) if "experiment" in given else None
+        flags.print_help(command(verb), module.__doc__ or "", module.OPTIONS, experiment)
+        return 0
+    rest = getattr(module, "TAKES", None)
+    if words and rest != "words":
+        raise UserError(f"Unexpected {words[0]!r}. Flags look like --key=value, and lists like --key=1,2.")
+    known = [field.name for cls in module.OPTIONS for field in dataclasses.fields(cls)]
+    flags.refuse_unknown({key: value for key, value in given.items() if key not in known}, module.OPTIONS, rest == "keys")
+    options = [flags.take(cls, given) for cls in module.OPTIONS]
+    return module.main(*options, *{"keys": [given], "words": [words], None: []}[rest]) or 0
+
+
+def main() -> NoReturn:
+    from training.allocator import keep_freed_memory
+
+    keep_freed_memory()
+    if not sys.warnoptions:
+        warnings.filterwarnings("ignore", category=DeprecationWarning)
+        warnings.filterwarnings("ignore", module="(jax|orbax|tensorflow|keras|wandb|grain|huggingface_hub)")
+    for library in ("absl", "jax", "tensorflow", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    try:
+        status = run(sys.argv[1:])
+    except BrokenPipeError:  # As in `list | head`.
+        status = 0
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    if status == 0 and "jax" in sys.modules:
+        sys.modules["jax"].distributed.shutdown()
+    # All is saved and closed. Exit hooks could still wait for ever, on a dead host or a stuck W&B.
+    os._exit(status)

@@ -1,0 +1,97 @@
+"""Runs a trained model on a file or a folder. It goes on past a bad file, and then exits with 2."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.console import log, progress
+from common.errors import UserError, bullets
+from data import files
+from data.images import BadFile
+from data.source import Source
+from training import runtime
+from training.trained import load
+
+
+@dataclass(frozen=True)
+class Options:
+    workdir: str
+    """A run or an export."""
+    input: str
+    """A file, or a folder to search."""
+    output: str
+    """The folder for the predictions."""
+    checkpoint: str = "best"
+    """best, latest or a step."""
+
+
+OPTIONS, TAKES = (Options,), "keys"
+
+
+def main(options: Options, keys: dict[str, str]) -> None:
+    given, output = Path(options.input).expanduser(), Path(options.output).expanduser()
+    if not given.exists():
+        raise UserError(f"--input: there is no {given}.")
+    runtime.start()
+    trained = load(options.workdir, options.checkpoint, keys)
+    source, task = trained.experiment.data, trained.experiment.task
+    root = given if given.is_dir() else given.parent
+
+    def inputs() -> Iterator[Path]:
+        skip = () if output.resolve() == root.resolve() else (os.path.realpath(output),)
+        return files.walk(given, source.suffixes, skip) if given.is_dir() else iter([given])
+
+    if not (total := sum(1 for _ in inputs())):
+        raise UserError(f"--input: {given} holds no file that ends in {', '.join(source.suffixes)}.")
+    if task.file_each:
+        _protect(inputs(), given, output, source)
+    log.info("Predicting with the %s.", trained.origin)
+    problems = []
+    try:
+        with task.writer(output, source) as write:
+            for path, saved in progress(_named(inputs(), root, source), "Predicting", total):
+                try:
+                    case = source.read_case(path)
+                except BadFile as error:
+                    problems.append(str(error))
+                    continue
+                write(case, task.infer(trained, case.inputs, case.shape, source), path.relative_to(root), saved)
+    except OSError as error:
+        raise UserError(f"Cannot write to --output: {error}") from error
+    log.info("Wrote predictions for %d of %d files to %s.", total - len(problems), total, output)
+    if problems:
+        raise UserError(f"These files could not be read ({len(problems)}):{bullets(problems, len(problems))}")
+
+
+def _named(paths: Iterator[Path], root: Path, source: Source) -> Iterator[tuple[Path, Path]]:
+    """Each input with its output's relative name. A later `a.png` beside `a.jpg` becomes `a.png.png`."""
+    taken: dict[Path, set[str]] = {}
+    for path in paths:
+        taken = {folder: names for folder, names in taken.items() if path.is_relative_to(folder)}
+        names = taken.setdefault(path.parent, set())
+        numbered = (f"{path.name}.{n}" for n in itertools.count(2))
+        stems = itertools.chain([files.stem(path, source.suffixes), path.name], numbered)
+        names.add(files.folded(stem := next(s for s in stems if files.folded(s) not in names)))
+        yield path, path.parent.relative_to(root) / (stem + source.output_suffix)
+
+
+def _protect(inputs: Iterator[Path], given: Path, output: Path, source: Source) -> None:
+    """Refuses an output folder where a prediction or an overlay could land on an input."""
+    place = output.resolve()
+    for path in inputs:
+        real = path.resolve()
+        if given.is_dir():
+            at_risk = place == given.resolve() or real.is_relative_to(place) and _reachable(real.relative_to(place), given)
+        else:
+            name = files.stem(path, source.suffixes) + source.output_suffix
+            at_risk = any(target.exists() and target.samefile(real) for target in (place / name, place / "overlays" / name))
+        if at_risk:
+            raise UserError(f"Predictions in {output} could overwrite inputs such as {path}. Choose another --output.")
+
+
+def _reachable(below_output: Path, given: Path) -> bool:
+    """Whether an output can have this relative name: outputs mirror the input's folders."""
+    folder = below_output.parent
+    return (given / folder).is_dir() or (folder.parts[:1] == ("overlays",) and given.joinpath(*folder.parts[1:]).is_dir())

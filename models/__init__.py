@@ -1,0 +1,1 @@
+"""Haiku networks, channels-last and for any spatial rank, and the import of pretrained weights."""

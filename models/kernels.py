@@ -1,0 +1,93 @@
+"""The operations that have a faster form on some backend. Each equals its plain form."""
+
+import functools
+import math
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from common.console import log
+from models.base import Mode
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return frozenset(next((line.split() for line in lines if line.startswith(("flags", "Features"))), ()))
+
+
+def bfloat16_is_faster() -> bool:
+    """True on TPUs, on GPUs since Ampere, and on CPUs with bfloat16 instructions."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return bool(cpu_flags() & {"amx_bf16", "avx512_bf16"})
+    capability = str(getattr(device, "compute_capability", "8"))
+    return not capability[0].isdigit() or float(capability) >= 8
+
+
+def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
+    """`x @ w` over the last axis of `x`, in the precision of `mode`."""
+    if mode.bfloat16 and mode.dtype == jnp.float32:
+        return _mixed_matmul(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], w.shape[1])
+    return x.astype(mode.dtype) @ w.astype(mode.dtype)
+
+
+def _mixed(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+# XLA's CPU backend is fast only from bfloat16 inputs to a float32 output. Autodiff would leave that path.
+_mixed_matmul = jax.custom_vjp(_mixed)
+_mixed_matmul.defvjp(
+    lambda x, w: (_mixed(x, w), (x.astype(jnp.bfloat16), w.astype(jnp.bfloat16))),
+    lambda saved, g: (_mixed(g, saved[1].T), _mixed(saved[0].T, g)),
+)
+
+
+def plain_conv(x: jax.Array, w: jax.Array) -> jax.Array:
+    space = "DHW"[5 - x.ndim :]
+    layout = (f"N{space}C", f"{space}IO", f"N{space}C")
+    return jax.lax.conv_general_dilated(x, w, (1,) * len(space), "SAME", dimension_numbers=layout)
+
+
+def conv(x: jax.Array, w: jax.Array) -> jax.Array:
+    """A stride-1 convolution that keeps the spatial shape."""
+    if x.ndim != 5 or jax.default_backend() != "cpu":
+        return plain_conv(x, w)
+    # A CPU runs 2-D convolutions several times faster, so the depth taps become channels.
+    taps, depth = len(w), x.shape[1]
+    padded = jnp.pad(x, [(0, 0), ((taps - 1) // 2, taps // 2), (0, 0), (0, 0), (0, 0)])
+    slices = jnp.concatenate([padded[:, i : i + depth] for i in range(taps)], axis=-1)
+    y = plain_conv(jax.lax.collapse(slices, 0, 2), jnp.concatenate(list(w), axis=-2))
+    return y.reshape(*x.shape[:-1], w.shape[-1])
+
+
+def gelu(x: jax.Array, exact: bool) -> jax.Array:
+    # `jax.nn.gelu` goes through erfc, which costs far more than erf.
+    return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))) if exact else jax.nn.gelu(x)
+
+
+def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Softmax attention on `[batch, tokens, heads, head_width]`, fused where cuDNN can run it."""
+    if jax.default_backend() == "gpu" and q.dtype == jnp.bfloat16 and _cudnn_takes(q.shape[1:]):
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
+    logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+    return (jax.nn.softmax(logits).astype(v.dtype) @ v).swapaxes(1, 2)
+
+
+@functools.cache
+def _cudnn_takes(shape: tuple[int, ...]) -> bool:
+    """cuDNN's limits vary with its version and the GPU, so ask by compiling."""
+
+    def total(x: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()
+
+    try:
+        jax.jit(jax.grad(total)).lower(jax.ShapeDtypeStruct((1, *shape), jnp.bfloat16)).compile()
+    except (NotImplementedError, RuntimeError, ValueError) as error:
+        log.debug("cuDNN cannot fuse attention on %s: %s", shape, error)
+        return False
+    return True

@@ -1,0 +1,86 @@
+"""Linear layers and dropout. Parameters are float32; the arithmetic follows `Mode`."""
+
+import math
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from models import kernels
+from models.base import Mode
+from models.initialize import ZEROS, Normal
+
+
+def parameter(scope: str, name: str, shape: tuple[int, ...], init: Any) -> jax.Array:
+    with hk.name_scope(scope):
+        return hk.get_parameter(name, shape, jnp.float32, init)
+
+
+def _kernel(name: str, shape: tuple[int, ...], fan_in: int, std: float | None) -> jax.Array:
+    # The default has PyTorch's variance. Before a norm, small weights let Adam turn them quickly.
+    return hk.get_parameter(name, shape, jnp.float32, Normal((3 * fan_in) ** -0.5 if std is None else std))
+
+
+def _biased(y: jax.Array) -> jax.Array:
+    return y + hk.get_parameter("b", y.shape[-1:], jnp.float32, ZEROS).astype(y.dtype)
+
+
+def dense(
+    x: jax.Array, width: int, mode: Mode, name: str, *, bias: bool = True, std: float | None = None
+) -> jax.Array:
+    """A linear map of the last axis, which is also a 1×1 convolution."""
+    with hk.name_scope(name):
+        y = kernels.matmul(x, _kernel("w", (x.shape[-1], width), x.shape[-1], std), mode)
+        return _biased(y) if bias else y
+
+
+def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -> jax.Array:
+    """A convolution that keeps the spatial shape. It has no bias, since a norm follows."""
+    shape = (size,) * (x.ndim - 2) + (x.shape[-1], channels)
+    with hk.name_scope(name):
+        w = _kernel("w", shape, math.prod(shape[:-1]), None)
+    return kernels.conv(x.astype(mode.dtype), w.astype(mode.dtype))
+
+
+def upsample(x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
+    """A transposed convolution of size and stride 2. Its taps never overlap, so it is a matmul."""
+    rank = x.ndim - 2
+    with hk.name_scope(name):
+        w = _kernel("w", (x.shape[-1], *(2,) * rank, channels), x.shape[-1], None)
+    return unpatchify(kernels.matmul(x, w.reshape(len(w), -1), mode), 2)
+
+
+def embed_patches(x: jax.Array, patch: int, width: int, mode: Mode, name: str) -> jax.Array:
+    """A convolution of size and stride `patch`, as one matmul."""
+    shape = (patch,) * (x.ndim - 2) + (x.shape[-1], width)
+    with hk.name_scope(name):
+        w = _kernel("w", shape, math.prod(shape[:-1]), None)
+        return _biased(kernels.matmul(patchify(x, patch), w.reshape(-1, width), mode))
+
+
+def patchify(x: jax.Array, patch: int) -> jax.Array:
+    """Moves each block of `patch` positions an axis into the channels."""
+    grid = [size // patch for size in x.shape[1:-1]]
+    x = x.reshape(len(x), *(n for cells in grid for n in (cells, patch)), x.shape[-1])
+    x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
+    return x.reshape(len(x), *grid, math.prod(x.shape[1 + len(grid) :]))
+
+
+def unpatchify(x: jax.Array, patch: int) -> jax.Array:
+    """The inverse of `patchify`."""
+    grid, rank = x.shape[1:-1], x.ndim - 2
+    x = x.reshape(*x.shape[:-1], *(patch,) * rank, x.shape[-1] // patch**rank)
+    x = x.transpose(0, *(n for i in range(1, rank + 1) for n in (i, i + rank)), x.ndim - 1)
+    return x.reshape(len(x), *(cells * patch for cells in grid), x.shape[-1])
+
+
+def dropout(x: jax.Array, rate: float, mode: Mode, *, whole_example: bool = False) -> jax.Array:
+    """Dropout, or with `whole_example` stochastic depth, with one key for each example."""
+    if not (mode.train and rate):
+        return x
+    rows = jnp.arange(len(x)) if mode.rows is None else mode.rows
+    shape = (1,) * (x.ndim - 1) if whole_example else x.shape[1:]
+    key = hk.next_rng_key()
+    keep = jax.vmap(lambda row: jax.random.bernoulli(jax.random.fold_in(key, row), 1 - rate, shape))(rows)
+    return jnp.where(keep, x / (1 - rate), 0)

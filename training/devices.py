@@ -1,0 +1,101 @@
+"""The one module that calls `jax.pmap` and knows about other hosts.
+
+Replicated and sharded arrays both carry a leading axis over this host's devices.
+"""
+
+import io
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from common.errors import UserError
+from data.sampler import Host
+
+T = TypeVar("T")
+AXIS = "batch"
+
+
+class Devices:
+    def __init__(self, limit: int | None = None) -> None:
+        """Uses `limit` devices on this host, or all of them."""
+        self.local = jax.local_devices()[:limit]
+        self.host = Host(jax.process_index(), jax.process_count())
+        self.lead = self.host.number == 0
+        self.count = len(self.local) * self.host.total
+        if limit and len(self.local) < limit:
+            raise UserError(f"--devices={limit}, but JAX sees only {len(self.local)} here.")
+        self._sharding = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec(AXIS))
+
+    def __str__(self) -> str:
+        hosts = f" on {self.host.total} hosts" if self.host.total > 1 else ""
+        return f"{self.count} × {self.local[0].device_kind}{hosts}"
+
+    def pmap(self, function: Callable[..., T], donate: int | tuple[int, ...] = ()) -> Callable[..., T]:
+        devices = [d for host in range(self.host.total) for d in jax.local_devices(host)[: len(self.local)]]
+        return jax.pmap(function, AXIS, devices=devices, donate_argnums=donate)
+
+    def replicate(self, tree: T) -> T:
+        def copies(leaf: Any) -> jax.Array:
+            # A copy each: a CPU device can alias NumPy's memory, and the step writes into what it is donated.
+            shards = [jax.device_put(np.array(leaf, order="C")[None], device) for device in self.local]
+            return jax.make_array_from_single_device_arrays((len(shards), *np.shape(leaf)), self._sharding, shards)
+
+        return jax.tree.map(copies, tree)
+
+    def shard(self, batch: T) -> T:
+        """Splits this host's batch over its devices."""
+        split = jax.tree.map(lambda x: x.reshape(len(self.local), -1, *x.shape[1:]), batch)
+        return jax.device_put(split, self._sharding)
+
+    def first(self, tree: T) -> T:
+        """A host copy of one replica. Indexing the array itself would involve every host."""
+        return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data)[0], tree)
+
+    def rows(self, tree: T) -> T:
+        """This host's rows of a sharded result."""
+        return jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), tree)
+
+    def anywhere(self, flag: bool) -> bool:
+        """Whether `flag` is set on any host. All hosts must ask together."""
+        return flag if self.host.total == 1 else bool(multihost_utils.process_allgather(np.int32(flag)).any())
+
+    def gather(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Every host's rows, joined, on every host. A host may have none."""
+        if self.host.total == 1:
+            return arrays
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        parts = [dict(np.load(io.BytesIO(message))) for message in self._exchange(buffer.getvalue())]
+        parts = [part for part in parts if part]
+        return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+
+    def from_lead(self, work: Callable[[], T]) -> T:
+        """Runs `work` on host 0. All hosts get its JSON result, or raise its `UserError`."""
+        if self.host.total == 1:
+            return work()
+        try:
+            message: dict[str, Any] = {"result": work() if self.lead else None}
+        except UserError as error:
+            message = {"error": str(error)}
+        message = json.loads(self._exchange(json.dumps(message).encode())[0])
+        if "error" in message:
+            raise UserError(message["error"])
+        return message["result"]
+
+    def broadcast(self, tree: T) -> T:
+        """Host 0's arrays, on every host. The others need to know only their shapes."""
+        if self.host.total == 1:
+            return tree
+        given = tree if self.lead else jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), tree)
+        return multihost_utils.broadcast_one_to_all(given)
+
+    def _exchange(self, message: bytes) -> list[bytes]:
+        sizes = multihost_utils.process_allgather(np.int32(len(message)))
+        room = 1 << int(sizes.max()).bit_length()  # Few distinct sizes, so few compilations.
+        padded = multihost_utils.process_allgather(np.frombuffer(message.ljust(room), np.uint8))
+        return [row[:size].tobytes() for row, size in zip(padded, sizes, strict=True)]

@@ -1,0 +1,52 @@
+"""Counts a model's arithmetic, for model FLOPs utilisation (MFU)."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from models.base import Mode
+from training.devices import Devices
+from training.network import Network, Weights
+
+# Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
+_PEAKS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362,
+    "TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918,
+}  # fmt: skip
+
+
+def step_flops(network: Network) -> int:
+    """The matmul and convolution FLOPs of one example's forward and backward pass, without recomputation."""
+    data, optimizer = network.experiment.data, network.experiment.optimizer
+    weights = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), network.blank)
+
+    def total(trained: Any, frozen: Any, state: Any) -> jax.Array:
+        x = jnp.zeros((1, *data.size, data.channels))
+        return network.apply(Weights(trained | frozen, state), None, x, Mode())[0].sum()
+
+    return _count(jax.make_jaxpr(jax.grad(total))(*optimizer.partition(weights.params), weights.state).jaxpr)
+
+
+def _count(jaxpr: Any) -> int:
+    flops = 0
+    for equation in jaxpr.eqns:
+        shapes = [getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars)]
+        if equation.primitive.name == "dot_general":
+            (contracted, _), _ = equation.params["dimension_numbers"]
+            flops += 2 * math.prod(shapes[2]) * math.prod(shapes[0][axis] for axis in contracted)
+        elif equation.primitive.name == "conv_general_dilated":
+            features = shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
+            # A strided convolution's input gradient runs over inserted zeros, which are no work.
+            flops += 2 * math.prod(shapes[2]) * math.prod(shapes[1]) // features // math.prod(equation.params["lhs_dilation"])
+        for inner in equation.params.values():
+            if hasattr(inner := getattr(inner, "jaxpr", inner), "eqns"):
+                flops += equation.params.get("length", 1) * _count(inner)
+    return flops
+
+
+def examples_per_second_at_peak(network: Network, devices: Devices) -> float | None:
+    """The speed at an MFU of 1, on a known accelerator."""
+    peak = next((peak for kind, peak in _PEAKS.items() if kind in devices.local[0].device_kind), None)
+    return peak * 1e12 * devices.count / step_flops(network) if peak else None

@@ -1,0 +1,32 @@
+"""Draws a training batch as the network sees it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from common.errors import UserError
+from data.dataset import Dataset
+from data.examples import IGNORE
+from data.source import Splits
+from training.experiment import Experiment
+from training.pictures import save_sheet
+
+
+def draw_batch(experiment: Experiment, splits: Splits, path: Path, size: int = 12) -> None:
+    source = experiment.data
+    plain = next(Dataset(splits, size, size, experiment.seed, balanced=experiment.train.balanced, keys=True).train())
+    names = plain.pop("keys")
+    augment = jax.jit(lambda key, batch: experiment.augment(key, batch, jax.numpy.arange(size), source, None))
+    batch = jax.device_get(augment(jax.random.key(experiment.seed), plain))
+    if plain["inputs"].dtype == np.uint8:
+        batch["inputs"] = np.rint(255 * np.clip(batch["inputs"] * source.std + source.mean, 0, 1)).astype(np.uint8)
+    if source.target != "image":
+        batch["targets"] = np.where(batch["targets"].sum(-1) > 0, batch["targets"].argmax(-1), IGNORE)
+    pictures = [experiment.task.picture({key: column[i] for key, column in batch.items()}, None, source) for i in range(size)]
+    captions = [f"{picture.caption}\n{name[-30:]}".strip() for picture, name in zip(pictures, names, strict=True)]
+    try:
+        save_sheet([replace(p, caption=caption) for p, caption in zip(pictures, captions, strict=True)], path)
+    except OSError as error:
+        raise UserError(f"Cannot write --output: {error}") from error

@@ -1,0 +1,64 @@
+"""Turns a signal into a request to stop, which the loop honours once it has saved."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+class Stopped(BaseException):
+    """A signal ended the run. Nothing was lost."""
+
+    def __init__(self, number: int | None) -> None:
+        super().__init__("stopped by a signal")
+        self.status = 130 if number == signal.SIGINT else 143
+
+
+class Signals:
+    """Raises `Stopped` at once, except while `deferred`: then it only notes the signal."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.deferred = False
+
+    def _handle(self, number: int, frame: object) -> None:
+        first, self.received = self.received is None, self.received or number
+        if first and not self.deferred:
+            raise Stopped(number)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator["Signals"]:
+        if threading.current_thread() is not threading.main_thread():
+            yield self
+            return
+        # Under `nohup` a hang-up is meant to pass unnoticed.
+        ours = [n for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        threading.Thread(target=_exit_on_second_interrupt, args=(reader,), daemon=True).start()
+        previous_fd = signal.set_wakeup_fd(writer.fileno())
+        previous = {number: signal.signal(number, self._handle) for number in ours}
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+            signal.set_wakeup_fd(previous_fd)
+            writer.close()
+
+
+def _exit_on_second_interrupt(reader: socket.socket) -> None:
+    """Python's handlers wait while XLA compiles or runs. The wake-up socket does not."""
+    interrupts = 0
+    with reader:
+        while numbers := reader.recv(1):
+            interrupts += numbers[0] == signal.SIGINT
+            if interrupts > 1:
+                os._exit(130)
+            if numbers[0] == signal.SIGINT:
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\nSaving and stopping. Press Ctrl-C again to exit at once.\n")

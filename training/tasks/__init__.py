@@ -1,0 +1,1 @@
+"""A task gives the loop its loss, metrics, pictures and predictions."""

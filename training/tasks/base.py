@@ -1,0 +1,118 @@
+"""What the loop asks of a task."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Self
+
+import jax
+import numpy as np
+
+from common.config import Amount, Part
+from data.examples import Batch
+from data.source import Case, Source, Splits
+
+Stats = dict[str, np.ndarray]
+"""Statistics with one row for each example of a split."""
+Forward = Callable[[np.ndarray], np.ndarray]
+"""The trained network, from a batch of inputs as the source gives them to its outputs."""
+Write = Callable[[Case, np.ndarray, Path, Path], None]
+"""Saves a prediction, given the input's relative name and the output's."""
+
+
+@dataclass(frozen=True)
+class Loss(Part):
+    """One term of the loss. It is logged as `train/<kind>`."""
+
+    weight: Amount = 1.0
+
+    def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+        """One value for each example. `batch["targets"]` holds class probabilities, or the target image."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One example as people see it: a uint8 image, with masks or other images beside it."""
+
+    image: np.ndarray
+    caption: str = ""
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task(Part):
+    losses: tuple[Loss, ...] = ()
+    """The loss is their weighted sum."""
+
+    target: ClassVar[str]
+    """The `Source.target` that it learns from."""
+    scores: ClassVar[tuple[str, ...]]
+    """The metrics that can pick the best checkpoint, the default first."""
+    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+    file_each: ClassVar[bool] = True
+    """Whether `predict` writes a file for each input."""
+
+    def outputs(self, source: Source) -> int:
+        return len(source.classes)
+
+    def resolve(self, splits: Splits) -> Self:
+        """Fills in what the data decides."""
+        return self
+
+    def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        """`loss` and each of its terms, for each example."""
+        used = [term for term in self.losses if term.weight]
+        terms = {term.kind: term(outputs, batch) for term in used}
+        for kind, values in terms.items():
+            if values.shape != outputs.shape[:1]:
+                raise ValueError(f"The loss term {kind} must give one value an example, not the shape {values.shape}.")
+        return {"loss": sum((term.weight * terms[term.kind] for term in used), 0 * batch["weights"]), **terms}
+
+    def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
+        """Small statistics for each example of an evaluation batch. It runs on the device."""
+        raise NotImplementedError
+
+    def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
+        """`measure` of one example that `infer` predicted by sliding window."""
+        raise NotImplementedError
+
+    def finish(self, stats: Stats, source: Source) -> dict[str, float]:
+        """A split's metrics, from the statistics of all its examples."""
+        raise NotImplementedError
+
+    def confusion(self, stats: Stats, source: Source) -> np.ndarray | None:
+        """Counts by true class (rows) and predicted class, for a task with classes."""
+        return None
+
+    def decide(self, outputs: jax.Array) -> jax.Array:
+        """A batch's predictions, in the form that `infer` gives for one example."""
+        return outputs
+
+    def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
+        raise NotImplementedError
+
+    def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
+        """The prediction for a whole `Case`."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+        yield lambda case, prediction, name, saved: case.save(prediction, made(output / saved))
+
+
+def made(path: Path) -> Path:
+    """`path`, once its folder exists. A link there is removed, so that its target is not overwritten."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    return path
+
+
+def displayed(image: np.ndarray) -> np.ndarray:
+    """RGB uint8 from an image of any channel count, stretching standardised values to the full range."""
+    image = image if image.shape[-1] == 3 else np.repeat(image[..., :1], 3, -1)
+    if image.dtype == np.uint8:
+        return image
+    low, high = np.percentile(image.astype(np.float32), [0.5, 99.5])
+    return (255 * np.clip((image - low) / max(high - low, 1e-12), 0, 1)).astype(np.uint8)

@@ -1,0 +1,98 @@
+"""A class for each pixel or voxel."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from common.config import Natural, Range
+from data import images
+from data.augment import encode
+from data.examples import IGNORE, Batch
+from data.resample import best_class
+from data.source import Case, Source
+from training.tasks.base import Forward, Loss, Picture, Stats, Task, Write, displayed, made
+from training.tasks.classes import ClassTask, CrossEntropy, Jaccard, class_scores, mean_of_present, ratio
+from training.windows import sliding_window
+
+
+@dataclass(frozen=True)
+class Segmentation(ClassTask, kind="segmentation"):
+    """IoU comes from one confusion matrix over the split. Dice is taken by case, then averaged."""
+
+    losses: tuple[Loss, ...] = (CrossEntropy(), Jaccard())
+    background: Natural = 0
+    """The class that the mean Dice leaves out."""
+    overlap: Annotated[float, Range(0, 0.9)] = 0.5
+    """The share by which sliding windows overlap."""
+
+    target: ClassVar = "mask"
+    scores: ClassVar = ("mean_iou", "dice", "pixel_accuracy", "balanced_accuracy", "loss")
+
+    def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
+        targets, classes = batch["targets"], outputs.shape[-1]
+        outputs = jax.image.resize(outputs, (*targets.shape, classes), "linear", antialias=False)
+        cells = jnp.where(targets == IGNORE, classes**2, targets.astype(int) * classes + outputs.argmax(-1))
+        counts = jax.vmap(lambda cell: jnp.bincount(cell.ravel(), length=classes**2))(cells)
+        loss = self.loss(outputs, batch | {"targets": encode(targets, source)})["loss"]
+        return {"confusion": counts.reshape(-1, classes, classes), "loss": loss}
+
+    def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
+        classes = len(source.classes)
+        cells = (targets.astype(np.uint16) * classes + prediction)[targets != IGNORE]
+        chunks = np.array_split(cells, 1 + len(cells) // 2**22)  # `bincount` widens its input to 64 bits.
+        return {"confusion": np.sum([np.bincount(c, minlength=classes**2) for c in chunks], 0).reshape(classes, -1)}
+
+    def confusion(self, stats: Stats, source: Source) -> np.ndarray:
+        return stats["confusion"].sum(0, np.int64)
+
+    def finish(self, stats: Stats, source: Source) -> dict[str, float]:
+        confusion = self.confusion(stats, source)
+        overall = class_scores(confusion)
+        dice = mean_of_present(class_scores(stats["confusion"].astype(np.int64))["dice"], axis=0)
+        metrics = {
+            "mean_iou": mean_of_present(overall["iou"]),
+            "dice": mean_of_present(dice[np.arange(len(dice)) != self.background]),
+            "pixel_accuracy": ratio(confusion.trace(), confusion.sum()),
+            "balanced_accuracy": mean_of_present(overall["recall"]),
+        }
+        for score, values in {"iou": overall["iou"], "dice": dice}.items():
+            metrics |= {f"{score}/{name}": value for name, value in zip(source.classes, values, strict=True)}
+        return {name: float(value) for name, value in metrics.items()}
+
+    def decide(self, outputs: jax.Array) -> jax.Array:
+        return outputs.argmax(-1).astype(jnp.uint8)
+
+    def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
+        image = example["inputs"]
+        masks = {"truth": example["targets"]} | ({} if prediction is None else {"prediction": prediction})
+        masks = {name: images.resize_mask(mask, image.shape[:-1]) for name, mask in masks.items()}
+        if source.rank == 3:  # Show the slice with the most to see.
+            truth = masks["truth"]
+            at = int(((truth != self.background) & (truth != IGNORE)).sum((1, 2)).argmax())
+            image, masks = np.rot90(image[at]), {name: np.rot90(mask[at]) for name, mask in masks.items()}
+        return Picture(displayed(image), masks=masks)
+
+    def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
+        if not source.windowed:
+            return best_class(np.moveaxis(forward(inputs)[0], -1, 0), shape)
+        slabs = sliding_window(forward, inputs[0], source.size, self.overlap)
+        labels = np.concatenate([slab.argmax(-1).astype(np.uint8) for slab in slabs])
+        return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
+
+    @contextlib.contextmanager
+    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+        with Task.writer(self, output, source) as write_mask:
+
+            def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
+                write_mask(case, mask, name, saved)
+                if case.picture is not None:
+                    Image.fromarray(images.overlay(case.picture, mask)).save(made(output / "overlays" / saved))
+
+            yield write
