@@ -64,10 +64,10 @@ class Augment:
     def check(self, source: Source) -> None:
         if any(axis >= source.rank for axis in self.flip):
             raise UserError(f"--augment.flip takes axes from 0 to {source.rank - 1}.")
-        if self.randaugment and (source.rank != 2 or source.target == "image"):
+        if self.randaugment and source.rank != 2:
             raise UserError("--augment.randaugment works on photographs only.")
-        if source.target == "image" and self != Augment(flip=self.flip):
-            raise UserError("Reconstruction takes no augmentation but --augment.flip.")
+        if source.target == "image" and self != Augment():
+            raise UserError("Reconstruction takes no --augment keys: its masks are its augmentation.")
 
     def __call__(self, key: jax.Array, batch: Batch, rows: jax.Array, source: Source, axis_name: str | None) -> Batch:
         """`key` is the step's and `rows` are global, so the result ignores how the batch is sharded."""

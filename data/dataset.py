@@ -61,4 +61,5 @@ class Dataset:
         for number, batch in enumerate(examples.stream(plan)):
             rows = plan[number]
             keys = {"keys": [examples.name(i) for i in rows.indices]} if self.keys else {}
-            yield batch | keys | {"weights": rows.weights, "index": rows.indices.astype(np.int32)}
+            labels = {} if examples.labels is None else {"targets": examples.labels[rows.indices]}
+            yield batch | keys | labels | {"weights": rows.weights, "index": rows.indices.astype(np.int32)}

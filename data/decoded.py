@@ -31,12 +31,20 @@ def stamps(files: Iterable[Any]) -> list[object]:
             status = os.stat(file)
         except OSError:  # Reading the file reports it, along with the other bad ones.
             return str(file), None
-        return os.path.abspath(file), status.st_size, status.st_mtime_ns
+        return os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_mode
 
     return [stamp(file) for file in files]
 
 
-def attempt_all(work: Callable[[T], R], items: Sequence[T], label: str) -> Iterator[R | BadFile]:
+def hashed(*files: Path | bytes) -> np.ndarray:
+    """Identifies an example by the bytes of its files, wherever they are and however they get decoded."""
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file if isinstance(file, bytes) else file.read_bytes())
+    return np.array(digest.hexdigest()[:24], "S24")
+
+
+def attempt_all(work: Callable[[T], R], items: Sequence[T], label: str, at_once: int | None = None) -> Iterator[R | BadFile]:
     """`work` on each item in threads, in order, with few results in memory at a time."""
 
     def attempt(item: T) -> R | BadFile:
@@ -45,7 +53,7 @@ def attempt_all(work: Callable[[T], R], items: Sequence[T], label: str) -> Itera
         except BadFile as error:
             return error
 
-    workers = min(os.cpu_count() or 1, 16)
+    workers = at_once or min(os.cpu_count() or 1, 16)
     with ThreadPoolExecutor(workers) as pool:
         chunks = (items[start : start + 4 * workers] for start in range(0, len(items), 4 * workers))
         results = itertools.chain.from_iterable(pool.map(attempt, chunk) for chunk in chunks)
@@ -62,7 +70,7 @@ def refuse(problems: Sequence[object], remedy: str = "Mend or remove them.") -> 
 def decode_once(
     name: str, key: object, items: Sequence[T], decode: Callable[[T], dict[str, np.ndarray]]
 ) -> tuple[dict[str, np.ndarray], str]:
-    """`decode` of every item, stacked, and a hash of the result. `key` must cover all that shapes it."""
+    """`decode` of every item, stacked, and one hash of its `hash` column. `key` must cover all that shapes it."""
 
     def build(folder: Path) -> None:
         problems, digest = [], hashlib.sha256()
@@ -78,7 +86,7 @@ def decode_once(
                         header = {"descr": value.dtype.str, "fortran_order": False, "shape": (len(items), *value.shape)}
                         np.lib.format.write_array_header_1_0(file, header)
                     file.write(value.tobytes())
-                digest.update(value.tobytes())
+            digest.update(example["hash"].tobytes())
         refuse(problems)
         (folder / "content").write_text(digest.hexdigest())
 

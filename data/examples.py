@@ -21,7 +21,7 @@ class Examples:
     """A split's examples, any of which can be read without reading the others."""
 
     def __init__(self, names: Sequence[str] | np.ndarray, labels: np.ndarray | None = None) -> None:
-        """`labels` gives one class an example, where that is known without reading it."""
+        """`labels` gives each example's class. If present, they are a batch's targets."""
         self.names = np.asarray(names)
         self.labels = labels
         self.stored = np.arange(len(self.names))
@@ -57,7 +57,7 @@ class InMemory(Examples):
         if len(sizes) != 1:
             raise ValueError(f"The arrays must hold one number of examples, not {sorted(sizes)}.")
         targets = arrays.get("targets") if isinstance(arrays, dict) else None
-        labels = np.array(targets) if isinstance(targets, np.ndarray) and targets.ndim == 1 else None
+        labels = np.array(targets, np.int32) if isinstance(targets, np.ndarray) and targets.ndim == 1 and targets.dtype.kind in "iu" else None
         super().__init__(np.arange(sizes.pop()) if names is None else names, labels)
         self.arrays = arrays
 

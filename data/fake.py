@@ -1,6 +1,7 @@
 """Generated data that can be learned: textured shapes on a smooth background."""
 
 import colorsys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -29,17 +30,20 @@ def _stripes(rng: np.random.Generator, grid: list[np.ndarray], label: int, chann
     return (0.85 + 0.15 * waves)[..., None] * tint
 
 
-def draw(rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], masks: bool) -> Batch:
+def draw(rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], label: int | None = None) -> Batch:
+    """One example of the class `label`, or without one, an example with a mask."""
+    masks = label is None
     grid = np.meshgrid(*(np.linspace(0, 1, n, dtype=np.float32) for n in shape), indexing="ij", sparse=True)
     shade = np.sin(sum(rng.uniform(-6, 6) * axis for axis in grid) + rng.uniform(0, 7))
     image = rng.uniform(0.2, 0.4, channels).astype(np.float32) + 0.1 * shade[..., None]
     if classes == TRIMAP or not masks:
-        label, distance = int(rng.integers(len(classes))), _blob(rng, grid, (0.22, 0.36))
+        label = int(rng.integers(3)) if label is None else label
+        distance = _blob(rng, grid, (0.22, 0.36))
         image = np.where(distance[..., None] < 1, _stripes(rng, grid, label, channels), image)
         targets = np.array([0, 2, 1], np.uint8)[np.digitize(distance, [0.85, 1.15])] if masks else np.int32(label)
     else:
         targets = np.zeros(shape, np.uint8)
-        for label in rng.permutation(np.arange(1, len(classes)))[:3]:
+        for label in map(int, rng.permutation(np.arange(1, len(classes)))[:3]):
             inside = _blob(rng, grid, (0.12, 0.25)) < 1
             image = np.where(inside[..., None], _stripes(rng, grid, label, channels), image)
             targets[inside] = label
@@ -47,16 +51,18 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], channels: int, classe
     return {"inputs": (255 * image.clip(0, 1)).astype(np.uint8), "targets": targets}
 
 
-def shapes(source: Source, sizes: dict[str, int] = SIZES) -> Splits:
+def shapes(source: Source, sizes: dict[str, int] = SIZES, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Splits:
     """Splits with the shapes and classes of `source`. They are the same in every run."""
     classes = source.default_classes()
 
     def split(number: int, name: str) -> Computed:
         def make(index: int, _: object) -> Batch:
             rng = np.random.default_rng([number, index])
-            return draw(rng, source.size, source.channels, classes, source.target == "mask")
+            example = draw(rng, source.size, source.channels, classes, None if labels is None else labels[index])
+            return example | {"inputs": convert(example["inputs"])}
 
-        return Computed(make, [f"fake/{name}/{index}" for index in range(sizes[name])])
+        labels = np.arange(sizes[name], dtype=np.int32) % len(classes) if source.target == "label" else None
+        return Computed(make, [f"fake/{name}/{index}" for index in range(sizes[name])], labels)
 
     train, valid, test = (split(number, name) for number, name in enumerate(sizes))
     return Splits(train, valid, test, classes)

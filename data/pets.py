@@ -11,10 +11,9 @@ from common.config import Count
 from common.errors import UserError
 from data import images, tfds_store
 from data.carve import carve
-from data.decoded import decode_once, stamps
+from data.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
 from data.fake import TRIMAP
-from data.records import parse
 from data.source import Source, Splits
 
 SCORED_AT = (256, 256)
@@ -57,6 +56,7 @@ class Pets(Source, kind="pets"):
                 inputs = self.prepare(images.to_array(image, self.channels))
             return {
                 "names": np.array(name, "U64"),
+                "hash": hashed(photo, trimap),
                 "inputs": inputs,
                 "targets": images.resize_mask(mask, self.size),
                 "scored": images.resize_mask(mask, SCORED_AT),
@@ -88,7 +88,7 @@ def _from_tfds(builder: Any, split: str) -> tuple[object, list[Reader]]:
     records, indices = tfds_store.open_split(builder, split)
 
     def read(index: int) -> tuple[str, bytes, bytes]:
-        example = parse(records.read(index))
+        example = records.read(index)
         return Path(example["file_name"].decode()).stem, example["image"], example["segmentation_mask"]
 
     return records.key, [lambda index=index: read(index) for index in indices]  # type: ignore[misc]

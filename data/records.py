@@ -1,10 +1,9 @@
-"""Random access to encoded examples: files, TFRecord shards and ArrayRecord shards."""
+"""Random access to shards of `tf.train.Example`s, in TFRecord or ArrayRecord format."""
 
 import functools
-import os
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +15,37 @@ from data.decoded import attempt_all, refuse, stamps
 from data.images import BadFile
 
 _HEADER, _FOOTER = 12, 4
-_REMEDY = "Copy or prepare these shards again."
+_NAME_KEYS = ("file_name", "image/filename", "id")
+_REMEDY = "Copy or prepare the shards again."
 
 
 class Records:
-    """The records of some shards, in order. A TFRecord's offsets are found once and cached."""
+    """The records of some shards, in order. One pass finds their offsets, names and labels, which are cached."""
 
-    def __init__(self, shards: Sequence[Any]) -> None:
-        self.shards = list(shards)
+    def __init__(self, shards: Sequence[Any], label_key: str = "label") -> None:
+        self.shards, self.label_key = list(shards), label_key
         self.key = stamps(self.shards)
         self._array_record = ".array_record" in self.shards[0].name
         self._readers: dict[int, Any] = {}
         self._lock = threading.Lock()
-        folder = cached("offsets", self.key, self._build_index)
-        self.starts = np.load(folder / "starts.npy")
-        self._spans = np.load(folder / "spans.npy", mmap_mode="r")
+        folder = cached("shards", (self.key, label_key), self._build_index)
+        self.starts, self._spans, self.names, self.labels = (
+            np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("starts", "spans", "names", "labels")
+        )
 
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def shard_of(self, index: int) -> int:
-        return int(np.searchsorted(self.starts, index, side="right")) - 1
-
-    def name(self, index: int) -> str:
-        shard = self.shard_of(index)
-        return f"{self.shards[shard].name}#{index - self.starts[shard]}"
-
-    def read(self, index: int) -> bytes:
-        shard = self.shard_of(index)
+    def read(self, index: int) -> dict[str, Any]:
+        """The first value of each feature."""
+        shard = int(np.searchsorted(self.starts, index, side="right")) - 1
         offset, length = map(int, self._spans[index])
         try:
             if self._array_record:
                 with self._lock:
-                    return bytes(self._reader(shard).read([offset])[0])
-            with _open(self.shards[shard]) as file:
+                    return _parse(self._reader(shard).read([offset])[0])
+            with self.shards[shard].open("rb") as file:
                 file.seek(offset)
-                record = file.read(length + _FOOTER)
+                return _parse(_verified(file.read(length + _FOOTER), offset))
         except (OSError, RuntimeError) as error:
-            raise BadFile(f"{self.shards[shard]}: it cannot be read ({brief(error)}). {_REMEDY}") from error
-        if record[length:] != _checksum(record[:length]):
-            raise BadFile(f"{self.shards[shard]}: record {self.name(index)} is damaged. {_REMEDY}")
-        return record[:length]
+            raise BadFile(f"{self.shards[shard]}: {brief(error)}. {_REMEDY}") from error
 
     def _reader(self, shard: int) -> Any:
         from array_record.python.array_record_module import ArrayRecordReader
@@ -64,46 +53,41 @@ class Records:
         if shard not in self._readers:
             raise_open_file_limit()
             self._readers[shard] = ArrayRecordReader(str(self.shards[shard]), "readahead_buffer_size:0")
+        if not self._readers[shard].ok():
+            raise OSError("it is truncated or missing")
         return self._readers[shard]
 
-    def _scan(self, shard: int) -> np.ndarray:
-        """The offset and length of each record."""
+    def _records(self, shard: int) -> Iterator[tuple[int, bytes]]:
+        """Each record with its place: a byte offset, or in an ArrayRecord its number."""
+        if self._array_record:
+            reader = self._reader(shard)
+            yield from ((i, reader.read([i])[0]) for i in range(reader.num_records()))
+            return
+        with self.shards[shard].open("rb") as file:
+            while header := file.read(_HEADER):
+                offset = file.tell()
+                length = int.from_bytes(_verified(header, offset), "little")
+                yield offset, _verified(file.read(length + _FOOTER), offset)
+
+    def _scan(self, shard: int) -> dict[str, np.ndarray]:
+        spans, names, labels = [], [], []
         try:
-            if not self._array_record:
-                return _tfrecord_spans(self.shards[shard])
-            if not (reader := self._reader(shard)).ok():
-                raise OSError("it is truncated or missing")
-            return np.stack([np.arange(reader.num_records())] * 2, axis=1)
+            for offset, record in self._records(shard):
+                example, unnamed = _parse(record), f"{self.shards[shard].name}#{len(names)}"
+                names.append(next((n for key in _NAME_KEYS if isinstance(n := example.get(key), bytes)), unnamed.encode()))
+                labels.append(label if isinstance(label := example.get(self.label_key), int) else -1)
+                spans.append((offset, len(record)))
         except (OSError, RuntimeError) as error:
             raise BadFile(f"{self.shards[shard]}: {brief(error)}") from error
+        return {"spans": np.array(spans, np.int64).reshape(-1, 2), "names": np.array(names, "S"), "labels": np.array(labels, np.int32)}
 
     def _build_index(self, folder: Path) -> None:
         results = list(attempt_all(self._scan, range(len(self.shards)), "Indexing shards"))
         refuse([result for result in results if isinstance(result, BadFile)], _REMEDY)
-        spans = [result for result in results if isinstance(result, np.ndarray)]
-        np.save(folder / "starts.npy", np.cumsum([0, *map(len, spans)]))
-        np.save(folder / "spans.npy", np.concatenate(spans))
-
-
-def _open(path: Any) -> Any:
-    return path.open("rb") if "://" in str(path) else open(path, "rb", buffering=0)
-
-
-def _tfrecord_spans(path: Any) -> np.ndarray:
-    spans, offset = [], 0
-    size = path.stat().length if "://" in str(path) else os.path.getsize(path)
-    with _open(path) as file:
-        while offset < size:
-            file.seek(offset)
-            header = file.read(_HEADER)
-            if len(header) == _HEADER and header[8:] != _checksum(header[:8]):
-                raise OSError(f"it is damaged at byte {offset:,}, or is not an uncompressed TFRecord")
-            length = int.from_bytes(header[:8], "little")
-            spans.append((offset + _HEADER, length))
-            offset += _HEADER + length + _FOOTER
-    if offset > size:
-        raise OSError(f"it is truncated after {len(spans) - 1:,} records")
-    return np.array(spans, np.int64).reshape(-1, 2)
+        scans = [result for result in results if isinstance(result, dict)]
+        np.save(folder / "starts.npy", np.cumsum([0, *(len(scan["names"]) for scan in scans)]))
+        for name in scans[0]:
+            np.save(folder / f"{name}.npy", np.concatenate([scan[name] for scan in scans]))
 
 
 def _checksum(data: bytes) -> bytes:
@@ -114,8 +98,14 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def parse(record: bytes) -> dict[str, Any]:
-    """The first value of each feature of a `tf.train.Example`."""
+def _verified(framed: bytes, offset: int) -> bytes:
+    data = framed[:-_FOOTER]
+    if framed[-_FOOTER:] != _checksum(data):
+        raise OSError(f"it is truncated or damaged near byte {offset:,}")
+    return data
+
+
+def _parse(record: bytes) -> dict[str, Any]:
     features = _example_type().FromString(record).features.feature
     lists = {name: getattr(f, kind).value for name, f in features.items() if (kind := f.WhichOneof("kind"))}
     return {name: values[0] for name, values in lists.items() if values}

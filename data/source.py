@@ -58,6 +58,8 @@ class Case:
     """Writes a prediction on that grid, in the input's own format."""
     picture: np.ndarray | None = None
     """The image to draw an overlay on."""
+    restore: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """Undoes, on a prediction, what was done to the inputs."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,13 @@ class Source(Part):
 
     target: ClassVar[Literal["label", "mask", "image"]] = "label"
     rank: ClassVar[int] = 2
-    windowed: ClassVar[bool] = False
-    """Whether evaluation takes whole examples of any size, by sliding window."""
     suffixes: ClassVar[tuple[str, ...]] = images.SUFFIXES
     output_suffix: ClassVar[str] = ".png"
+
+    @property
+    def windowed(self) -> bool:
+        """Whether evaluation takes whole examples of any size, by sliding window."""
+        return False
 
     def load(self) -> Splits:
         raise NotImplementedError
@@ -108,7 +113,7 @@ class Source(Part):
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         """A decoded image as evaluation gives it to the network."""
-        return images.resize(image, self.size)
+        return image if self.windowed else images.resize(image, self.size)
 
     def read_case(self, path: Path) -> Case:
         """Reads a file for `predict`."""

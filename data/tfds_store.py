@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import urllib.request
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def tfds() -> Any:
 def as_path(folder: str) -> Any:
     from etils import epath
 
-    return epath.Path(os.path.expanduser(folder))
+    return epath.Path(folder) if "://" in folder else Path(folder).expanduser()
 
 
 def find(name: str, folder: str) -> Any | None:
@@ -119,7 +120,7 @@ def _probe(url: str, seconds: float = 12) -> None:
         raise OSError(f"{url}: {outcome[0] if outcome else f'no answer in {seconds:.0f} s'}")
 
 
-def open_split(builder: Any, expression: str) -> tuple[Records, np.ndarray]:
+def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple[Records, np.ndarray]:
     """The records that an expression such as `train[:90%]` touches, and the indices it selects."""
     try:
         parts = builder.info.splits[expression].file_instructions
@@ -127,7 +128,7 @@ def open_split(builder: Any, expression: str) -> tuple[Records, np.ndarray]:
         names = ", ".join(builder.info.splits)
         raise UserError(f"{builder.name} has no split {expression!r} ({brief(error)}). It has: {names}.") from error
     counts = {part.filename: part.examples_in_shard for part in parts}
-    records = Records([as_path(file) for file in counts])
+    records = Records([as_path(file) for file in counts], label_key)
     for (file, count), held in zip(counts.items(), np.diff(records.starts), strict=True):
         if held != count:
             raise UserError(f"{file} is truncated: it has {held} of {count} examples. Copy or prepare it again.")

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.errors import UserError, suggest
-from experiments import segmentation
+from experiments import classification, medical, segmentation
 from training.experiment import Experiment
 from training.manifest import run_file
 
 REGISTRY: dict[str, Callable[[], Experiment]] = {
     name: function
-    for module in (segmentation,)
+    for module in (segmentation, classification, medical)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }

@@ -1,9 +1,10 @@
-"""UNETRs on photographs."""
+"""UNETRs on photographs. docs/experiments.md has what each scores."""
 
 from dataclasses import replace
 
 from data.augment import Augment
 from data.fake import FakeMasks
+from data.folders.masks import MaskFolder
 from data.pets import Pets
 from models.unetr import UNETR
 from models.vit import Encoder
@@ -59,3 +60,9 @@ def unetr_pets_scratch() -> Experiment:
         optimizer=Optimizer(name="adam", learning_rate=3e-3, schedule="linear", warmup=0),
         train=Train(epochs=50, batch_size=72, eval_batch_size=8),
     )
+
+
+def unetr_folder() -> Experiment:
+    """Your own images/ and masks/, with a DINOv2-small encoder."""
+    base = unetr_pets()
+    return replace(base, data=MaskFolder(), task=Segmentation(), train=Train(steps=1000, batch_size=8))

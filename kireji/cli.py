@@ -26,6 +26,7 @@ VERBS = {
     "export": "write safetensors or a TensorFlow SavedModel",
     "compare": "rank runs in a table, CSV, LaTeX or HTML",
     "sweep": "run a grid of settings",
+    "convert": "write raw ImageNet folders as MLPerf shards",
 }
 
 

@@ -31,7 +31,7 @@ def _items(state: State) -> dict[str, Arrays]:
     for path, leaf in jax.tree.leaves_with_path(state.optimizer):
         # Optax's nesting is left out, so that the names outlast its releases and a change of clipping.
         named = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
-        optimizer[jax.tree_util.keystr(tuple(named), simple=True, separator="/")] = leaf
+        optimizer[jax.tree_util.keystr(tuple(named), simple=True, separator="/")] = np.asarray(leaf)
     return {"weights": state.weights.flat(), "optimizer": optimizer} | ({"ema": state.ema.flat()} if state.ema else {})
 
 

@@ -32,6 +32,9 @@ class Manifest:
     data: dict[str, Any] = field(default_factory=dict)
     """The data's fingerprint."""
     total_steps: int = 0
+    best_metric: str = ""
+    goal: str = "maximize"
+    """These two let `compare` rank a run without running its code."""
     run_id: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     code: dict[str, str | None] = field(default_factory=dict)
@@ -74,6 +77,7 @@ def describe(resolved: Experiment, requested: Experiment, **fields: Any) -> Mani
     sources = sorted(path for layer in ("data", "models", "training") for path in (_ROOT / layer).rglob("*.py"))
     sources += [Path(resolved.code)] if resolved.code else []
     code = {"hash": digest([path.read_bytes() for path in sources]), "commit": _git("rev-parse", "HEAD"), "diff": _git("diff", "HEAD")}
+    fields |= {"best_metric": resolved.best_metric, "goal": "minimize" if resolved.ranking(1) > 0 else "maximize"}
     return Manifest(to_dict(resolved), to_dict(requested), versions=versions, code=code, **fields)
 
 

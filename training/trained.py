@@ -12,6 +12,7 @@ import numpy as np
 from common.config import override
 from common.console import log
 from common.errors import UserError, brief
+from data.source import Case
 from models.hub import open_pretrained
 from models.transfer import Pretrained
 from training.checkpoints import Checkpoints, Damaged, check_fit
@@ -47,8 +48,10 @@ class Trained:
 
     def predict(self, file: str | Path) -> np.ndarray:
         """One file's class probabilities, mask or reconstruction."""
-        case = self.experiment.data.read_case(Path(file))
-        return self.experiment.task.infer(self, case.inputs, case.shape, self.experiment.data)
+        return self.infer(self.experiment.data.read_case(Path(file)))
+
+    def infer(self, case: Case) -> np.ndarray:
+        return case.restore(self.experiment.task.infer(self, case.inputs, case.shape, self.experiment.data))
 
 
 def load(folder: str | Path, checkpoint: str | int = "best", changes: Mapping[str, Any] | None = None) -> Trained:

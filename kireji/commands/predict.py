@@ -57,7 +57,7 @@ def main(options: Options, keys: dict[str, str]) -> None:
                 except BadFile as error:
                     problems.append(str(error))
                     continue
-                write(case, task.infer(trained, case.inputs, case.shape, source), path.relative_to(root), saved)
+                write(case, trained.infer(case), path.relative_to(root), saved)
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error
     log.info("Wrote predictions for %d of %d files to %s.", total - len(problems), total, output)

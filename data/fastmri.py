@@ -1,0 +1,166 @@
+"""fastMRI's HDF5 files, single-coil or multi-coil, read a slice at a time."""
+
+import contextlib
+import json
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+
+from common.cache import cached, digest
+from common.config import Count, Fraction, Range
+from common.errors import UserError, brief
+from data import fake, files, kspace
+from data.carve import held_out
+from data.decoded import attempt_all, refuse, stamps
+from data.examples import Batch, Computed, Threaded
+from data.images import BadFile
+from data.source import Case, Source, Splits
+
+_LAYOUT = "It must hold singlecoil_train/ and singlecoil_val/, or their multicoil_ twins, with fastMRI's .h5 files."
+
+
+@dataclass(frozen=True)
+class FastMRI(Source, kind="fastmri"):
+    """The sorted validation files are halved into valid and test, as in AlgoPerf."""
+
+    size: tuple[Count, ...] = (320, 320)
+    channels: Annotated[int, Range(1, 1)] = 1
+    coils: Literal["singlecoil", "multicoil"] | None = None
+    """By default whichever the folder has."""
+    acceleration: Annotated[float, Range(1)] = 4.0
+    centre_fraction: Fraction = 0.08
+    """The share of the columns, at the centre of k-space, that is always kept."""
+    mask: Literal["random", "equispaced"] = "random"
+    """Masks are new each epoch in training, and fixed for each volume in evaluation."""
+
+    target: ClassVar = "image"
+    suffixes: ClassVar = (".h5", ".hdf5")
+    output_suffix: ClassVar = ".h5"
+
+    def __post_init__(self) -> None:
+        if self.centre_fraction * self.acceleration > 1:
+            raise UserError("--data.centre_fraction alone keeps more columns than --data.acceleration allows. Lower one.")
+
+    def default_classes(self) -> tuple[str, ...]:
+        return ()
+
+    def load(self) -> Splits:
+        root = self.folder(_LAYOUT)
+        for coils in [self.coils] if self.coils else ["singlecoil", "multicoil"]:
+            folders = [files.child(root, f"{coils}_{split}", f"knee_{coils}_{split}") for split in ("train", "val")]
+            train, held = (list(files.walk(folder, self.suffixes)) if folder else [] for folder in folders)
+            if train or held:
+                break
+        else:
+            raise UserError(f"--data.dir: {root} has no fastMRI files. {_LAYOUT}")
+        volumes = _index(train + held)
+        if not held:
+            chosen = held_out([path.name for path in train], 0.2)
+            train, held = ([path for path, out in zip(train, chosen, strict=True) if out == side] for side in (False, True))
+        half = math.ceil(len(held) / 2)
+        train_split, valid, test = (self._slices(paths, volumes) for paths in (train, held[:half], held[half:]))
+        return Splits(train_split, valid, test, content=digest(list(volumes.values())), inferred={"coils": coils})
+
+    def _slices(self, paths: list[Path], volumes: dict[Path, list[Any]]) -> Threaded:
+        """One example a slice, so hosts get equal shares however the volumes differ."""
+        places = [(group, number) for group, path in enumerate(paths) for number in range(volumes[path][0])]
+
+        def make(index: int, rng: np.random.Generator | None) -> Batch:
+            group, number = places[index]
+            with _opened(path := paths[group]) as file:
+                data, target = _finite(file["kspace"][number], path), _finite(file[_target_key(file)][number], path)
+            return self._example(data, target, volumes[path][1], group, rng or _fixed(path.name))
+
+        return Threaded(make, [f"{paths[group].name}#{number}" for group, number in places])
+
+    def _example(self, data: np.ndarray, target: np.ndarray, peak: float, group: int, rng: np.random.Generator) -> Batch:
+        image = kspace.centre_crop(kspace.magnitude(data * self._mask(rng, data)), np.minimum(target.shape, self.size))
+        return kspace.example(image, kspace.centre_crop(target, image.shape), peak, self.size) | {"group": np.int32(group)}
+
+    def _mask(self, rng: np.random.Generator, data: Any) -> np.ndarray:
+        return kspace.column_mask(rng, data.shape[-1], self.acceleration, self.centre_fraction, self.mask)
+
+    def generate(self) -> Splits:
+        def split(number: int, name: str, count: int) -> Computed:
+            def make(index: int, rng: np.random.Generator | None) -> Batch:
+                drawn = fake.draw(np.random.default_rng([number, index]), self.size, 1, tuple("abcd"))
+                target = drawn["inputs"][..., 0] / np.float32(255)
+                data = np.fft.fftshift(np.fft.fft2(np.fft.ifftshift(target), norm="ortho"))
+                return self._example(data, target, 1.0, index // 8, rng or _fixed(str(index // 8)))
+
+            return Computed(make, [f"fake/{name}/{index}" for index in range(count)])
+
+        train, valid, test = (split(number, *entry) for number, entry in enumerate(fake.SIZES.items()))
+        return Splits(train, valid, test)
+
+    def read_case(self, path: Path) -> Case:
+        """A file with a `mask` is undersampled already. A fully sampled one gets its evaluation mask."""
+        with _opened(path) as file:
+            data = file["kspace"]
+            mask = np.ravel(file["mask"]) != 0 if "mask" in file else self._mask(_fixed(path.name), data)
+            slices = [kspace.centre_crop(kspace.magnitude(_finite(plane, path) * mask), self.size).copy() for plane in data]
+            inputs, mean, std = map(np.array, zip(*(kspace.standardize(image, self.size) for image in slices), strict=True))
+        shape = slices[0].shape
+
+        def restore(outputs: np.ndarray) -> np.ndarray:
+            return (kspace.centre_crop(outputs[..., 0], shape) * std[:, None, None] + mean[:, None, None]).astype(np.float32)
+
+        return Case(inputs, shape, _save, restore=restore)
+
+
+def _fixed(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode(errors="replace")))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if "kspace" not in file or file["kspace"].ndim not in (3, 4) or file["kspace"].dtype.kind != "c":
+                raise BadFile(f"{path}: it has no complex `kspace` of slices × [coils ×] rows × columns")
+            yield file
+    except (OSError, ValueError, KeyError) as error:
+        raise BadFile(f"{path}: it is truncated or not a fastMRI file ({brief(error)})") from error
+
+
+def _finite(values: np.ndarray, path: Path) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise BadFile(f"{path}: it has NaN or infinite values")
+    return values
+
+
+def _target_key(file: Any) -> str:
+    key = "reconstruction_esc" if file["kspace"].ndim == 3 else "reconstruction_rss"
+    if key not in file or len(file[key]) != len(file["kspace"]):
+        raise BadFile(f"{file.filename}: it has no `{key}` for each slice, so it can only be predicted")
+    return key
+
+
+def _index(paths: list[Path]) -> dict[Path, list[Any]]:
+    """Each volume's number of slices and its maximum."""
+
+    def describe(path: Path) -> tuple[int, float]:
+        with _opened(path) as file:
+            target = file[_target_key(file)]
+            return len(target), float(_finite(file.attrs["max"] if "max" in file.attrs else np.max(target), path))
+
+    def build(folder: Path) -> None:
+        results = list(attempt_all(describe, paths, "Indexing volumes"))
+        refuse([result for result in results if isinstance(result, BadFile)], "Download or remove them.")
+        (folder / "volumes.json").write_text(json.dumps(results))
+
+    return dict(zip(paths, json.loads((cached("fastmri", stamps(paths), build) / "volumes.json").read_text()), strict=True))
+
+
+def _save(reconstruction: np.ndarray, path: Path) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        file["reconstruction"] = reconstruction

@@ -1,0 +1,1 @@
+"""Users' own folders, as people really keep them."""

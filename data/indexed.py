@@ -1,0 +1,139 @@
+"""Any Python object with `__len__` and `__getitem__`, read by Grain's worker processes."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from common.config import Natural
+from common.errors import Fault, UserError, brief
+from data import images
+from data.examples import Batch, Computed
+from data.labelled import Labelled
+from data.sampler import Plan
+from data.source import Splits
+
+_SPLITS = (("train",), ("valid", "validation", "val"), ("test",))
+_WORTH_WORKERS = 64  # Batches. Starting the workers takes seconds.
+
+
+@dataclass(frozen=True)
+class Indexed(Labelled, abstract=True):
+    """A subclass implements `open`. Items are `(image, label)` pairs, or mappings with the two keys below."""
+
+    image_key: str = "image"
+    label_key: str = "label"
+    workers: Natural = 2
+    """Worker processes for each host; 0 reads in a thread of the main one."""
+
+    def open(self) -> Mapping[str, Any]:
+        """The objects by split: `train`, and optionally `valid` and `test`."""
+        raise NotImplementedError
+
+    def read_splits(self) -> Splits:
+        opened = self.open()
+        names = [next((name for name in choices if name in opened), None) for choices in _SPLITS]
+        if not any(names):
+            raise UserError(f"The data has the splits {list(opened)}, but none is called train, valid or test.")
+        splits = [self._examples(name, opened[name]) if name else None for name in names]
+        first = opened[next(name for name in names if name)]
+        classes = getattr(getattr(first, "features", {}).get(self.label_key), "names", None) or getattr(first, "classes", None)
+        count = 1 + max(int(split.labels.max()) for split in splits if split and split.labels is not None)
+        train, valid, test = splits
+        return Splits(train, valid, test, tuple(map(str, classes or range(count))))
+
+    def _pair(self, item: Any) -> tuple[Any, Any]:
+        if not isinstance(item, Mapping):
+            return item[0], item[1]
+        if missing := {self.image_key, self.label_key} - item.keys():
+            raise UserError(f"The items have no {missing.pop()!r}, but {list(item)}. Set --data.image_key and --data.label_key.")
+        return item[self.image_key], item[self.label_key]
+
+    def _examples(self, split: str, items: Any) -> "Workers":
+        def make(index: int, _: object) -> Batch:
+            try:
+                image = self._pair(items[index])[0]
+            except OSError as error:
+                raise images.BadFile(f"{split}/{index}: it cannot be read ({brief(error)})") from error
+            if not isinstance(image, Image.Image):
+                if (array := np.asarray(image)).dtype != np.uint8:
+                    raise UserError(f"{split}/{index} is {array.dtype}. Give PIL images or uint8 arrays, without transforms.")
+                image = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+            return {"inputs": self.prepare(images.to_array(image, self.channels))}
+
+        if len(items):
+            make(0, None)  # A wrong key or type shows now, not in a worker.
+        # Hugging Face and torchvision can give the labels without decoding any image.
+        if hasattr(items, "column_names"):
+            labels = list(items[self.label_key])
+        elif (labels := getattr(items, "targets", None)) is None:
+            labels = [self._pair(items[index])[1] for index in range(len(items))]
+        try:
+            labels = np.array([-1 if label is None else int(label) for label in labels], np.int32)
+        except ValueError as error:
+            raise UserError(f"The labels of {split} must be class numbers: {error}.") from error
+        examples = Workers(make, [f"{split}/{index}" for index in range(len(items))], labels)
+        examples.workers = self.workers
+        return examples
+
+
+class Workers(Computed):
+    workers = 0
+
+    def stream(self, plan: Plan) -> Iterator[Batch]:
+        if not self.workers or len(plan) < _WORTH_WORKERS:
+            yield from super().stream(plan)
+            return
+        import cloudpickle
+        import grain
+
+        if own_code := sys.modules.get("kireji_experiment"):  # A worker cannot import it by that name.
+            cloudpickle.register_pickle_by_value(own_code)
+        batches = grain.MapDataset.range(len(plan)).map(lambda number: self.read(plan[number]))
+        options = grain.MultiprocessingOptions(num_workers=self.workers)
+        pipeline = batches.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options, _settle_in)
+        with contextlib.closing(iter(pipeline)) as iterator:
+            try:
+                yield from iterator
+            except (RuntimeError, EOFError, OSError) as error:
+                raise Fault(f"A data worker failed: {brief(error)}\nIf it ran out of memory, lower --data.workers.") from error
+
+
+def _settle_in(worker: int, workers: int) -> None:
+    """A worker leaves signals to the main process, which has to save first, and dies when that does."""
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+    def follow() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
+@dataclass(frozen=True)
+class HuggingFace(Indexed, kind="hugging_face"):
+    """A folder that `datasets` can read: one from `save_to_disk`, Parquet files, or an image folder."""
+
+    def open(self) -> Mapping[str, Any]:
+        root = self.folder("It must hold a Hugging Face dataset.")
+        try:
+            import datasets
+        except ImportError as error:
+            raise UserError("This source needs the `datasets` package. Run: pip install datasets") from error
+        datasets.disable_progress_bars()
+        saved = (root / "dataset_dict.json").exists() or (root / "state.json").exists()
+        try:
+            found = datasets.load_from_disk(root) if saved else datasets.load_dataset(str(root))
+        except (OSError, ValueError) as error:
+            raise UserError(f"--data.dir: `datasets` cannot read {root}: {brief(error)}") from error
+        return found if isinstance(found, Mapping) else {"train": found}

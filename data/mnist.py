@@ -1,0 +1,87 @@
+"""MNIST (LeCun, Cortes and Burges), from TFDS or IDX files, held in memory."""
+
+import gzip
+import math
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+
+from common.config import Count, Range
+from common.errors import UserError, brief
+from data import files, images, tfds_store
+from data.carve import carve
+from data.decoded import decode_once, hashed
+from data.examples import InMemory
+from data.labelled import Labelled
+from data.source import Splits
+
+_LAYOUT = "It must hold IDX files such as train-images-idx3-ubyte.gz, or be a TFDS directory with mnist."
+
+
+@dataclass(frozen=True)
+class MNIST(Labelled, kind="mnist"):
+    """Handwritten digits."""
+
+    size: tuple[Count, ...] = (28, 28)
+    channels: Count = 1
+    test_fraction: Annotated[float, Range(0.0001, 0.5)] = 0.1
+    """Where the files hold only one split, the share of it that is carved for test."""
+
+    def default_classes(self) -> tuple[str, ...]:
+        return self.classes or tuple("0123456789")[: self.num_classes]
+
+    def read_splits(self) -> Splits:
+        local = self.dir and "://" not in self.dir
+        found = [split for part in ("train", "t10k") if local and (split := self._from_idx(part))] or self._from_tfds()
+        splits = [examples for examples, _ in found]
+        train, test = splits if len(splits) == 2 else carve(splits[0], self.test_fraction)
+        return Splits(train, None, test, tuple("0123456789"), "".join(content for _, content in found))
+
+    def _from_idx(self, part: str) -> tuple[InMemory, str] | None:
+        def named(kind: str) -> Path | None:
+            return files.child(self.folder(_LAYOUT), *(f"{part}-{kind}{dot}idx{3 if kind == 'images' else 1}-ubyte{gz}" for dot in "-." for gz in (".gz", "")))
+
+        pictures, labels = named("images"), named("labels")
+        if not pictures:
+            return None
+        if not labels:
+            raise UserError(f"{pictures} has no {part}-labels-idx1-ubyte beside it.")
+        digits, targets = _read_idx(pictures, 3), _read_idx(labels, 1)
+        if len(digits) != len(targets):
+            raise UserError(f"{pictures} has {len(digits):,} images, but {labels} has {len(targets):,} labels.")
+        inputs = np.stack([self.prepare(digit) for digit in digits[..., None].repeat(self.channels, -1)])
+        names = [f"{part}/{index}" for index in range(len(digits))]
+        return InMemory({"inputs": inputs, "targets": targets.astype(np.int32)}, names), str(hashed(digits.tobytes()))
+
+    def _from_tfds(self) -> list[tuple[InMemory, str]]:
+        if self.dir and not tfds_store.find("mnist", self.dir):
+            raise UserError(f"--data.dir: {self.dir} is not MNIST. {_LAYOUT}")
+        builder = tfds_store.find_or_download("mnist", self.dir)
+
+        def split(name: str) -> tuple[InMemory, str]:
+            records, indices = tfds_store.open_split(builder, name)
+
+            def decode(index: int) -> dict[str, np.ndarray]:
+                file = records.read(index)["image"]
+                return {"inputs": self.prepare(images.read_image(file, self.channels)), "hash": hashed(file)}
+
+            key = (records.key, self.size, self.channels, self.centre_crop)
+            arrays, content = decode_once("mnist", key, indices.tolist(), decode)
+            return InMemory({"inputs": arrays["inputs"], "targets": records.labels[indices]}, records.names[indices]), content
+
+        return [split(name) for name in ("train", "test") if name in builder.info.splits]
+
+
+def _read_idx(path: Path, rank: int) -> np.ndarray:
+    try:
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data  # Browsers unpack it and keep the name.
+        shape = np.frombuffer(data, ">u4", rank, 4).tolist()
+        if data[:4] != bytes([0, 0, 8, rank]) or len(data) != 4 + 4 * rank + math.prod(shape):
+            raise ValueError("its size does not match its header")
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UserError(f"{path} is truncated or not an IDX file ({brief(error)}). Download it again.") from error
+    return np.frombuffer(data, np.uint8, offset=4 + 4 * rank).reshape(shape)

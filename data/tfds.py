@@ -1,0 +1,40 @@
+"""Any TFDS dataset of images with one label each."""
+
+from dataclasses import dataclass
+
+from common.errors import UserError
+from data import tfds_store
+from data.source import Splits
+from data.streaming import Encoded, Streamed
+
+
+@dataclass(frozen=True)
+class TFDS(Streamed, kind="tfds"):
+    """A TFDS dataset. Without `dir` it is downloaded."""
+
+    name: str = "tf_flowers"
+    """As TFDS spells it: name[/config][:version]."""
+    train_split: str = "train"
+    """A split expression, such as train[:90%]."""
+    valid_split: str | None = None
+    """By default `validation`, or else carved from the training split."""
+    test_split: str | None = None
+    """By default `test`, if it exists and has labels."""
+    image_key: str = "image"
+    label_key: str = "label"
+    manual_dir: str | None = None
+    """The folder of the archives, for a dataset that TFDS may not download itself."""
+
+    def read_splits(self) -> Splits:
+        builder = tfds_store.find_or_download(self.name, self.dir, self.manual_dir)
+        features, kinds = builder.info.features, tfds_store.tfds().features
+        for flag, key, kind in (("image_key", self.image_key, kinds.Image), ("label_key", self.label_key, kinds.ClassLabel)):
+            if not (key in features and isinstance(features[key], kind)):
+                raise UserError(f"--data.{flag}: {self.name} has no {kind.__name__} {key!r}. It has: {', '.join(features)}.")
+
+        def split(expression: str | None, *defaults: str) -> Encoded | None:
+            expression = expression or next((name for name in defaults if name in builder.info.splits), None)
+            return self.from_tfds(builder, expression, self.image_key, self.label_key) if expression else None
+
+        train, valid = split(self.train_split), split(self.valid_split, "validation", "val")
+        return Splits(train, valid, split(self.test_split, "test"), tuple(features[self.label_key].names))

@@ -1,0 +1,117 @@
+"""ViTs, and a ResNet, on labelled images. docs/experiments.md has what each scores."""
+
+from dataclasses import replace
+
+from data.augment import Augment
+from data.fake import FakeLabels
+from data.folders.labels import LabelFolder
+from data.food101 import Food101
+from data.imagenet import ImageNet
+from data.indexed import HuggingFace
+from data.mlperf import MLPerf
+from data.mnist import MNIST
+from data.tfds import TFDS
+from experiments.segmentation import DINOV2
+from models.resnet import ResNet
+from models.vit import Encoder, ViT
+from training.experiment import Experiment, Train
+from training.optimizer import Optimizer
+from training.tasks.classification import Classification
+
+VIT_B16 = "google/vit-base-patch16-224"
+_MLPERF = MLPerf(random_crop=0.05, centre_crop=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def vit_fake() -> Experiment:
+    """A tiny ViT on generated shapes. It downloads nothing."""
+    return Experiment(
+        data=FakeLabels(),
+        model=ViT(encoder=Encoder(patch=8, width=32, depth=2, heads=2), pool="mean"),
+        task=Classification(),
+        augment=Augment(flip=(1,)),
+        optimizer=Optimizer(learning_rate=3e-3),
+        train=Train(steps=200, batch_size=32),
+    )
+
+
+def vit_mnist() -> Experiment:
+    """A small ViT on MNIST, from scratch."""
+    return Experiment(
+        data=MNIST(),
+        model=ViT(encoder=Encoder(patch=7, width=64, depth=4, heads=4, mlp=128, positions="sincos"), pool="mean"),
+        task=Classification(),
+        augment=Augment(rotate=10, zoom=0.1, shift=0.05, label_smoothing=0.1),
+        optimizer=Optimizer(learning_rate=3e-3, weight_decay=0.05, clip=1, warmup=0.1, beta2=0.99),
+        train=Train(steps=2500, batch_size=64, eval_batch_size=256, log_every=100),
+    )
+
+
+def vit_folder() -> Experiment:
+    """Your own images, a folder a class or a CSV of labels, with a DINOv2-small encoder."""
+    return Experiment(
+        data=LabelFolder(),
+        model=ViT(pretrained=DINOV2),
+        task=Classification(),
+        augment=Augment(flip=(1,), crop_area=0.5, brightness=0.2, contrast=0.2),
+        optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-6, weight_decay=0.01, clip=1, warmup=0.1),
+        train=Train(epochs=5, batch_size=16),
+    )
+
+
+def vit_tfds() -> Experiment:
+    """Any TFDS image dataset, by --data.name, with a DINOv2-small encoder."""
+    base = vit_folder()
+    return replace(base, data=TFDS(random_crop=0.5, centre_crop=0.875), augment=replace(base.augment, crop_area=1))
+
+
+def vit_hugging_face() -> Experiment:
+    """A Hugging Face dataset on disk, read through Grain, with a DINOv2-small encoder."""
+    return replace(vit_folder(), data=HuggingFace())
+
+
+def vit_food101() -> Experiment:
+    """The first 20 classes of Food-101, fine-tuning an ImageNet ViT-B/16."""
+    return Experiment(
+        data=Food101(num_classes=20, random_crop=0.7),
+        model=ViT(pretrained=VIT_B16),
+        task=Classification(),
+        augment=Augment(flip=(1,), brightness=0.2, contrast=0.2, saturation=0.2),
+        optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-5, frozen_blocks=10, schedule="linear", clip=1),
+        train=Train(epochs=2, batch_size=16, eval_batch_size=8, eval_every=500, log_every=10),
+    )
+
+
+def vit_imagenet() -> Experiment:
+    """ViT-S/16 on ImageNet from scratch, by big_vision's 90-epoch recipe (arXiv 2205.01580)."""
+    return Experiment(
+        data=ImageNet(random_crop=0.08, centre_crop=0.875),
+        model=ViT(encoder=Encoder(size="S", positions="sincos", gelu="tanh"), pool="mean", mlp_head=True),
+        task=Classification(),
+        augment=Augment(flip=(1,), randaugment=2, randaugment_magnitude=10, mixup=0.2),
+        optimizer=Optimizer(learning_rate=1e-3, weight_decay=0.1, warmup=0.089, clip=1),  # 10,000 of 112,600 steps.
+        train=Train(epochs=90, batch_size=1024, log_every=50, eval_every=2500),
+    )
+
+
+def vit_imagenet_pretrained() -> Experiment:
+    """google/vit-base-patch16-224 with its own head and preprocessing, to evaluate or to tune further."""
+    return Experiment(
+        data=ImageNet(random_crop=0.5),
+        model=ViT(pretrained=VIT_B16),
+        task=Classification(),
+        augment=Augment(flip=(1,)),
+        optimizer=Optimizer(learning_rate=1e-5, clip=1),
+        train=Train(epochs=1, batch_size=64, eval_batch_size=40, log_every=50),
+    )
+
+
+def vit_mlperf() -> Experiment:
+    """ViT-S/16 on MLPerf's ImageNet shards and preprocessing."""
+    base = vit_imagenet()
+    return replace(base, data=_MLPERF, augment=Augment(flip=(1,), label_smoothing=0.1))
+
+
+def resnet_mlperf() -> Experiment:
+    """ResNet-50 v1.5 with synchronised batch norm on MLPerf's ImageNet shards."""
+    optimizer = Optimizer(name="sgd", learning_rate=0.4, nesterov=True, weight_decay=1e-4, warmup=0.055)
+    return replace(vit_mlperf(), model=ResNet(), optimizer=optimizer)

@@ -1,0 +1,49 @@
+"""UNETRs on MRI and CT. docs/experiments.md has what each scores."""
+
+from data.augment import Augment
+from data.decathlon import Decathlon
+from data.fastmri import FastMRI
+from models.unetr import UNETR
+from models.vit import Encoder
+from training.experiment import Experiment, Train
+from training.optimizer import Optimizer
+from training.tasks.classes import CrossEntropy, Dice
+from training.tasks.reconstruction import Reconstruction
+from training.tasks.segmentation import Segmentation
+
+_BY_DICE = Segmentation(losses=(CrossEntropy(), Dice()))
+
+
+def unetr_hippocampus() -> Experiment:
+    """The Decathlon's Task04_Hippocampus, with a small 3-D UNETR."""
+    return Experiment(
+        data=Decathlon(size=(32, 48, 32), foreground=0.5, classes=("background", "Anterior", "Posterior")),
+        model=UNETR(encoder=Encoder(patch=8, width=96, depth=3, heads=3, mlp=192), features=8),
+        task=_BY_DICE,
+        augment=Augment(rotate=8, zoom=0.08, brightness=0.1, contrast=0.15),
+        optimizer=Optimizer(learning_rate=1e-2, encoder_learning_rate=1e-3, weight_decay=0.01, clip=1, beta2=0.99),
+        train=Train(steps=1500, batch_size=2, best_metric="dice", log_every=50),
+    )
+
+
+def unetr_msd() -> Experiment:
+    """Any Decathlon-style folder of NIfTI volumes, with the paper's 92.8M UNETR on 96³ patches."""
+    return Experiment(
+        data=Decathlon(),
+        model=UNETR(encoder=Encoder(size="B", qkv_bias=False), norm="instance"),
+        task=_BY_DICE,
+        augment=Augment(rotate=15, zoom=0.15, brightness=0.1, contrast=0.15, noise=0.1),
+        optimizer=Optimizer(learning_rate=1e-3, encoder_learning_rate=1e-4, weight_decay=1e-5, clip=1),
+        train=Train(steps=20_000, batch_size=8, best_metric="dice", log_every=50, eval_every=1000),
+    )
+
+
+def unetr_fastmri() -> Experiment:
+    """fastMRI reconstruction at acceleration 4, single-coil or multi-coil."""
+    return Experiment(
+        data=FastMRI(),
+        model=UNETR(encoder=Encoder(patch=8, width=128, depth=3, heads=4), add_input=True),
+        task=Reconstruction(),
+        optimizer=Optimizer(learning_rate=3e-3, encoder_learning_rate=5e-4, weight_decay=0.01, clip=1),
+        train=Train(epochs=20, batch_size=8),
+    )
