@@ -42,7 +42,7 @@ def vit_mnist() -> Experiment:
         task=Classification(),
         augment=Augment(rotate=10, zoom=0.1, shift=0.05, label_smoothing=0.1),
         optimizer=Optimizer(learning_rate=3e-3, weight_decay=0.05, clip=1, warmup=0.1, beta2=0.99),
-        train=Train(steps=2500, batch_size=64, eval_batch_size=256, log_every=100),
+        train=Train(steps=2000, batch_size=64, eval_batch_size=256, log_every=100),
     )
 
 
@@ -77,7 +77,7 @@ def vit_food101() -> Experiment:
         task=Classification(),
         augment=Augment(flip=(1,), brightness=0.2, contrast=0.2, saturation=0.2),
         optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-5, frozen_blocks=10, schedule="linear", clip=1),
-        train=Train(epochs=2, batch_size=16, eval_batch_size=8, eval_every=500, log_every=10),
+        train=Train(epochs=1, batch_size=8, eval_batch_size=4, eval_every=500, log_every=10),
     )
 
 

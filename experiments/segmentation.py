@@ -34,8 +34,8 @@ def unetr_pets() -> Experiment:
         model=UNETR(pretrained=DINOV2, stride=2),
         task=Segmentation(background=1),
         augment=Augment(flip=(1,), rotate=15, zoom=0.2, shift=0.08, brightness=0.2, contrast=0.2, saturation=0.2),
-        optimizer=Optimizer(learning_rate=5e-3, encoder_learning_rate=3e-5, weight_decay=0.01, clip=1),
-        train=Train(epochs=10, batch_size=8),
+        optimizer=Optimizer(learning_rate=1e-2, encoder_learning_rate=2e-5, weight_decay=0.01, clip=1),
+        train=Train(epochs=6, batch_size=4),
     )
 
 
@@ -45,8 +45,8 @@ def unetr_pets_small() -> Experiment:
     return replace(
         base,
         data=Pets(size=(192, 192)),
-        optimizer=replace(base.optimizer, learning_rate=1e-2, encoder_learning_rate=0),
-        train=Train(steps=200, batch_size=4, eval_every=100),
+        optimizer=replace(base.optimizer, encoder_learning_rate=0),
+        train=Train(steps=150, batch_size=4, eval_every=75),
     )
 
 
@@ -65,4 +65,4 @@ def unetr_pets_scratch() -> Experiment:
 def unetr_folder() -> Experiment:
     """Your own images/ and masks/, with a DINOv2-small encoder."""
     base = unetr_pets()
-    return replace(base, data=MaskFolder(), task=Segmentation(), train=Train(steps=1000, batch_size=8))
+    return replace(base, data=MaskFolder(), task=Segmentation(), train=Train(steps=500, batch_size=4))

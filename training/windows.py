@@ -13,6 +13,12 @@ def _starts(size: int, window: int, overlap: float) -> list[int]:
     return np.linspace(0, size - window, count).round().astype(int).tolist()
 
 
+def window_weight(window: tuple[int, ...]) -> np.ndarray:
+    """A window knows least about its edges, so they count least: σ is an eighth of its side."""
+    bells = [np.exp(-0.5 * ((np.arange(w) - (w - 1) / 2) / (w / 8)) ** 2).astype(np.float32) for w in window]
+    return functools.reduce(np.multiply.outer, bells)[..., None]
+
+
 def sliding_window(
     forward: Callable[[np.ndarray], np.ndarray], x: np.ndarray, window: tuple[int, ...], overlap: float = 0.5
 ) -> Iterator[np.ndarray]:
@@ -25,9 +31,7 @@ def sliding_window(
     margins = [(max(w - n, 0) // 2, (max(w - n, 0) + 1) // 2) for n, w in zip(shape, window, strict=True)]
     x = np.pad(x, [*margins, (0, 0)]) if np.any(margins) else x
     inside = tuple(slice(before, before + n) for (before, _), n in zip(margins, shape, strict=True))
-    # A window knows least about its edges, so they count least: σ is an eighth of its side.
-    bells = [np.exp(-0.5 * ((np.arange(w) - (w - 1) / 2) / (w / 8)) ** 2).astype(np.float32) for w in window]
-    weight = functools.reduce(np.multiply.outer, bells)[..., None]
+    weight = window_weight(window)
     tops, *others = (_starts(n, w, overlap) for n, w in zip(x.shape, window, strict=False))
     total, weights = None, np.zeros((window[0], *x.shape[1:-1], 1), np.float32)
     for top, next_top in zip(tops, [*tops[1:], len(x)], strict=True):

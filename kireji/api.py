@@ -1,0 +1,49 @@
+"""The Python API. Everything in `__all__` is kept working from release to release."""
+
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from data.augment import Augment
+from data.examples import Computed, InMemory
+from data.indexed import Indexed
+from data.source import Source, Splits
+from experiments import get
+from kireji import flags
+from models.base import Mode, Model
+from models.layers import conv, dense, dropout
+from models.unetr import UNETR, Block
+from models.vit import Encoder, ViT
+from training import run, runtime
+from training.experiment import Experiment, Train
+from training.optimizer import Optimizer
+from training.run import Run
+from training.signals import Stopped
+from training.tasks.base import Loss, Picture, Task
+from training.tasks.classification import Classification
+from training.tasks.segmentation import Segmentation
+from training.trained import Trained, load
+
+__all__ = [  # noqa: RUF022
+    "get", "override", "train", "load", "Run", "Trained", "UserError",
+    "Experiment", "Train", "Optimizer", "Augment",
+    "Source", "Splits", "InMemory", "Computed", "Indexed",
+    "Model", "Mode", "UNETR", "ViT", "Encoder", "Block", "conv", "dense", "dropout",
+    "Task", "Loss", "Picture", "Classification", "Segmentation",
+]  # fmt: skip
+
+
+def override(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
+    """A copy with dotted keys changed, as flags change them: `{"optimizer.learning_rate": 1e-4}`."""
+    return flags.apply(experiment, dict(changes))
+
+
+def train(experiment: Experiment, workdir: str | Path | None = None, *, devices: int | None = None, accept_changes: bool = False) -> Run:
+    """Trains, or resumes `workdir`, as the command line does. An interrupt saves first."""
+    folder = None if workdir is None else Path(workdir).expanduser()
+    try:
+        return run.train(experiment, folder, runtime.start(runtime.Hardware(devices)), accept_changes)
+    except Stopped as stop:
+        raise (KeyboardInterrupt() if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None

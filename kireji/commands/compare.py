@@ -1,0 +1,45 @@
+"""Ranks the runs in or below the folders given: compare DIR [DIR ...]"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.console import log
+from common.errors import UserError, suggest
+from kireji.comparison.page import page
+from kireji.comparison.runs import group, read_runs
+from kireji.comparison.table import Table
+
+
+@dataclass(frozen=True)
+class Options:
+    output: str | None = None
+    """Also write a .csv, .tex or .html file."""
+    metrics: tuple[str, ...] = ()
+    """More metrics to show, such as dice,iou/border."""
+    over: tuple[str, ...] = ("seed",)
+    """Average over these keys. For cross-validation: seed,data.fold."""
+
+
+OPTIONS, TAKES = (Options,), "words"
+_FORMATS = {".csv": Table.csv, ".tex": Table.latex, ".html": page}
+
+
+def main(options: Options, folders: list[str]) -> None:
+    output = Path(options.output).expanduser() if options.output else None
+    if output and output.suffix.lower() not in _FORMATS:
+        raise UserError(f"--output must end in one of {', '.join(_FORMATS)}.")
+    if not folders:
+        raise UserError("Name the folders of the runs: compare DIR [DIR ...]")
+    runs = read_runs(folders)
+    known = {name for run in runs for key in run.scores if "/" in key for name in (key, key.partition("/")[2])}
+    if unknown := [metric for metric in options.metrics if metric not in known]:
+        raise UserError(f"--metrics: no run has {unknown[0]!r}. {suggest(unknown[0], known)}")
+    table = Table.of(group(runs, options.over), options.over, options.metrics)
+    print(table.text())
+    if output:
+        try:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            output.write_text(_FORMATS[output.suffix.lower()](table), "utf-8", "replace", newline="")
+        except OSError as error:
+            raise UserError(f"Cannot write --output: {error}") from error
+        log.info("Wrote %s.", output)

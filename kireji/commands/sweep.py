@@ -1,0 +1,146 @@
+"""Runs the grid of a W&B sweep file, without W&B: each trial in its own process and workdir.
+
+Run it again to resume. It goes on past a failed trial, and then exits with 1.
+"""
+
+import itertools
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import experiments
+from common.cache import digest
+from common.config import Count, Natural, flatten, to_dict
+from common.console import command, log
+from common.errors import UserError, brief, bullets
+from kireji import flags
+from training.manifest import Manifest
+from training.resolve import checked
+from training.resume import reconcile
+from training.signals import SIGNALS, Stopped
+
+
+@dataclass(frozen=True)
+class Options:
+    sweep: str
+    """A W&B sweep file with `method: grid`."""
+    workdir: str
+    """The folder for the trials."""
+    experiment: str | None = None
+    """By default the sweep file's `experiment` parameter."""
+    dry_run: bool = False
+    """Check the trials and list them, numbered, without running any."""
+    trial: Natural | None = None
+    """Run only this trial, counted from 0, as in a job array."""
+    devices: Count | None = None
+
+
+OPTIONS, TAKES = (Options,), "keys"
+
+
+@dataclass(frozen=True)
+class Trial:
+    folder: Path
+    arguments: list[str]
+    finished: bool
+
+
+def main(options: Options, keys: dict[str, str]) -> int:
+    grid = _read_grid(Path(options.sweep).expanduser())
+    if options.experiment and len(grid.get("experiment", ())) < 2:
+        grid["experiment"] = [options.experiment]
+    if "experiment" not in grid:
+        raise UserError("Give --experiment=NAME, or an `experiment` parameter in the sweep file.")
+    if both := [key for key in keys if len(grid.get(key, ())) > 1]:
+        raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
+    planned = (_plan(dict(zip(grid, values, strict=True)), keys, grid, options) for values in itertools.product(*grid.values()))
+    trials = list(enumerate({trial.folder: trial for trial in planned}.values()))
+    if options.trial is not None:
+        if options.trial >= len(trials):
+            raise UserError(f"--trial runs from 0 to {len(trials) - 1}.")
+        trials = [trials[options.trial]]
+    failed = []
+    for number, trial in trials:
+        if options.dry_run:
+            print(f"{number}\t{'finished' if trial.finished else 'to run'}\t{command(*trial.arguments)}")
+        elif trial.finished:
+            log.info("Trial %d has finished already: %s", number, trial.folder.name)
+        else:
+            log.info("\nTrial %d: %s", number, trial.folder.name)
+            if status := _run(trial):
+                failed.append(f"{trial.folder} (exit status {status})")
+    if failed:
+        log.error("These trials failed:%s", bullets(failed, len(failed)))
+    if not options.dry_run:
+        log.info("\nNext:\n  %s", command("compare", options.workdir))
+    return int(bool(failed))
+
+
+def _read_grid(path: Path) -> dict[str, list[str]]:
+    """Each parameter's values as flag text, since YAML's own types read 1e-3 as a string."""
+    import yaml
+
+    try:
+        sweep = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"--sweep: {path} cannot be read: {' '.join(str(error).split()) or brief(error)}") from error
+    if not isinstance(sweep, dict) or not isinstance(sweep.get("parameters"), dict):
+        raise UserError(f"{path} has no `parameters`. sweeps/norms.yaml is an example.")
+    if sweep.get("method", "grid") != "grid":
+        raise UserError(f"{path} has `method: {sweep['method']}`. Only a grid runs without W&B; use `wandb agent` for others.")
+    grid = {}
+    for key, spec in sweep["parameters"].items():
+        values = spec.get("values", [spec["value"]] if "value" in spec else None) if isinstance(spec, dict) else None
+        if not (isinstance(values, list) and values):
+            raise UserError(f"{path}: the parameter {key} needs `value: X` or `values: [X, Y]`.")
+        grid[key] = [value if isinstance(value, str) else json.dumps(value) for value in values]
+    return grid
+
+
+def _plan(settings: dict[str, str], keys: dict[str, str], grid: dict[str, list[str]], options: Options) -> Trial:
+    """Checks a trial's settings, so that a mistake in the last one shows before the first has run."""
+    name, root = settings.pop("experiment"), Path(options.workdir).expanduser()
+    changes = {"wandb.group": root.absolute().name} | settings | keys
+    experiment = flags.apply(experiments.get(name), changes)
+    parsed = flatten(to_dict(experiment))
+    parts = [f"{key}={_spelled(parsed[key])}" for key in sorted(settings)]
+    label = ",".join([Path(name).stem] * (not options.experiment or len(grid["experiment"]) > 1) + parts) or Path(name).stem
+    folder = root / (label if len(label) <= 200 else f"{label[:170]}-{digest(label)}")
+    experiment, finished = checked(experiment), (folder / "summary.json").exists()
+    if finished:
+        reconcile(Manifest.read(folder), experiment, accept=False)
+    hardware = {"devices": options.devices} if options.devices else {}
+    arguments = {"experiment": name, "workdir": folder} | hardware | changes
+    return Trial(folder, [f"--{key}={value}" for key, value in arguments.items()], finished)
+
+
+def _spelled(value: Any) -> str:
+    return quote("+".join(map(str, value)) if isinstance(value, list) else str(value), safe="+")
+
+
+def _run(trial: Trial) -> int:
+    """A signal is passed on, so that the trial saves, and then it ends the sweep too."""
+    # -P keeps the working directory, with any `data/` or `models.py` of the user's, off the path.
+    start = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); sys.argv[0] = {sys.argv[0]!r}; from kireji.cli import main; main()"
+    process = subprocess.Popen([sys.executable, "-P", "-c", start, *trial.arguments], stdout=sys.stderr)
+    received: list[int] = []
+
+    def forward(number: int, frame: object) -> None:
+        received.append(number)
+        # A terminal's Ctrl-C has reached the trial too, and a second one would stop it saving.
+        process.terminate()
+
+    previous = {n: signal.signal(n, forward) for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        status = process.wait()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if received:
+        raise Stopped(received[0])
+    return status

@@ -1,0 +1,1 @@
+"""Reads runs from their files alone, and lays them side by side."""

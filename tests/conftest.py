@@ -1,0 +1,75 @@
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+import kireji  # noqa: F401  It silences XLA, so it comes before JAX.
+from tests import helpers
+
+
+def pytest_addoption(parser):
+    parser.addoption("--samples", help="a folder of real samples, to run the tests that need them")
+    parser.addoption("--hub", action="store_true", help="run the tests that need hub models, PyTorch or an install")
+
+
+def pytest_configure(config):
+    import jax
+
+    config.addinivalue_line("markers", "hub: needs --hub")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.devices()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """One cache for all workers and subprocesses, and none of the user's accounts or cluster."""
+    from training import runtime
+
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    for name in list(os.environ):
+        if name.startswith(("WANDB_", "SLURM_", "OMPI_", "TFDS_")):
+            del os.environ[name]
+    folders = ("KIREJI_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR", "NETRC")
+    os.environ.update({name: str(shared / name.lower()) for name in folders}, WANDB_MODE="disabled", HF_DATASETS_OFFLINE="1")
+    runtime.start()
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(request, monkeypatch):
+    if request.node.get_closest_marker("hub"):
+        if not request.config.getoption("--hub"):
+            pytest.skip("needs --hub")
+        return
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        assert host in ("127.0.0.1", "localhost", "::1", None), f"a test tried to reach {host}"
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(scope="session")
+def samples(request):
+    if not (folder := request.config.getoption("--samples")):
+        pytest.skip("needs --samples=DIR")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def segmenter(tmp_path_factory):
+    """The workdir of a finished, tiny segmentation run. Copy it before changing it."""
+    workdir = tmp_path_factory.mktemp("segmenter") / "run"
+    helpers.ok(*helpers.UNETR, f"--workdir={workdir}")
+    return workdir
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("classifier") / "run"
+    helpers.ok(*helpers.VIT, f"--workdir={workdir}")
+    return workdir

@@ -1,0 +1,182 @@
+"""Ways to run Kireji, and to make the files that it reads."""
+
+import contextlib
+import gzip
+import io
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+TINY = ["--model.encoder.width=16", "--model.encoder.depth=1", "--model.encoder.heads=2", "--model.encoder.mlp=16"]
+_SHORT = ["--train.steps=24", "--train.batch_size=8", "--train.log_every=5", "--train.eval_every=12", "--devices=1"]
+UNETR = [
+    "--experiment=unetr_fake", *TINY, *_SHORT, "--data.size=16", "--model.features=4", "--model.stride=2",
+    "--model.encoder.dropout=0.1", "--train.ema=0.5", "--train.eval_batch_size=24",
+]  # fmt: skip
+VIT = ["--experiment=vit_fake", *TINY, *_SHORT, "--data.size=16", "--optimizer.learning_rate=0.02"]
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+def cli(*arguments):
+    """Runs a command in this process."""
+    from kireji.cli import run
+
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        status = run([str(argument) for argument in arguments])
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def ok(*arguments):
+    outcome = cli(*arguments)
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+def refused(*arguments):
+    """The message of a command that must end with the status for wrong input."""
+    outcome = cli(*arguments)
+    assert outcome.status == 2, outcome.err
+    return outcome.err
+
+
+@contextlib.contextmanager
+def spawned(*arguments, program=(sys.executable, ROOT / "run.py"), **options):
+    """Starts `run.py` in a process group of its own, and leaves nothing running."""
+    command = [str(part) for part in (*program, *arguments)]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finish(process):
+    out, err = process.communicate(timeout=400)
+    return Outcome(process.returncode, out, err)
+
+
+def in_process_of_its_own(*arguments, **options):
+    with spawned(*arguments, **options) as process:
+        return finish(process)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 400
+    while not condition():
+        assert process.poll() is None, finish(process).err
+        assert time.monotonic() < deadline
+        time.sleep(0.003)
+
+
+def record(workdir):
+    """The lines of metrics.jsonl, without what depends on the clock or the machine."""
+    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    timed = ("train/examples_per_second", "train/input_wait", "train/peak_host_memory_gb")
+    return [{key: value for key, value in row.items() if key not in timed} for row in rows]
+
+
+def saved_steps(workdir):
+    from training.checkpoints import Checkpoints
+
+    return Checkpoints(workdir).steps()
+
+
+def checksums(workdir):
+    """They stand for every bit of the newest checkpoint."""
+    return json.loads((workdir / f"checkpoints/{saved_steps(workdir)[-1]}/progress/metadata").read_text())["checksums"]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def source(name, **keys):
+    """The checked source of an experiment, with `data.` keys changed."""
+    from training.resolve import checked
+
+    import kireji
+
+    return checked(kireji.override(kireji.get(name), {f"data.{key}": value for key, value in keys.items()})).data
+
+
+def everything(splits, split, batch_size=7):
+    """A split's examples by name, as (inputs, targets)."""
+    from data.dataset import Dataset
+
+    found = {}
+    for batch in Dataset(splits, batch_size, batch_size, keys=True).evaluation(split):
+        for row in np.flatnonzero(batch["weights"]):
+            assert batch["keys"][row] not in found
+            found[batch["keys"][row]] = (batch["inputs"][row], batch["targets"][row])
+    return found
+
+
+def photo(seed, size=(40, 48)):
+    """A smooth RGB image, which survives JPEG."""
+    coarse = np.random.default_rng(seed).integers(30, 226, (3, 3, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size[::-1], Image.Resampling.BILINEAR)
+
+
+def save(image, path, *args, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(path, *args, **options)
+    return path
+
+
+def write_imagenet(root, classes=(0, 1, 7), each=4):
+    """Raw folders with a flat val/. Returns the validation labels by file name."""
+    from data.imagenet import synsets
+
+    labels = {}
+    for label in classes:
+        for i in range(each):
+            save(photo(10 * label + i), root / f"train/{synsets()[label]}/{synsets()[label]}_{i}.JPEG", quality=95)
+            labels[name := f"ILSVRC2012_val_{len(labels) + 1:08d}.JPEG"] = label
+            save(photo(1000 + len(labels)), root / "val" / name, quality=95)
+    (root / "val_map.txt").write_text("".join(f"{name} {label}\n" for name, label in labels.items()))
+    return labels
+
+
+def write_idx(root, part, count):
+    digits, labels = np.random.default_rng(count).integers(0, 256, (count, 28, 28), np.uint8), np.arange(count, dtype=np.uint8) % 10
+    root.mkdir(parents=True, exist_ok=True)
+    for name, array in {"images-idx3": digits, "labels-idx1": labels}.items():
+        header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+        (root / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+    return digits, labels
+
+
+def write_hugging_face(root, count=30):
+    import datasets
+
+    features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=["a", "b", "c"])})
+    columns = {"image": [photo(i) for i in range(count)], "label": [i % 3 for i in range(count)]}
+    split = datasets.Dataset.from_dict(columns, features)
+    datasets.DatasetDict(train=split, test=split.select(range(9))).save_to_disk(root)
+
+
+def prepare_tfds(name, data_dir, downloaded=None, manual_dir=None, **options):
+    """Has TFDS's own builder prepare a dataset, handing it `downloaded` in place of a download."""
+    from unittest import mock
+
+    from data.tfds_store import tensorflow, tfds
+
+    tensorflow()
+    config = tfds().download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)
+    with mock.patch.object(tfds().download.DownloadManager, "download_and_extract", return_value=downloaded):
+        tfds().builder(name, data_dir=data_dir, **options).download_and_prepare(download_config=config)
+    return data_dir

@@ -1,0 +1,109 @@
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import kireji
+from common.cache import cached
+from tests.helpers import ROOT, UNETR, VIT, cli, contents, finish, in_process_of_its_own, ok, refused, saved_steps, spawned
+from training import workdir
+from training.checkpoints import Checkpoints
+
+
+def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):
+    run = shutil.copytree(segmenter, tmp_path / "run")
+    before, flags = contents(run / "checkpoints"), [f"--workdir={run}", "--train.steps=40", "--accept_changes"]
+    with spawned(*flags) as process:
+        while "step 25/40" not in process.stderr.readline():
+            assert process.poll() is None
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (8000, 8000))
+        outcome = finish(process)
+    assert outcome.status == 1 and "Earlier checkpoints are intact" in outcome.err and "Traceback" not in outcome.err, outcome.err
+    assert saved_steps(run) == [12, 24] and before.items() <= contents(run / "checkpoints").items()
+    assert "Resuming from step 24" in ok(f"--workdir={run}", "--devices=1").err
+
+
+def test_an_unwritable_workdir(tmp_path):
+    (tmp_path / "file").touch()
+    assert "Cannot write to the workdir" in refused(*VIT, f"--workdir={tmp_path}/file/run")
+
+
+def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_path):
+    outcome = cli(*VIT, f"--workdir={tmp_path}", "--optimizer.learning_rate=1e30", "--train.checkpoint_every=1")
+    assert outcome.status == 3 and "not finite at step" in outcome.err and outcome.err.count("fake/train/") == 8
+    assert f"--workdir={tmp_path}" in outcome.err.split("JAX_DEBUG_NANS=1")[1]
+    for step in saved_steps(tmp_path):
+        assert all(np.isfinite(leaf).all() for leaf in Checkpoints(tmp_path).weights(step, ema=False).flat().values())
+    assert "diverged" in ok("compare", tmp_path).out
+    replay = in_process_of_its_own(f"--workdir={tmp_path}", env=os.environ | {"JAX_DEBUG_NANS": "1"})
+    assert "invalid value (nan) encountered in" in replay.err and "models/" in replay.err, replay.err
+
+
+def test_running_out_of_memory_names_the_remedies(tmp_path):
+    # Attention over 2^20 tokens asks for terabytes, which no allocator grants.
+    huge = ["--data.size=1024", "--model.encoder.patch=1", "--model.encoder.positions=sincos", "--model.encoder.width=2", "--train.batch_size=1"]
+    outcome = in_process_of_its_own(*VIT, *huge, f"--workdir={tmp_path}", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36)))
+    assert outcome.status == 1 and "Traceback" not in outcome.err, outcome.err
+    assert all(flag in outcome.err for flag in ("--train.batch_size", "--train.accumulate", "--model.encoder.remat"))
+
+
+@pytest.mark.parametrize("name", ["config.json", "checkpoints/model.pt", "images/cat.jpg"])
+def test_someone_elses_files_are_never_overwritten(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"mine": 1}')
+    before = contents(tmp_path)
+    assert "Choose another --workdir" in refused(*UNETR, f"--workdir={tmp_path}")
+    assert contents(tmp_path) == before
+
+
+def test_other_files_may_share_a_workdir(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    ok(*VIT, f"--workdir={tmp_path}", "--train.steps=1")
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_without_flock_a_heartbeat_tells_a_live_run_from_a_dead_one(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(workdir, "HEARTBEAT_SECONDS", 0.2)
+    (tmp_path / ".lock").write_text("dead-node 1 1")
+    with workdir.claim(tmp_path, "a"), pytest.raises(kireji.UserError, match="Another run"), workdir.claim(tmp_path, "a"):
+        pass
+
+
+def test_several_processes_fill_one_cache_once(tmp_path):
+    script = f"""if True:
+        import time
+        from common.cache import cached
+
+        def build(folder):
+            print("built")
+            for part in "ab":
+                time.sleep(0.5)
+                (folder / part).touch()
+
+        assert len(list(cached("shared", {str(tmp_path)!r}, build).iterdir())) == 2
+    """
+    options = {"program": [sys.executable, "-c", script], "cwd": ROOT}
+    with spawned(**options) as a, spawned(**options) as b, spawned(**options) as c:
+        outcomes = [finish(process) for process in (a, b, c)]
+    assert [outcome.status for outcome in outcomes] == [0, 0, 0]
+    assert "".join(outcome.out for outcome in outcomes) == "built\n"
+
+
+def test_a_failed_cache_build_publishes_nothing(tmp_path, monkeypatch):
+    def build(folder):
+        (folder / "half").touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("KIREJI_CACHE", str(tmp_path))
+    with pytest.raises(kireji.UserError, match="KIREJI_CACHE"):
+        cached("things", 1, build)
+    assert [path.suffix for path in (tmp_path / "things").iterdir()] == [".lock"]

@@ -1,0 +1,204 @@
+from dataclasses import replace
+
+import chex
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import ndimage, special
+
+import kireji
+from models import kernels, layers, norms
+from models.base import Mode
+from models.initialize import blanks, draw
+from models.positions import sincos
+from models.resnet import ResNet
+from models.unetr import UNETR
+from models.vit import Encoder, ViT
+from training.network import count
+
+SMALL = Encoder(patch=4, width=8, depth=2, heads=2, mlp=8)
+TRAIN = Mode(train=True)
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def build(function, x):
+    """The weights of `function(x)`, and its pure form."""
+    params, state, _ = blanks(function, x.shape)
+    return draw(params, 0), draw(state, 0), hk.transform_with_state(function).apply
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "classes", "parameters"),
+    [
+        # MONAI's UNETRs, counting the parameters that receive a gradient.
+        (kireji.get("unetr_pets_scratch").model, (256, 256, 3), 3, 87_710_000),
+        (UNETR(encoder=Encoder(size="Ti", qkv_bias=False), norm="instance"), (128, 128, 3), 3, 6_570_000),
+        (kireji.get("unetr_msd").model, (96, 96, 96, 1), 14, 92_780_000),
+        # The published ViT-B/16 and ResNet-50, less the class token's position, which is folded into the token.
+        (ViT(encoder=Encoder(size="B")), (224, 224, 3), 1000, 86_567_656 - 768),
+        (ResNet(), (224, 224, 3), 1000, 25_557_032),
+    ],
+)
+def test_parameter_counts(model, shape, classes, parameters):
+    assert count(blanks(lambda x: model(x, classes, TRAIN), (1, *shape))[0]) == parameters
+
+
+@pytest.mark.parametrize("norm", ["batch", "group", "instance"])
+@pytest.mark.parametrize("space", [(8, 20), (8, 4, 12)])
+def test_unetr_keeps_any_shape_that_the_patch_divides(norm, space):
+    params, state, shape = blanks(lambda x: UNETR(encoder=SMALL, features=2, norm=norm)(x, 5, TRAIN), (2, *space, 1))
+    assert shape == (2, *space, 5)
+    assert bool(state) == (norm == "batch")
+    assert params["encoder/positions"]["embedding"].shape == (*(n // 4 for n in space), 8)
+
+
+class BatchNormTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_three_modes_and_evaluation(self):
+        x = 3 * noise(6, 4, 2) + 2
+        fresh, running = (x - x.mean((0, 1))) / np.sqrt(x.var((0, 1)) + 1e-5), x / np.sqrt(1 + 1e-5)
+        cases = [("update", TRAIN, fresh, True), ("batch", TRAIN, fresh, False), ("frozen", TRAIN, running, False), ("update", Mode(), running, False)]
+        for statistics, mode, expected, updates in cases:
+            params, state, apply = build(lambda x, s=statistics, m=mode: norms.BatchNorm(statistics=s)(x, m), x)
+            y, new = self.variant(apply)(params, state, None, x)
+            chex.assert_trees_all_close(y, expected, atol=1e-5)
+            moved = {"~": {"mean": 0.1 * x.mean((0, 1)), "variance": 0.9 + 0.1 * x.var((0, 1))}}
+            chex.assert_trees_all_close(dict(new), moved if updates else state, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "mean"), [(jnp.float32, 1e4), (jnp.bfloat16, 100.0)])
+def test_batch_norm_variance_survives_a_large_mean(dtype, mean):
+    x = jnp.asarray(noise(512, 2) + mean, dtype)
+    params, state, apply = build(lambda x: norms.BatchNorm(momentum=0)(x, TRAIN), x)
+    y, state = jax.jit(apply)(params, state, None, x)
+    chex.assert_type(y, dtype)
+    np.testing.assert_allclose(state["~"]["variance"], np.asarray(x, np.float64).var(0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+def test_batch_norm_across_four_devices(sync):
+    x = noise(4, 3, 2) + np.arange(4, dtype=np.float32)[:, None, None]
+    params, state, _ = build(lambda x: norms.BatchNorm()(x, TRAIN), x[0])
+    apply = hk.transform_with_state(lambda x: norms.BatchNorm(sync=sync)(x, replace(TRAIN, axis_name="i"))).apply
+    y, _ = jax.pmap(lambda x: apply(params, state, None, x), "i")(x)
+    axes = (0, 1) if sync else 1
+    np.testing.assert_allclose(y, (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5), atol=1e-4)
+
+
+def test_norm_gradient_equals_the_plain_formula():
+    x, g = noise(2, 5, 3) + 1, noise(2, 5, 3, seed=1)
+    ours = jax.jit(jax.grad(lambda x: (norms.instance_norm(x, 1e-5) * g).sum()))(x)
+    plain = jax.jit(jax.grad(lambda x: ((x - x.mean(1, keepdims=True)) / jnp.sqrt(x.var(1, keepdims=True) + 1e-5) * g).sum()))(x)
+    chex.assert_trees_all_close(ours, plain, atol=1e-5)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(8, 8), (64, 32), (48, 24)])
+def test_group_norm(channels, groups):
+    x = noise(2, 3, 3, channels)
+    params, state, apply = build(lambda x: norms.group_norm(x, 0.0), x)
+    split = x.reshape(2, 9, groups, -1)
+    expected = (split - split.mean((1, 3), keepdims=True)) / split.std((1, 3), keepdims=True)
+    np.testing.assert_allclose(jax.jit(apply)(params, state, None, x)[0], expected.reshape(x.shape), atol=1e-4)
+
+
+@pytest.mark.parametrize("space", [(4, 6), (2, 4, 6)])
+def test_matmul_forms_equal_their_convolutions(space):
+    x, rank = noise(2, *space, 3), len(space)
+    layout = tuple(part.replace("S", "DHW"[-rank:]) for part in ("NSC", "SIO", "NSC"))
+    params, state, apply = build(lambda x: layers.upsample(x, 5, Mode(), "up"), x)
+    kernel = np.flip(np.moveaxis(params["up"]["w"], 0, -2), range(rank))
+    expected = jax.lax.conv_transpose(x, kernel, (2,) * rank, "VALID", dimension_numbers=layout)
+    chex.assert_trees_all_close(apply(params, state, None, x)[0], expected, atol=1e-5)
+    params, state, apply = build(lambda x: layers.embed_patches(x, 2, 5, Mode(), "patches"), x)
+    expected = jax.lax.conv_general_dilated(x, params["patches"]["w"], (2,) * rank, "VALID", dimension_numbers=layout)
+    chex.assert_trees_all_close(apply(params, state, None, x)[0], expected, atol=1e-5)
+
+
+def value_and_gradients(function, *arguments):
+    def both(*arguments):
+        y, pull = jax.vjp(function, *arguments)
+        return y, pull(noise(*y.shape, seed=9))
+
+    return jax.jit(both)(*arguments)
+
+
+@pytest.mark.parametrize("space", [(5, 6), (4, 5, 6)])
+def test_fast_convolution_equals_scipy_and_the_plain_gradient(space):
+    x, w = noise(2, *space, 3), noise(*(3,) * len(space), 3, 4, seed=1)
+    ours = value_and_gradients(kernels.conv, x, w)
+    chex.assert_trees_all_close(ours, value_and_gradients(kernels.plain_conv, x, w), atol=1e-4, rtol=1e-4)
+    expected = sum(ndimage.correlate(x[1, ..., c], w[..., c, 2], mode="constant") for c in range(3))
+    np.testing.assert_allclose(ours[0][1, ..., 2], expected, atol=1e-4)
+
+
+def test_bfloat16_matmul_is_close_in_value_and_gradient():
+    x, w = noise(2, 5, 16), noise(16, 7, seed=1)
+    mixed = value_and_gradients(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=True)), x, w)
+    chex.assert_trees_all_close(mixed, value_and_gradients(jnp.matmul, x, w), atol=0.06)
+    assert mixed[0].dtype == jnp.float32 and not np.allclose(mixed[0], x @ w, atol=1e-4)
+
+
+def test_attention_and_gelu():
+    q, k, v = (noise(2, 5, 3, 4, seed=seed) for seed in range(3))
+    chex.assert_trees_all_close(value_and_gradients(kernels.attention, q, k, v), value_and_gradients(jax.nn.dot_product_attention, q, k, v), atol=1e-5)
+    np.testing.assert_allclose(kernels.gelu(q, exact=True), q * special.ndtr(q), atol=1e-6)
+
+
+@pytest.mark.parametrize("model", [UNETR(encoder=replace(SMALL, layer_scale=1.0, class_token=True, dropout=0.1)), ViT(encoder=SMALL), ResNet(blocks=(1, 1, 1, 1))])
+def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    transformed = hk.transform_with_state(lambda x: model(x, 3, Mode(train=True, bfloat16=True)))
+    key, x = jax.random.key(0), jnp.zeros((2, 32, 32, 3))
+    weights = jax.eval_shape(transformed.init, key, x)
+    assert {leaf.dtype for leaf in jax.tree.leaves(weights)} == {np.dtype("float32")}
+    equations = jax.make_jaxpr(transformed.apply)(*weights, key, x).eqns
+    heavy = [e for e in equations if e.primitive.name in ("dot_general", "conv_general_dilated")]
+    assert heavy and {v.aval.dtype for e in heavy for v in e.invars} == {np.dtype(jnp.bfloat16)}
+
+
+def test_dropout_depends_on_the_row_alone():
+    def run(rows, **options):
+        mode = Mode(train=True, rows=jnp.array(rows))
+        return hk.transform(lambda: layers.dropout(jnp.ones((len(rows), 2000)), 0.25, mode, **options)).apply({}, jax.random.key(0))
+
+    whole = run([0, 1, 2, 3])
+    np.testing.assert_array_equal(whole[2:], run([2, 3]))
+    assert (whole[0] != whole[1]).any() and whole.mean() == pytest.approx(1, abs=0.03)
+    skipped = np.asarray(run(list(range(64)), whole_example=True))
+    assert (skipped == skipped[:, :1]).all() and 4 < (skipped[:, 0] == 0).sum() < 30
+
+
+def test_rematerialisation_changes_nothing():
+    x, results = noise(2, 4, 4, 1), []
+    for remat in (False, True):
+        model = UNETR(encoder=replace(SMALL, patch=2, depth=1, dropout=0.2, remat=remat), features=2)
+        params, state, apply = build(lambda x, model=model: model(x, 2, TRAIN), x)
+
+        def loss(params, state=state, apply=apply):
+            y, state = apply(params, state, jax.random.key(1), x)
+            return (y**2).mean(), state
+
+        assert ("remat" in str(jax.make_jaxpr(loss)(params)) or "checkpoint" in str(jax.make_jaxpr(loss)(params))) == remat
+        results.append(jax.jit(jax.grad(loss, has_aux=True))(params))
+    chex.assert_trees_all_close(*results, atol=1e-6)
+
+
+def test_sincos_positions():
+    table = sincos((3, 5), 10)
+    chex.assert_shape(table, (3, 5, 10))
+    x, y = np.array([4, 4e-4]), np.array([2, 2e-4])
+    np.testing.assert_allclose(table[2, 4], [*np.sin(x), *np.cos(x), *np.sin(y), *np.cos(y), 0, 0], atol=1e-6)
+
+
+def test_first_weights_follow_the_seed_and_any_haiku_initializer():
+    params, _, _ = blanks(lambda x: hk.Linear(50)(layers.dense(x, 400, Mode(), "ours", std=0.02)), (1, 100))
+    first, again, other = (draw(params, seed) for seed in (0, 0, 1))
+    chex.assert_trees_all_equal(first, again)
+    assert all((first[name]["w"] != other[name]["w"]).any() for name in params)
+    assert first["ours"]["w"].std() == pytest.approx(0.02, rel=0.03)
+    assert first["linear"]["w"].std() == pytest.approx(0.88 / 20, rel=0.05)

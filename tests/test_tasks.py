@@ -1,0 +1,101 @@
+import jax
+import numpy as np
+import pytest
+from scipy import ndimage, special
+from sklearn import metrics
+
+from data.examples import InMemory
+from data.fake import FakeLabels, FakeMasks
+from data.resample import best_class, resample
+from data.source import Splits
+from training.tasks.classes import CrossEntropy, Dice, Focal, Jaccard
+from training.tasks.classification import Classification
+from training.tasks.segmentation import Segmentation
+from training.windows import sliding_window
+
+RNG = np.random.default_rng(0)
+LOGITS, MASKS = RNG.normal(size=(3, 6, 7, 3)).astype(np.float32), RNG.choice(np.uint8([0, 1, 2, 255]), (3, 6, 7))
+
+
+def scored(task, data, outputs, targets):
+    batch = {"targets": targets, "weights": np.ones(len(targets))}
+    return task.finish(jax.device_get(jax.jit(lambda o, b: task.measure(o, b, data))(outputs, batch)), data)
+
+
+def test_loss_terms_follow_their_formulas_and_skip_ignored_pixels():
+    task = Segmentation(losses=(CrossEntropy(0.5), Focal(gamma=1.5), Jaccard(2), Dice()), class_weights=(1, 2, 3))
+    terms = jax.jit(task.loss)(LOGITS, {"targets": jax.nn.one_hot(MASKS, 3), "weights": np.ones(3)})
+    for i in range(3):
+        labels, p = MASKS[i][MASKS[i] != 255], special.softmax(LOGITS[i][MASKS[i] != 255], -1)
+        truth, right = np.eye(3)[labels], p[np.arange(len(p)), labels]
+        both, total = (p * truth).sum(0), (p + truth).sum(0)
+        expected = {
+            "cross_entropy": np.mean((labels + 1) * -np.log(right)),
+            "focal": np.mean((labels + 1) * (1 - right) ** 1.5 * -np.log(right)),
+            "jaccard": 1 - np.mean((both + 1) / (total - both + 1)),
+            "dice": 1 - np.mean((2 * both + 1) / (total + 1)),
+        }
+        expected["loss"] = np.dot([0.5, 1, 2, 1], list(expected.values()))
+        assert {name: float(values[i]) for name, values in terms.items()} == pytest.approx(expected, rel=1e-5)
+
+
+def test_segmentation_metrics_agree_with_scikit_learn():
+    found, keep, guess = scored(Segmentation(background=1), FakeMasks(), LOGITS, MASKS), MASKS != 255, LOGITS.argmax(-1)
+    iou = metrics.jaccard_score(MASKS[keep], guess[keep], average=None)
+    dice = np.mean([metrics.f1_score(m[k], g[k], average=None) for m, g, k in zip(MASKS, guess, keep, strict=True)], 0)
+    assert [found[f"iou/{name}"] for name in FakeMasks().classes] == pytest.approx(iou)
+    assert (found["mean_iou"], found["dice"]) == pytest.approx((iou.mean(), dice[[0, 2]].mean()))
+    assert found["pixel_accuracy"] == pytest.approx(metrics.accuracy_score(MASKS[keep], guess[keep]))
+    whole = Segmentation().measure_whole(guess[0].astype(np.uint8), MASKS[0], FakeMasks())
+    np.testing.assert_array_equal(whole["confusion"], metrics.confusion_matrix(MASKS[0][keep[0]], guess[0][keep[0]]))
+
+
+def test_an_absent_class_counts_only_when_it_is_predicted():
+    truth = np.uint8([[[0, 0, 1, 1]]])
+    assert scored(Segmentation(), FakeMasks(), np.eye(3)[truth], truth)["mean_iou"] == 1
+    assert scored(Segmentation(), FakeMasks(), np.eye(3)[[[[0, 0, 1, 2]]]], truth)["mean_iou"] == pytest.approx((1 + 0.5 + 0) / 3)
+
+
+def test_classification_metrics_agree_with_scikit_learn():
+    logits, labels = RNG.normal(size=(200, 8)).astype(np.float32), RNG.choice(8, 200, p=np.arange(1, 9) / 36)
+    assert scored(Classification(), FakeLabels(classes=tuple("abcdefgh")), logits, labels) == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(labels, logits.argmax(-1)),
+            "top5_accuracy": metrics.top_k_accuracy_score(labels, logits, k=5),
+            "balanced_accuracy": metrics.balanced_accuracy_score(labels, logits.argmax(-1)),
+        }
+    )
+
+
+def test_balanced_class_weights():
+    train = InMemory({"inputs": np.zeros((8, 1)), "targets": np.array([0] * 6 + [1] * 2)})
+    task = Classification(balance_classes=True).resolve(Splits(train, None, classes=("a", "b", "c")))
+    assert task.class_weights == pytest.approx((8 / 12, 2, 0), abs=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "window"), [((37, 50), (16, 16)), ((9, 40), (16, 16)), ((16, 16), (16, 16)), ((21, 7, 30), (8, 8, 12))])
+@pytest.mark.parametrize("overlap", [0, 0.25, 0.75])
+def test_sliding_an_identity_model_reproduces_its_input(shape, window, overlap):
+    x = RNG.normal(size=(*shape, 2)).astype(np.float32)
+
+    def identity(batch):
+        assert batch.shape == (1, *window, 2)
+        return batch
+
+    slabs = list(sliding_window(identity, x, window, overlap))
+    np.testing.assert_allclose(np.concatenate(slabs), x, atol=1e-5)
+    assert max(map(len, slabs)) <= window[0]
+
+
+def test_windows_blend_by_a_gaussian():
+    values = iter([0.0, 1.0])
+    (row,) = np.concatenate(list(sliding_window(lambda x: x + next(values), np.zeros((1, 24, 1), np.float32), (1, 16))))
+    first, second = (np.exp(-0.5 * ((np.arange(8, 16) - centre) / 2) ** 2) for centre in (7.5, 15.5))
+    np.testing.assert_allclose(row[8:16, 0], second / (first + second), atol=1e-6)
+
+
+def test_resampling_agrees_with_scipy():
+    x, shape = RNG.normal(size=(3, 6, 9, 4)), (13, 5, 8)
+    expected = np.stack([ndimage.zoom(c, np.divide(shape, c.shape), order=1, mode="nearest", grid_mode=True) for c in x])
+    np.testing.assert_allclose(resample(x[0], shape), expected[0], atol=1e-5)
+    np.testing.assert_array_equal(best_class(x, shape), expected.argmax(0))
