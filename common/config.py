@@ -1,7 +1,9 @@
 """Configs are frozen dataclasses. This module turns them into plain values and back, checked."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 import json
 import math
 import re
@@ -52,9 +54,7 @@ def to_dict(value: Any) -> Any:
     """A config as JSON values. A tuple of parts becomes a mapping from each part's kind."""
     if dataclasses.is_dataclass(value):
         own = vars(type(value))
-        if "__dataclass_fields__" not in own and typing.get_type_hints(type(value)).keys() - {
-            *value.__dataclass_fields__, "kind", "family"
-        }:  # fmt: skip
+        if "__dataclass_fields__" not in own and inspect.get_annotations(type(value)):
             raise UserError(f"Decorate {type(value).__name__} with @dataclass(frozen=True).")
         fields = {f.name: to_dict(getattr(value, f.name)) for f in dataclasses.fields(value)}
         return {"kind": value.kind, **fields} if isinstance(value, Part) else fields
@@ -163,10 +163,8 @@ def _tuple(args: tuple[Any, ...], value: Any, key: str) -> tuple[Any, ...]:
             raise UserError(f"--{key} is a group of keys. Set --{key}.KIND.KEY=VALUE.")
         return tuple(from_dict(args[0], {"kind": k, **v}, f"{key}.{k}") for k, v in dict(value).items())
     if isinstance(value, str):
-        try:
+        with contextlib.suppress(ValueError):
             value = list(json.loads(value)) if value.startswith("[") else value
-        except ValueError:
-            pass
     if isinstance(value, str):
         value = [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
     items = list(value) if isinstance(value, list | tuple) else [value]

@@ -1,5 +1,6 @@
 """Messages and progress. Both go to stderr, which leaves stdout to results."""
 
+import contextlib
 import logging
 import shlex
 import sys
@@ -15,10 +16,8 @@ T = TypeVar("T")
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
-        try:
+        with contextlib.suppress(OSError):  # After a hang-up the terminal is gone, and the run still has to save.
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-        except OSError:  # After a hang-up the terminal is gone, and the run still has to save.
-            pass
 
 
 log = logging.getLogger("kireji")

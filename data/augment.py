@@ -26,7 +26,7 @@ def normalize(inputs: jax.Array, source: Source, pixels: bool) -> jax.Array:
 
 def encode(targets: jax.Array, source: Source) -> jax.Array:
     """Classes become one-hot. An ignored position has no class, so its row is all zero."""
-    return targets if source.target == "image" else jax.nn.one_hot(targets, len(source.classes))
+    return jax.nn.one_hot(targets, len(source.classes)) if source.has_classes else targets
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Augment:
             raise UserError("--augment.randaugment works on photographs only.")
         if source.target == "image" and self != Augment():
             raise UserError("Reconstruction takes no --augment keys: its masks are its augmentation.")
+        if self.label_smoothing and not source.has_classes:
+            raise UserError("--augment.label_smoothing needs classes.")
 
     def __call__(self, key: jax.Array, batch: Batch, rows: jax.Array, source: Source, axis_name: str | None) -> Batch:
         """`key` is the step's and `rows` are global, so the result ignores how the batch is sharded."""
@@ -83,7 +85,7 @@ class Augment:
         return batch | {"inputs": normalize(inputs, source, batch["inputs"].dtype == jnp.uint8), "targets": targets}
 
     def _example(self, key: jax.Array, image: jax.Array, target: jax.Array, source: Source) -> mixing.Pair:
-        pixels, image, dense = image.dtype == jnp.uint8, to_unit(image), source.target != "label"
+        pixels, image, dense = image.dtype == jnp.uint8, to_unit(image), source.target == "mask"
         draw_key, noise_key, policy_key = jax.random.split(key, 3)
         flips, jitter, moves = jnp.split(jax.random.uniform(draw_key, (24,), minval=-1), [4, 10])
         for axis in self.flip:
@@ -106,7 +108,11 @@ class Augment:
     def _recolour(self, draws: jax.Array, image: jax.Array, pixels: bool) -> jax.Array:
         if not pixels:
             return image * (1 + self.contrast * draws[1]) + self.brightness * draws[0]
-        changes = {colour.brightness: self.brightness, colour.contrast: self.contrast, colour.saturation: self.saturation}
+        changes = {
+            colour.brightness: self.brightness,
+            colour.contrast: self.contrast,
+            colour.saturation: self.saturation,
+        }
         for i, (change, amount) in enumerate(changes.items()):
             image = change(image, 1 + amount * draws[i]) if amount else image
         return colour.hue(image, self.hue * draws[3]) if self.hue else image

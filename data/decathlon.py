@@ -53,10 +53,16 @@ class Decathlon(Source, kind="decathlon"):
     def load(self) -> Splits:
         pairs, classes, modalities = _read_description(self.folder(_LAYOUT) / "dataset.json")
         if self.classes and len(self.classes) != len(classes):
-            raise UserError(f"dataset.json has {len(classes)} classes, but data.classes has {len(self.classes)}. Try unetr_msd.")
+            raise UserError(
+                f"dataset.json has {len(classes)} classes, but data.classes has {len(self.classes)}. Try unetr_msd."
+            )
         if len(self.spacing) not in (0, 1, 3) or self.window[0] >= self.window[1]:
             raise UserError("--data.spacing takes one value or three, and --data.window takes LOW,HIGH.")
-        spacings = [v.spacing for v in attempt_all(nifti.Volume, [image for image, _ in pairs], "Reading headers") if isinstance(v, nifti.Volume)]
+        spacings = [
+            v.spacing
+            for v in attempt_all(nifti.Volume, [image for image, _ in pairs], "Reading headers")
+            if isinstance(v, nifti.Volume)
+        ]
         spacing = self.spacing or tuple(np.median(spacings or [[1.0] * 3], axis=0).round(4).tolist())
         modalities = self.modalities or modalities
         inferred = {"spacing": spacing, "modalities": modalities, "channels": len(modalities)}
@@ -71,10 +77,21 @@ class Decathlon(Source, kind="decathlon"):
         train, whole = ~(valid | test), store.whole(names)
         patches = store.patches(names, self.size, self.foreground).select(train)
         counts = store.counts(np.flatnonzero(train), len(classes))
-        return Splits(patches, whole.select(valid), whole.select(test), source.classes, store.content, whole.select(train), counts, inferred)  # type: ignore[arg-type]
+        return Splits(
+            patches,
+            whole.select(valid),
+            whole.select(test),
+            source.classes,
+            store.content,
+            whole.select(train),
+            counts,
+            inferred,
+        )  # type: ignore[arg-type]
 
     def generate(self) -> Splits:
-        return shapes(self, {"train": 256, "valid": 2, "test": 2}, lambda pixels: self.standardize(pixels.astype(np.float32)))
+        return shapes(
+            self, {"train": 256, "valid": 2, "test": 2}, lambda pixels: self.standardize(pixels.astype(np.float32))
+        )
 
     def is_ct(self, channel: int) -> bool:
         return bool(self.modalities) and self.modalities[channel].upper() == "CT"
@@ -99,7 +116,10 @@ class Decathlon(Source, kind="decathlon"):
         scaled = np.multiply(volume.shape, volume.spacing / (self.spacing or volume.spacing))
         shape = tuple(max(round(n), 1) for n in scaled)
         if math.prod(shape) * self.channels > nifti.MAX_VOXELS:
-            raise BadFile(f"{volume.path}: at the spacing {self.spacing} it would be {shape}, over the limit of {nifti.MAX_VOXELS:,} voxels")
+            raise BadFile(
+                f"{volume.path}: at the spacing {self.spacing} it would be {shape}, "
+                f"over the limit of {nifti.MAX_VOXELS:,} voxels"
+            )
         return resample(self.standardize(volume.read()), shape).astype(np.float16, order="C")
 
     def _decode(self, pair: tuple[Path, Path]) -> Batch:
@@ -112,8 +132,15 @@ class Decathlon(Source, kind="decathlon"):
         targets = np.rint(values).clip(0, len(self.classes) - 1).astype(np.uint8, order="C")
         if (strays := values[np.abs(values - targets) > 1e-3]).size:
             shown = ", ".join(f"{value:g}" for value in np.unique(strays)[:5])
-            raise BadFile(f"{label.path}: it has the labels {shown}, but dataset.json lists 0 to {len(self.classes) - 1}")
-        return {"inputs": inputs, "mask": resize_mask(targets, inputs.shape[:-1]), "targets": targets, "hash": hashed(*pair)}
+            raise BadFile(
+                f"{label.path}: it has the labels {shown}, but dataset.json lists 0 to {len(self.classes) - 1}"
+            )
+        return {
+            "inputs": inputs,
+            "mask": resize_mask(targets, inputs.shape[:-1]),
+            "targets": targets,
+            "hash": hashed(*pair),
+        }
 
     def read_case(self, path: Path) -> Case:
         volume = nifti.Volume(path)

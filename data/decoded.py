@@ -44,7 +44,9 @@ def hashed(*files: Path | bytes) -> np.ndarray:
     return np.array(digest.hexdigest()[:24], "S24")
 
 
-def attempt_all(work: Callable[[T], R], items: Sequence[T], label: str, at_once: int | None = None) -> Iterator[R | BadFile]:
+def attempt_all(
+    work: Callable[[T], R], items: Sequence[T], label: str, at_once: int | None = None
+) -> Iterator[R | BadFile]:
     """`work` on each item in threads, in order, with few results in memory at a time."""
 
     def attempt(item: T) -> R | BadFile:

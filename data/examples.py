@@ -57,7 +57,11 @@ class InMemory(Examples):
         if len(sizes) != 1:
             raise ValueError(f"The arrays must hold one number of examples, not {sorted(sizes)}.")
         targets = arrays.get("targets") if isinstance(arrays, dict) else None
-        labels = np.array(targets, np.int32) if isinstance(targets, np.ndarray) and targets.ndim == 1 and targets.dtype.kind in "iu" else None
+        labels = (
+            np.array(targets, np.int32)
+            if isinstance(targets, np.ndarray) and targets.ndim == 1 and targets.dtype.kind in "iu"
+            else None
+        )
         super().__init__(np.arange(sizes.pop()) if names is None else names, labels)
         self.arrays = arrays
 

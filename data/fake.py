@@ -30,7 +30,9 @@ def _stripes(rng: np.random.Generator, grid: list[np.ndarray], label: int, chann
     return (0.85 + 0.15 * waves)[..., None] * tint
 
 
-def draw(rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], label: int | None = None) -> Batch:
+def draw(
+    rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], label: int | None = None
+) -> Batch:
     """One example of the class `label`, or without one, an example with a mask."""
     masks = label is None
     grid = np.meshgrid(*(np.linspace(0, 1, n, dtype=np.float32) for n in shape), indexing="ij", sparse=True)
@@ -51,7 +53,9 @@ def draw(rng: np.random.Generator, shape: tuple[int, ...], channels: int, classe
     return {"inputs": (255 * image.clip(0, 1)).astype(np.uint8), "targets": targets}
 
 
-def shapes(source: Source, sizes: dict[str, int] = SIZES, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Splits:
+def shapes(
+    source: Source, sizes: dict[str, int] = SIZES, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> Splits:
     """Splits with the shapes and classes of `source`. They are the same in every run."""
     classes = source.default_classes()
 

@@ -44,7 +44,9 @@ class FastMRI(Source, kind="fastmri"):
 
     def __post_init__(self) -> None:
         if self.centre_fraction * self.acceleration > 1:
-            raise UserError("--data.centre_fraction alone keeps more columns than --data.acceleration allows. Lower one.")
+            raise UserError(
+                "--data.centre_fraction alone keeps more columns than --data.acceleration allows. Lower one."
+            )
 
     def default_classes(self) -> tuple[str, ...]:
         return ()
@@ -61,7 +63,9 @@ class FastMRI(Source, kind="fastmri"):
         volumes = _index(train + held)
         if not held:
             chosen = held_out([path.name for path in train], 0.2)
-            train, held = ([path for path, out in zip(train, chosen, strict=True) if out == side] for side in (False, True))
+            train, held = (
+                [path for path, out in zip(train, chosen, strict=True) if out == side] for side in (False, True)
+            )
         half = math.ceil(len(held) / 2)
         train_split, valid, test = (self._slices(paths, volumes) for paths in (train, held[:half], held[half:]))
         return Splits(train_split, valid, test, content=digest(list(volumes.values())), inferred={"coils": coils})
@@ -78,9 +82,13 @@ class FastMRI(Source, kind="fastmri"):
 
         return Threaded(make, [f"{paths[group].name}#{number}" for group, number in places])
 
-    def _example(self, data: np.ndarray, target: np.ndarray, peak: float, group: int, rng: np.random.Generator) -> Batch:
+    def _example(
+        self, data: np.ndarray, target: np.ndarray, peak: float, group: int, rng: np.random.Generator
+    ) -> Batch:
         image = kspace.centre_crop(kspace.magnitude(data * self._mask(rng, data)), np.minimum(target.shape, self.size))
-        return kspace.example(image, kspace.centre_crop(target, image.shape), peak, self.size) | {"group": np.int32(group)}
+        return kspace.example(image, kspace.centre_crop(target, image.shape), peak, self.size) | {
+            "group": np.int32(group)
+        }
 
     def _mask(self, rng: np.random.Generator, data: Any) -> np.ndarray:
         return kspace.column_mask(rng, data.shape[-1], self.acceleration, self.centre_fraction, self.mask)
@@ -103,12 +111,18 @@ class FastMRI(Source, kind="fastmri"):
         with _opened(path) as file:
             data = file["kspace"]
             mask = np.ravel(file["mask"]) != 0 if "mask" in file else self._mask(_fixed(path.name), data)
-            slices = [kspace.centre_crop(kspace.magnitude(_finite(plane, path) * mask), self.size).copy() for plane in data]
-            inputs, mean, std = map(np.array, zip(*(kspace.standardize(image, self.size) for image in slices), strict=True))
+            slices = [
+                kspace.centre_crop(kspace.magnitude(_finite(plane, path) * mask), self.size).copy() for plane in data
+            ]
+            inputs, mean, std = map(
+                np.array, zip(*(kspace.standardize(image, self.size) for image in slices), strict=True)
+            )
         shape = slices[0].shape
 
         def restore(outputs: np.ndarray) -> np.ndarray:
-            return (kspace.centre_crop(outputs[..., 0], shape) * std[:, None, None] + mean[:, None, None]).astype(np.float32)
+            return (kspace.centre_crop(outputs[..., 0], shape) * std[:, None, None] + mean[:, None, None]).astype(
+                np.float32
+            )
 
         return Case(inputs, shape, _save, restore=restore)
 
@@ -156,7 +170,9 @@ def _index(paths: list[Path]) -> dict[Path, list[Any]]:
         refuse([result for result in results if isinstance(result, BadFile)], "Download or remove them.")
         (folder / "volumes.json").write_text(json.dumps(results))
 
-    return dict(zip(paths, json.loads((cached("fastmri", stamps(paths), build) / "volumes.json").read_text()), strict=True))
+    return dict(
+        zip(paths, json.loads((cached("fastmri", stamps(paths), build) / "volumes.json").read_text()), strict=True)
+    )
 
 
 def _save(reconstruction: np.ndarray, path: Path) -> None:

@@ -15,7 +15,9 @@ def folded(name: str) -> str:
 
 def visible(folder: Path) -> list[Path]:
     """The entries of `folder`, sorted."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and folded(path.name) not in _SYSTEM)
+    return sorted(
+        path for path in folder.iterdir() if not path.name.startswith(".") and folded(path.name) not in _SYSTEM
+    )
 
 
 def child(folder: Path, *names: str) -> Path | None:

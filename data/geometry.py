@@ -37,7 +37,10 @@ def warp(array: jax.Array, matrix: jax.Array, fill: float, *, nearest: bool = Fa
     """Resamples `[*space, channels]`. Positions that fall outside it get `fill`."""
     shape = array.shape[:-1]
     axes = jnp.meshgrid(*(jnp.arange(n) - (n - 1) / 2 for n in shape), indexing="ij", sparse=True)
-    at = [sum(matrix[i, j] * axis for j, axis in enumerate(axes)) + matrix[i, -1] + (n - 1) / 2 for i, n in enumerate(shape)]
+    at = [
+        sum(matrix[i, j] * axis for j, axis in enumerate(axes)) + matrix[i, -1] + (n - 1) / 2
+        for i, n in enumerate(shape)
+    ]
     inside = jnp.stack([(x >= -0.5) & (x <= n - 0.5) for x, n in zip(at, shape, strict=True)]).all(0)
     sample = jax.vmap(lambda plane: map_coordinates(plane, at, 0 if nearest else 1, "nearest"), -1, -1)
     return jnp.where(inside[..., None], sample(array), fill)

@@ -16,7 +16,8 @@ from data.streaming import Encoded, Streamed
 
 LAYOUT = (
     "ImageNet needs a manual download, from image-net.org. The folder must hold train/<wnid>/ and val/, or be a "
-    "TFDS directory with imagenet2012. To prepare one, put the ILSVRC2012 tars in a folder and name it with --data.manual_dir."
+    "TFDS directory with imagenet2012. "
+    "To prepare one, put the ILSVRC2012 tars in a folder and name it with --data.manual_dir."
 )
 _V2 = ("imagenetv2-matched-frequency-format-val", "imagenetv2-matched-frequency")
 
@@ -69,9 +70,14 @@ class ImageNet(Streamed, kind="imagenet"):
                 return Splits(train, valid, test, synsets())
         folder = self.dir or tfds_store.default_folder()
         if not (self.manual_dir or tfds_store.find("imagenet2012", folder)):
-            raise UserError(f"There is no ImageNet in {folder}. Pass --data.dir=FOLDER, or --data.fake=true to try without it. {LAYOUT}")
+            raise UserError(
+                f"There is no ImageNet in {folder}. "
+                f"Pass --data.dir=FOLDER, or --data.fake=true to try without it. {LAYOUT}"
+            )
         builder = tfds_store.find_or_download("imagenet2012", self.dir, self.manual_dir)
-        train, valid = (self.from_tfds(builder, s) if s in builder.info.splits else None for s in ("train", "validation"))
+        train, valid = (
+            self.from_tfds(builder, s) if s in builder.info.splits else None for s in ("train", "validation")
+        )
         v2 = tfds_store.find("imagenet_v2/matched-frequency", folder)
         return Splits(train, valid, v2 and self.from_tfds(v2, "test"), synsets())
 
@@ -79,7 +85,9 @@ class ImageNet(Streamed, kind="imagenet"):
         with os.scandir(folder) as entries:
             by_class = sorted(entry.path for entry in entries if entry.is_dir() and entry.name[0] not in "._@")
         places = (folder, folder.parent, Path(str(self.dir)))
-        lists = [found for place in places if (found := files.child(place, "val_map.txt", "val.txt", "loc_val_solution.csv"))]
+        lists = [
+            found for place in places if (found := files.child(place, "val_map.txt", "val.txt", "loc_val_solution.csv"))
+        ]
         # A folder's time changes when a file in it comes or goes, so 1,000 stamps stand for 1.28M files.
         key = stamps([folder, *by_class, *lists])
         return self.from_files(folder, key, lambda: _by_class(by_class) if by_class else _flat(folder, lists))
@@ -97,7 +105,9 @@ def _numbers() -> dict[str, int]:
 def _by_class(folders: list[str]) -> Iterator[tuple[str, int]]:
     numbers = _numbers()
     if unknown := [folder for folder in folders if os.path.basename(folder) not in numbers]:
-        raise UserError(f"These folders are not ImageNet synsets:{bullets(unknown, 5)}\nFor your own classes, use vit_folder.")
+        raise UserError(
+            f"These folders are not ImageNet synsets:{bullets(unknown, 5)}\nFor your own classes, use vit_folder."
+        )
     for folder in folders:
         wnid = os.path.basename(folder)
         yield from ((f"{wnid}/{name}", numbers[wnid]) for name in _pictures(folder))
@@ -114,5 +124,8 @@ def _flat(folder: Path, lists: list[Path]) -> Iterator[tuple[str, int]]:
     if not names:
         raise UserError(f"{folder} holds no images. If it holds tar files, unpack each into a folder of its name.")
     if unknown := [name for name in names if labels.get(Path(name).stem) not in numbers]:
-        raise UserError(f"These files in {folder} have no label:{bullets(unknown, 5)}\nList each in val_map.txt, with a synset or 0 to 999.")
+        raise UserError(
+            f"These files in {folder} have no label:{bullets(unknown, 5)}\n"
+            "List each in val_map.txt, with a synset or 0 to 999."
+        )
     return ((name, numbers[labels[Path(name).stem]]) for name in names)

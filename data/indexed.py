@@ -45,7 +45,9 @@ class Indexed(Labelled, abstract=True):
             raise UserError(f"The data has the splits {list(opened)}, but none is called train, valid or test.")
         splits = [self._examples(name, opened[name]) if name else None for name in names]
         first = opened[next(name for name in names if name)]
-        classes = getattr(getattr(first, "features", {}).get(self.label_key), "names", None) or getattr(first, "classes", None)
+        classes = getattr(getattr(first, "features", {}).get(self.label_key), "names", None) or getattr(
+            first, "classes", None
+        )
         count = 1 + max(int(split.labels.max()) for split in splits if split and split.labels is not None)
         train, valid, test = splits
         return Splits(train, valid, test, tuple(map(str, classes or range(count))))
@@ -54,7 +56,9 @@ class Indexed(Labelled, abstract=True):
         if not isinstance(item, Mapping):
             return item[0], item[1]
         if missing := {self.image_key, self.label_key} - item.keys():
-            raise UserError(f"The items have no {missing.pop()!r}, but {list(item)}. Set --data.image_key and --data.label_key.")
+            raise UserError(
+                f"The items have no {missing.pop()!r}, but {list(item)}. Set --data.image_key and --data.label_key."
+            )
         return item[self.image_key], item[self.label_key]
 
     def _examples(self, split: str, items: Any) -> "Workers":
@@ -65,7 +69,9 @@ class Indexed(Labelled, abstract=True):
                 raise images.BadFile(f"{split}/{index}: it cannot be read ({brief(error)})") from error
             if not isinstance(image, Image.Image):
                 if (array := np.asarray(image)).dtype != np.uint8:
-                    raise UserError(f"{split}/{index} is {array.dtype}. Give PIL images or uint8 arrays, without transforms.")
+                    raise UserError(
+                        f"{split}/{index} is {array.dtype}. Give PIL images or uint8 arrays, without transforms."
+                    )
                 image = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
             return {"inputs": self.prepare(images.to_array(image, self.channels))}
 
@@ -104,7 +110,9 @@ class Workers(Computed):
             try:
                 yield from iterator
             except (RuntimeError, EOFError, OSError) as error:
-                raise Fault(f"A data worker failed: {brief(error)}\nIf it ran out of memory, lower --data.workers.") from error
+                raise Fault(
+                    f"A data worker failed: {brief(error)}\nIf it ran out of memory, lower --data.workers."
+                ) from error
 
 
 def _settle_in(worker: int, workers: int) -> None:

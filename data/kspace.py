@@ -10,7 +10,11 @@ CLIP = 6.0
 
 
 def column_mask(
-    rng: np.random.Generator, width: int, acceleration: float, centre_fraction: float, pattern: Literal["random", "equispaced"]
+    rng: np.random.Generator,
+    width: int,
+    acceleration: float,
+    centre_fraction: float,
+    pattern: Literal["random", "equispaced"],
 ) -> np.ndarray:
     """Keeps the centre columns, and enough of the others to keep 1 / `acceleration` in all."""
     centre = round(width * centre_fraction)
@@ -26,7 +30,7 @@ def column_mask(
 
 
 def magnitude(kspace: np.ndarray) -> np.ndarray:
-    """The centred, orthonormal inverse FFT of `[coils, height, width]` or `[height, width]`; root sum of squares over coils."""
+    """The centred, orthonormal inverse FFT of the last two axes; the root sum of squares over any coils."""
     from scipy import fft
 
     coils = np.abs(fft.ifft2(fft.ifftshift(kspace.reshape(-1, *kspace.shape[-2:]), (1, 2)), norm="ortho"))

@@ -18,7 +18,9 @@ def roll(x: jax.Array, axis_name: str | None) -> jax.Array:
     return jnp.concatenate([last, x[:-1]])
 
 
-def mixup(key: jax.Array, inputs: jax.Array, targets: jax.Array, alpha: float, count: int, axis_name: str | None) -> Pair:
+def mixup(
+    key: jax.Array, inputs: jax.Array, targets: jax.Array, alpha: float, count: int, axis_name: str | None
+) -> Pair:
     """Blends each example with the `count − 1` before it, by Dirichlet weights, largest first."""
     weights = jnp.sort(jax.random.dirichlet(key, jnp.full(count, alpha)), descending=True)
 

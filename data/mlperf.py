@@ -18,7 +18,9 @@ from data.source import Splits
 from data.streaming import Encoded
 
 SHARDS = {"train": 1024, "validation": 128}
-_LAYOUT = "It must hold shards such as train-00000-of-01024. The `convert` command writes them from raw ImageNet folders."
+_LAYOUT = (
+    "It must hold shards such as train-00000-of-01024. The `convert` command writes them from raw ImageNet folders."
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,11 @@ def convert(raw: str, output: Path) -> dict[str, int]:
     if taken := [str(path) for split in SHARDS for path in output.glob(f"{split}-*")]:
         raise UserError(f"--output already holds shards, such as {taken[0]}. Choose an empty folder.")
     output.mkdir(parents=True, exist_ok=True)
-    splits = {name: split for name, split in zip(SHARDS, (found.train, found.valid), strict=True) if isinstance(split, Encoded)}
+    splits = {
+        name: split
+        for name, split in zip(SHARDS, (found.train, found.valid), strict=True)
+        if isinstance(split, Encoded)
+    }
     drafts = []
     for split, examples in splits.items():
         total = min(SHARDS[split], math.ceil(len(examples) / 32))

@@ -42,7 +42,14 @@ class MNIST(Labelled, kind="mnist"):
 
     def _from_idx(self, part: str) -> tuple[InMemory, str] | None:
         def named(kind: str) -> Path | None:
-            return files.child(self.folder(_LAYOUT), *(f"{part}-{kind}{dot}idx{3 if kind == 'images' else 1}-ubyte{gz}" for dot in "-." for gz in (".gz", "")))
+            return files.child(
+                self.folder(_LAYOUT),
+                *(
+                    f"{part}-{kind}{dot}idx{3 if kind == 'images' else 1}-ubyte{gz}"
+                    for dot in "-."
+                    for gz in (".gz", "")
+                ),
+            )
 
         pictures, labels = named("images"), named("labels")
         if not pictures:
@@ -70,7 +77,9 @@ class MNIST(Labelled, kind="mnist"):
 
             key = (records.key, self.size, self.channels, self.centre_crop)
             arrays, content = decode_once("mnist", key, indices.tolist(), decode)
-            return InMemory({"inputs": arrays["inputs"], "targets": records.labels[indices]}, records.names[indices]), content
+            return InMemory(
+                {"inputs": arrays["inputs"], "targets": records.labels[indices]}, records.names[indices]
+            ), content
 
         return [split(name) for name in ("train", "test") if name in builder.info.splits]
 

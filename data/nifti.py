@@ -59,7 +59,9 @@ class Volume:
         import nibabel
 
         back = nibabel.orientations.ornt_transform(nibabel.orientations.axcodes2ornt("RAS"), self._orientation)
-        image = type(self.image)(nibabel.apply_orientation(labels, back), self.affine, self.image.header, dtype=np.uint8)
+        image = type(self.image)(
+            nibabel.apply_orientation(labels, back), self.affine, self.image.header, dtype=np.uint8
+        )
         image.header["cal_min"] = image.header["cal_max"] = 0  # The scan's display range would hide the labels.
         nibabel.save(image, path)
 

@@ -19,7 +19,9 @@ _SPOTS = 2000
 class Store:
     """Cases in the cache, read by memory map, so that a patch costs only its own bytes."""
 
-    def __init__(self, name: str, key: object, items: Sequence[T], decode: Callable[[T], Batch], at_once: int | None = None) -> None:
+    def __init__(
+        self, name: str, key: object, items: Sequence[T], decode: Callable[[T], Batch], at_once: int | None = None
+    ) -> None:
         """`decode` gives `inputs`, their `mask`, the `targets` to score against if those differ, and a `hash`."""
 
         def build(folder: Path) -> None:

@@ -36,7 +36,9 @@ def randaugment(key: jax.Array, image: jax.Array, count: int, magnitude: float) 
 
 def _recolourings(image: jax.Array, level: float, centre: jax.Array) -> list[jax.Array]:
     factor = 0.1 + 1.8 * level
-    rows, columns = (jnp.abs(jnp.arange(n) / n - c) < 40 / 224 * level for n, c in zip(image.shape, centre, strict=False))
+    rows, columns = (
+        jnp.abs(jnp.arange(n) / n - c) < 40 / 224 * level for n, c in zip(image.shape, centre, strict=False)
+    )
     return [
         colour.autocontrast(image),
         colour.equalize(image),

@@ -74,12 +74,18 @@ class Records:
         try:
             for offset, record in self._records(shard):
                 example, unnamed = _parse(record), f"{self.shards[shard].name}#{len(names)}"
-                names.append(next((n for key in _NAME_KEYS if isinstance(n := example.get(key), bytes)), unnamed.encode()))
+                names.append(
+                    next((n for key in _NAME_KEYS if isinstance(n := example.get(key), bytes)), unnamed.encode())
+                )
                 labels.append(label if isinstance(label := example.get(self.label_key), int) else -1)
                 spans.append((offset, len(record)))
         except (OSError, RuntimeError) as error:
             raise BadFile(f"{self.shards[shard]}: {brief(error)}") from error
-        return {"spans": np.array(spans, np.int64).reshape(-1, 2), "names": np.array(names, "S"), "labels": np.array(labels, np.int32)}
+        return {
+            "spans": np.array(spans, np.int64).reshape(-1, 2),
+            "names": np.array(names, "S"),
+            "labels": np.array(labels, np.int32),
+        }
 
     def _build_index(self, folder: Path) -> None:
         results = list(attempt_all(self._scan, range(len(self.shards)), "Indexing shards"))

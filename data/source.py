@@ -80,7 +80,8 @@ class Source(Part):
     std: tuple[Annotated[float, Range(1e-6)], ...] = ()
     """Divides them. 0.5 and 0.5 give the range [−1, 1]."""
 
-    target: ClassVar[Literal["label", "mask", "image"]] = "label"
+    target: ClassVar[Literal["label", "mask", "image", "values"]] = "label"
+    """Labels and masks hold class indices. An image has the input's shape, and values have none."""
     rank: ClassVar[int] = 2
     suffixes: ClassVar[tuple[str, ...]] = images.SUFFIXES
     output_suffix: ClassVar[str] = ".png"
@@ -89,6 +90,10 @@ class Source(Part):
     def windowed(self) -> bool:
         """Whether evaluation takes whole examples of any size, by sliding window."""
         return False
+
+    @property
+    def has_classes(self) -> bool:
+        return self.target in ("label", "mask")
 
     def load(self) -> Splits:
         raise NotImplementedError

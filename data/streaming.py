@@ -32,7 +32,9 @@ class Streamed(Labelled, abstract=True):
         records, indices = open_split(builder, expression, label_key)
         return self.from_records(records, image_key).select(indices)
 
-    def from_files(self, root: Path, key: object, listing: Callable[[], Iterator[tuple[str, int]]], suffix: str = "") -> "Encoded":
+    def from_files(
+        self, root: Path, key: object, listing: Callable[[], Iterator[tuple[str, int]]], suffix: str = ""
+    ) -> "Encoded":
         """`listing` gives names below `root` with their labels. It runs once for each `key`."""
 
         def build(folder: Path) -> None:
@@ -71,13 +73,18 @@ class Encoded(Examples):
                     except images.BadFile as error:
                         failures.append(error)
                         return
-                    yield np.array(files, object), np.zeros((len(files), 2), np.int32) if rows.seeds is None else rows.seeds  # type: ignore[misc]
+                    yield (
+                        np.array(files, object),
+                        np.zeros((len(files), 2), np.int32) if rows.seeds is None else rows.seeds,
+                    )  # type: ignore[misc]
 
         random = isinstance(plan, Shuffled) and source.random_crop is not None
         size, auto = len(first.indices), tf.data.AUTOTUNE
         signature = (tf.TensorSpec([size], tf.string), tf.TensorSpec([size, 2], tf.int32))
         pipeline = tf.data.Dataset.from_generator(fetched, output_signature=signature).prefetch(1).unbatch()
-        decode = tf.autograph.experimental.do_not_convert(lambda file, seed: _decode(source, file, seed if random else None))
+        decode = tf.autograph.experimental.do_not_convert(
+            lambda file, seed: _decode(source, file, seed if random else None)
+        )
         batches = iter(pipeline.map(decode, auto).batch(size, drop_remainder=True).prefetch(1))
         for rows in map(plan.__getitem__, range(len(plan))):
             try:
@@ -107,7 +114,13 @@ def _decode(source: Streamed, file: Any, seed: Any) -> Any:
         if seed is None:
             return centre_box(shape[0], shape[1], source.centre_crop)
         begin, size, _ = tf.image.stateless_sample_distorted_bounding_box(
-            shape, tf.zeros([0, 0, 4]), seed, 0.0, (3 / 4, 4 / 3), (source.random_crop, 1.0), use_image_if_no_bounding_boxes=True
+            shape,
+            tf.zeros([0, 0, 4]),
+            seed,
+            0.0,
+            (3 / 4, 4 / 3),
+            (source.random_crop, 1.0),
+            use_image_if_no_bounding_boxes=True,
         )
         return tf.concat([begin[:2], size[:2]], 0)
 

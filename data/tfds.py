@@ -28,9 +28,14 @@ class TFDS(Streamed, kind="tfds"):
     def read_splits(self) -> Splits:
         builder = tfds_store.find_or_download(self.name, self.dir, self.manual_dir)
         features, kinds = builder.info.features, tfds_store.tfds().features
-        for flag, key, kind in (("image_key", self.image_key, kinds.Image), ("label_key", self.label_key, kinds.ClassLabel)):
+        for flag, key, kind in (
+            ("image_key", self.image_key, kinds.Image),
+            ("label_key", self.label_key, kinds.ClassLabel),
+        ):
             if not (key in features and isinstance(features[key], kind)):
-                raise UserError(f"--data.{flag}: {self.name} has no {kind.__name__} {key!r}. It has: {', '.join(features)}.")
+                raise UserError(
+                    f"--data.{flag}: {self.name} has no {kind.__name__} {key!r}. It has: {', '.join(features)}."
+                )
 
         def split(expression: str | None, *defaults: str) -> Encoded | None:
             expression = expression or next((name for name in defaults if name in builder.info.splits), None)

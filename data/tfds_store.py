@@ -81,7 +81,9 @@ def find_or_download(name: str, folder: str | None, manual_dir: str | None = Non
         raise UserError(f"TFDS has no dataset {name!r}. Check --data.name. {_OTHERWISE}") from error
     if builder_class.MANUAL_DOWNLOAD_INSTRUCTIONS and not manual_dir:
         steps = " ".join(builder_class.MANUAL_DOWNLOAD_INSTRUCTIONS.split())
-        raise UserError(f"{name} needs a manual download. {steps} Name that folder with --data.manual_dir. {_OTHERWISE}")
+        raise UserError(
+            f"{name} needs a manual download. {steps} Name that folder with --data.manual_dir. {_OTHERWISE}"
+        )
     try:
         _download(tfds().builder(name, data_dir=folder or default_folder()), manual_dir)
     except Exception as error:  # Builders are free to raise anything.
@@ -91,7 +93,7 @@ def find_or_download(name: str, folder: str | None, manual_dir: str | None = Non
 
 def _download(builder: Any, manual_dir: str | None) -> None:
     if not manual_dir:
-        for url in list(builder.url_infos or ())[:1]:
+        for url in _urls(builder)[:1]:
             _probe(url)
     log.info("Downloading and preparing %s in %s. This happens once.", builder.name, builder.data_dir)
     if not interactive():
@@ -102,13 +104,19 @@ def _download(builder: Any, manual_dir: str | None) -> None:
         builder.download_and_prepare(download_config=config)
 
 
+def _urls(builder: Any) -> list[str]:
+    return list(builder.url_infos or ())
+
+
 def _probe(url: str, seconds: float = 12) -> None:
     """Fails fast where TFDS would wait for ever. A thread bounds the name look-up as well."""
     outcome: list[Exception | None] = []
 
     def ask() -> None:
         try:
-            urllib.request.urlopen(urllib.request.Request(url, headers={"User-Agent": "kireji"}), timeout=seconds).close()
+            urllib.request.urlopen(
+                urllib.request.Request(url, headers={"User-Agent": "kireji"}), timeout=seconds
+            ).close()
             outcome.append(None)
         except Exception as error:
             outcome.append(error)

@@ -76,7 +76,9 @@ def vit_food101() -> Experiment:
         model=ViT(pretrained=VIT_B16),
         task=Classification(),
         augment=Augment(flip=(1,), brightness=0.2, contrast=0.2, saturation=0.2),
-        optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-5, frozen_blocks=10, schedule="linear", clip=1),
+        optimizer=Optimizer(
+            learning_rate=2e-3, encoder_learning_rate=5e-5, frozen_blocks=10, schedule="linear", clip=1
+        ),
         train=Train(epochs=1, batch_size=8, eval_batch_size=4, eval_every=500, log_every=10),
     )
 

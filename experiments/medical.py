@@ -22,7 +22,7 @@ def unetr_hippocampus() -> Experiment:
         task=_BY_DICE,
         augment=Augment(rotate=8, zoom=0.08, brightness=0.1, contrast=0.15),
         optimizer=Optimizer(learning_rate=1e-2, encoder_learning_rate=1e-3, weight_decay=0.01, clip=1, beta2=0.99),
-        train=Train(steps=1500, batch_size=2, best_metric="dice", log_every=50),
+        train=Train(steps=1200, batch_size=2, best_metric="dice", log_every=50),
     )
 
 

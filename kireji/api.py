@@ -26,7 +26,7 @@ from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
 from training.trained import Trained, load
 
-__all__ = [  # noqa: RUF022
+__all__ = [
     "get", "override", "train", "load", "Run", "Trained", "UserError",
     "Experiment", "Train", "Optimizer", "Augment",
     "Source", "Splits", "InMemory", "Computed", "Indexed",
@@ -40,7 +40,13 @@ def override(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
     return flags.apply(experiment, dict(changes))
 
 
-def train(experiment: Experiment, workdir: str | Path | None = None, *, devices: int | None = None, accept_changes: bool = False) -> Run:
+def train(
+    experiment: Experiment,
+    workdir: str | Path | None = None,
+    *,
+    devices: int | None = None,
+    accept_changes: bool = False,
+) -> Run:
     """Trains, or resumes `workdir`, as the command line does. An interrupt saves first."""
     folder = None if workdir is None else Path(workdir).expanduser()
     try:

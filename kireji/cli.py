@@ -55,7 +55,10 @@ def _dispatch(arguments: list[str]) -> int:
     if not named and arguments in ([], ["--help"], ["-h"]):
         verbs = "".join(f"\n  {name:10}{text}" for name, text in VERBS.items())
         print(f"usage: {command()} [COMMAND] [--KEY=VALUE ...]\n\ncommands:{verbs}\n")
-        print(f"Start with:  {command('--experiment=unetr_fake')}\nIts keys:    {command('--experiment=unetr_fake', '--help')}")
+        print(
+            f"Start with:  {command('--experiment=unetr_fake')}\n"
+            f"Its keys:    {command('--experiment=unetr_fake', '--help')}"
+        )
         return 0
     module = importlib.import_module(f"kireji.commands.{verb}")
     switches = [field.name for cls in module.OPTIONS for field in dataclasses.fields(cls) if field.type is bool]
@@ -70,7 +73,9 @@ def _dispatch(arguments: list[str]) -> int:
     if words and rest != "words":
         raise UserError(f"Unexpected {words[0]!r}. Flags look like --key=value, and lists like --key=1,2.")
     known = [field.name for cls in module.OPTIONS for field in dataclasses.fields(cls)]
-    flags.refuse_unknown({key: value for key, value in given.items() if key not in known}, module.OPTIONS, rest == "keys")
+    flags.refuse_unknown(
+        {key: value for key, value in given.items() if key not in known}, module.OPTIONS, rest == "keys"
+    )
     options = [flags.take(cls, given) for cls in module.OPTIONS]
     return module.main(*options, *{"keys": [given], "words": [words], None: []}[rest]) or 0
 

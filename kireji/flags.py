@@ -78,7 +78,9 @@ def print_help(program: str, description: str, options: Sequence[type], experime
     @registry.primitive_rule
     def one_word(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec | None:
         metavar = _metavar(info.type)
-        return metavar and tyro.constructors.PrimitiveConstructorSpec(1, metavar, str, lambda _: True, lambda value: [_spelled(value)])  # type: ignore[return-value, arg-type]
+        return metavar and tyro.constructors.PrimitiveConstructorSpec(
+            1, metavar, str, lambda _: True, lambda value: [_spelled(value)]
+        )  # type: ignore[return-value, arg-type]
 
     groups = [(cls.__name__.lower(), typing.Annotated[cls, tyro.conf.arg(name="")]) for cls in options]
     if experiment is not None:
@@ -87,7 +89,15 @@ def print_help(program: str, description: str, options: Sequence[type], experime
     everything = dataclasses.make_dataclass("Flags", groups, kw_only=True)
     config = (tyro.conf.FlagConversionOff, tyro.conf.AvoidSubcommands)
     with contextlib.suppress(SystemExit):
-        tyro.cli(everything, prog=program, description=description, args=["--help"], use_underscores=True, config=config, registry=registry)
+        tyro.cli(
+            everything,
+            prog=program,
+            description=description,
+            args=["--help"],
+            use_underscores=True,
+            config=config,
+            registry=registry,
+        )
 
 
 def _metavar(hint: Any) -> str | None:

@@ -26,9 +26,7 @@ def _biased(y: jax.Array) -> jax.Array:
     return y + hk.get_parameter("b", y.shape[-1:], jnp.float32, ZEROS).astype(y.dtype)
 
 
-def dense(
-    x: jax.Array, width: int, mode: Mode, name: str, *, bias: bool = True, std: float | None = None
-) -> jax.Array:
+def dense(x: jax.Array, width: int, mode: Mode, name: str, *, bias: bool = True, std: float | None = None) -> jax.Array:
     """A linear map of the last axis, which is also a 1×1 convolution."""
     with hk.name_scope(name):
         y = kernels.matmul(x, _kernel("w", (x.shape[-1], width), x.shape[-1], std), mode)

@@ -34,7 +34,9 @@ def environment(tmp_path_factory):
         if name.startswith(("WANDB_", "SLURM_", "OMPI_", "TFDS_")):
             del os.environ[name]
     folders = ("KIREJI_CACHE", "HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR", "NETRC")
-    os.environ.update({name: str(shared / name.lower()) for name in folders}, WANDB_MODE="disabled", HF_DATASETS_OFFLINE="1")
+    os.environ.update(
+        {name: str(shared / name.lower()) for name in folders}, WANDB_MODE="disabled", HF_DATASETS_OFFLINE="1"
+    )
     runtime.start()
 
 

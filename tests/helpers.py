@@ -106,9 +106,8 @@ def contents(folder):
 
 def source(name, **keys):
     """The checked source of an experiment, with `data.` keys changed."""
-    from training.resolve import checked
-
     import kireji
+    from training.resolve import checked
 
     return checked(kireji.override(kireji.get(name), {f"data.{key}": value for key, value in keys.items()})).data
 
@@ -152,7 +151,10 @@ def write_imagenet(root, classes=(0, 1, 7), each=4):
 
 
 def write_idx(root, part, count):
-    digits, labels = np.random.default_rng(count).integers(0, 256, (count, 28, 28), np.uint8), np.arange(count, dtype=np.uint8) % 10
+    digits, labels = (
+        np.random.default_rng(count).integers(0, 256, (count, 28, 28), np.uint8),
+        np.arange(count, dtype=np.uint8) % 10,
+    )
     root.mkdir(parents=True, exist_ok=True)
     for name, array in {"images-idx3": digits, "labels-idx1": labels}.items():
         header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()

@@ -41,9 +41,15 @@ class WarpTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_agrees_with_scipy(self):
         image = PIXELS[..., :1].astype(np.float32)
-        matrix = np.asarray(geometry.compose(geometry.rotation(20.0), geometry.shear(0.2, 1), geometry.translation(jnp.array([2.0, -3.0]))))
+        matrix = np.asarray(
+            geometry.compose(
+                geometry.rotation(20.0), geometry.shear(0.2, 1), geometry.translation(jnp.array([2.0, -3.0]))
+            )
+        )
         centre = (np.array([40, 48]) - 1) / 2
-        expected = ndimage.affine_transform(image[..., 0], matrix[:2, :2], matrix[:2, 2] + centre - matrix[:2, :2] @ centre, order=1, cval=np.nan)
+        expected = ndimage.affine_transform(
+            image[..., 0], matrix[:2, :2], matrix[:2, 2] + centre - matrix[:2, :2] @ centre, order=1, cval=np.nan
+        )
         warped = np.asarray(self.variant(lambda x: geometry.warp(x, matrix, -1.0))(image))[..., 0]
         np.testing.assert_allclose(warped[~np.isnan(expected)], expected[~np.isnan(expected)], atol=1e-2)
         assert warped[0, 0] == -1
@@ -66,7 +72,17 @@ def test_masks_move_with_their_images(rank):
 
 
 def test_one_batch_is_the_same_on_one_device_and_on_four():
-    augment = Augment(flip=(1,), brightness=0.2, hue=0.1, noise=0.02, randaugment=2, mixup=1, mixup_count=4, cutmix=1, label_smoothing=0.1)
+    augment = Augment(
+        flip=(1,),
+        brightness=0.2,
+        hue=0.1,
+        noise=0.02,
+        randaugment=2,
+        mixup=1,
+        mixup_count=4,
+        cutmix=1,
+        label_smoothing=0.1,
+    )
     batch = {"inputs": np.stack([photo(i, (12, 12)) for i in range(8)]), "targets": np.arange(8) % 4}
     whole = jax.jit(lambda key, b: augment(key, b, jnp.arange(8), FakeLabels(), None))
     split = jax.pmap(lambda key, b, rows: augment(key, b, rows, FakeLabels(), "i"), "i", in_axes=(None, 0, 0))
@@ -80,15 +96,21 @@ def test_one_batch_is_the_same_on_one_device_and_on_four():
 
 def test_mixup_blends_rolled_copies_by_sorted_dirichlet_weights():
     x = np.random.default_rng(0).normal(size=(5, 2, 2, 1)).astype(np.float32)
-    inputs, targets = jax.jit(jax.vmap(lambda key: mixing.mixup(key, x, np.eye(5), 1.0, 3, None)))(jax.random.split(KEY, 2000))
+    inputs, targets = jax.jit(jax.vmap(lambda key: mixing.mixup(key, x, np.eye(5), 1.0, 3, None)))(
+        jax.random.split(KEY, 2000)
+    )
     weights = np.asarray(targets[:, 2, 2::-1])
     np.testing.assert_allclose(inputs[0], sum(w * np.roll(x, i, 0) for i, w in enumerate(weights[0])), atol=1e-6)
-    np.testing.assert_allclose(weights.mean(0), [11 / 18, 5 / 18, 2 / 18], atol=0.015)  # The order statistics of Dirichlet(1, 1, 1).
+    np.testing.assert_allclose(
+        weights.mean(0), [11 / 18, 5 / 18, 2 / 18], atol=0.015
+    )  # The order statistics of Dirichlet(1, 1, 1).
 
 
 def test_cutmix_labels_match_the_pasted_area():
     x = np.arange(2, dtype=np.float32)[:, None, None, None] * np.ones((2, 16, 16, 1), np.float32)
-    inputs, targets = jax.jit(jax.vmap(lambda key: mixing.cutmix(key, x, np.eye(2), 1.0, None)))(jax.random.split(KEY, 50))
+    inputs, targets = jax.jit(jax.vmap(lambda key: mixing.cutmix(key, x, np.eye(2), 1.0, None)))(
+        jax.random.split(KEY, 50)
+    )
     np.testing.assert_allclose(inputs.mean((2, 3, 4)), targets[..., 1], atol=1e-6)
     assert targets[:, 0, 1].std() > 0.1
 

@@ -33,7 +33,11 @@ def test_every_experiment_survives_json(name):
         (["--data.size=[64, 32]"], lambda e: e.data.size, (64, 32)),
         (["--data.mean", "-1,0.5,2"], lambda e: e.data.mean, (-1, 0.5, 2)),
         (["--wandb.tags=['a', 'b']"], lambda e: e.wandb.tags, ("a", "b")),
-        (["--task.losses.dice.weight=2"], lambda e: [(t.kind, t.weight) for t in e.task.losses][1:], [("jaccard", 1), ("dice", 2)]),
+        (
+            ["--task.losses.dice.weight=2"],
+            lambda e: [(t.kind, t.weight) for t in e.task.losses][1:],
+            [("jaccard", 1), ("dice", 2)],
+        ),
         (["--data.kind=pets"], lambda e: (e.data.kind, e.data.size), ("pets", (32, 32))),
     ],
 )
@@ -77,11 +81,18 @@ def test_wrong_input_is_refused_before_any_download_and_leaves_nothing(arguments
 
 def test_help_comes_from_the_types():
     text = " ".join(ok("--experiment=unetr_fake", "--help").out.replace("│", " ").split())
-    for expected in ("--optimizer.learning_rate FLOAT", "Wins over epochs", "--model.norm batch|group|instance", "--workdir"):
+    for expected in (
+        "--optimizer.learning_rate FLOAT",
+        "Wins over epochs",
+        "--model.norm batch|group|instance",
+        "--workdir",
+    ):
         assert expected in text
 
 
-@pytest.mark.parametrize("verb", ["train", "list", "show", "prepare", "evaluate", "predict", "export", "compare", "sweep", "convert"])
+@pytest.mark.parametrize(
+    "verb", ["train", "list", "show", "prepare", "evaluate", "predict", "export", "compare", "sweep", "convert"]
+)
 def test_every_command_has_help(verb):
     assert verb in ok("--help").out
     assert "usage" in ok(verb, "--help").out

@@ -10,7 +10,19 @@ import pytest
 
 import kireji
 from common.cache import cached
-from tests.helpers import ROOT, UNETR, VIT, cli, contents, finish, in_process_of_its_own, ok, refused, saved_steps, spawned
+from tests.helpers import (
+    ROOT,
+    UNETR,
+    VIT,
+    cli,
+    contents,
+    finish,
+    in_process_of_its_own,
+    ok,
+    refused,
+    saved_steps,
+    spawned,
+)
 from training import workdir
 from training.checkpoints import Checkpoints
 
@@ -23,7 +35,9 @@ def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):
             assert process.poll() is None
         resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (8000, 8000))
         outcome = finish(process)
-    assert outcome.status == 1 and "Earlier checkpoints are intact" in outcome.err and "Traceback" not in outcome.err, outcome.err
+    assert outcome.status == 1 and "Earlier checkpoints are intact" in outcome.err and "Traceback" not in outcome.err, (
+        outcome.err
+    )
     assert saved_steps(run) == [12, 24] and before.items() <= contents(run / "checkpoints").items()
     assert "Resuming from step 24" in ok(f"--workdir={run}", "--devices=1").err
 
@@ -46,8 +60,16 @@ def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_pa
 
 def test_running_out_of_memory_names_the_remedies(tmp_path):
     # Attention over 2^20 tokens asks for terabytes, which no allocator grants.
-    huge = ["--data.size=1024", "--model.encoder.patch=1", "--model.encoder.positions=sincos", "--model.encoder.width=2", "--train.batch_size=1"]
-    outcome = in_process_of_its_own(*VIT, *huge, f"--workdir={tmp_path}", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36)))
+    huge = [
+        "--data.size=1024",
+        "--model.encoder.patch=1",
+        "--model.encoder.positions=sincos",
+        "--model.encoder.width=2",
+        "--train.batch_size=1",
+    ]
+    outcome = in_process_of_its_own(
+        *VIT, *huge, f"--workdir={tmp_path}", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))
+    )
     assert outcome.status == 1 and "Traceback" not in outcome.err, outcome.err
     assert all(flag in outcome.err for flag in ("--train.batch_size", "--train.accumulate", "--model.encoder.remat"))
 
@@ -74,7 +96,11 @@ def test_without_flock_a_heartbeat_tells_a_live_run_from_a_dead_one(tmp_path, mo
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(workdir, "HEARTBEAT_SECONDS", 0.2)
     (tmp_path / ".lock").write_text("dead-node 1 1")
-    with workdir.claim(tmp_path, "a"), pytest.raises(kireji.UserError, match="Another run"), workdir.claim(tmp_path, "a"):
+    with (
+        workdir.claim(tmp_path, "a"),
+        pytest.raises(kireji.UserError, match="Another run"),
+        workdir.claim(tmp_path, "a"),
+    ):
         pass
 
 

@@ -24,15 +24,22 @@ def free_port():
 @contextlib.contextmanager
 def two_hosts(*arguments):
     cluster = [f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2", "--devices=2"]
-    with spawned(*arguments, *cluster, "--process_id=0") as lead, spawned(*arguments, *cluster, "--process_id=1") as other:
+    with (
+        spawned(*arguments, *cluster, "--process_id=0") as lead,
+        spawned(*arguments, *cluster, "--process_id=1") as other,
+    ):
         yield lead, other
 
 
 def assert_close(run, reference):
     for row, expected in zip(record(run), record(reference), strict=True):
         # A pixel whose two best classes tie to within rounding can go either way.
-        assert row == {key: pytest.approx(value, abs=2e-3 if "valid/" in key else 0, rel=1e-4) for key, value in expected.items()}
-    chex.assert_trees_all_close(*(Checkpoints(folder).weights(10, ema=False) for folder in (run, reference)), atol=2e-5, rtol=1e-4)
+        assert row == {
+            key: pytest.approx(value, abs=2e-3 if "valid/" in key else 0, rel=1e-4) for key, value in expected.items()
+        }
+    chex.assert_trees_all_close(
+        *(Checkpoints(folder).weights(10, ema=False) for folder in (run, reference)), atol=2e-5, rtol=1e-4
+    )
 
 
 def rewind(run):
@@ -64,7 +71,10 @@ def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(tmp_p
 
 
 def test_a_signal_to_one_host_stops_both_and_a_dead_host_ends_the_other(tmp_path):
-    flags, log = [*TEN, "--train.steps=1000000", "--train.eval_every=1000000", f"--workdir={tmp_path}"], tmp_path / "metrics.jsonl"
+    flags, log = (
+        [*TEN, "--train.steps=1000000", "--train.eval_every=1000000", f"--workdir={tmp_path}"],
+        tmp_path / "metrics.jsonl",
+    )
     with two_hosts(*flags) as (lead, other):
         wait_for(lambda: log.exists() and log.stat().st_size, lead)
         other.send_signal(signal.SIGTERM)

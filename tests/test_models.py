@@ -62,7 +62,12 @@ class BatchNormTest(chex.TestCase):
     def test_three_modes_and_evaluation(self):
         x = 3 * noise(6, 4, 2) + 2
         fresh, running = (x - x.mean((0, 1))) / np.sqrt(x.var((0, 1)) + 1e-5), x / np.sqrt(1 + 1e-5)
-        cases = [("update", TRAIN, fresh, True), ("batch", TRAIN, fresh, False), ("frozen", TRAIN, running, False), ("update", Mode(), running, False)]
+        cases = [
+            ("update", TRAIN, fresh, True),
+            ("batch", TRAIN, fresh, False),
+            ("frozen", TRAIN, running, False),
+            ("update", Mode(), running, False),
+        ]
         for statistics, mode, expected, updates in cases:
             params, state, apply = build(lambda x, s=statistics, m=mode: norms.BatchNorm(statistics=s)(x, m), x)
             y, new = self.variant(apply)(params, state, None, x)
@@ -87,13 +92,17 @@ def test_batch_norm_across_four_devices(sync):
     apply = hk.transform_with_state(lambda x: norms.BatchNorm(sync=sync)(x, replace(TRAIN, axis_name="i"))).apply
     y, _ = jax.pmap(lambda x: apply(params, state, None, x), "i")(x)
     axes = (0, 1) if sync else 1
-    np.testing.assert_allclose(y, (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5), atol=1e-4)
+    np.testing.assert_allclose(
+        y, (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5), atol=1e-4
+    )
 
 
 def test_norm_gradient_equals_the_plain_formula():
     x, g = noise(2, 5, 3) + 1, noise(2, 5, 3, seed=1)
     ours = jax.jit(jax.grad(lambda x: (norms.instance_norm(x, 1e-5) * g).sum()))(x)
-    plain = jax.jit(jax.grad(lambda x: ((x - x.mean(1, keepdims=True)) / jnp.sqrt(x.var(1, keepdims=True) + 1e-5) * g).sum()))(x)
+    plain = jax.jit(
+        jax.grad(lambda x: ((x - x.mean(1, keepdims=True)) / jnp.sqrt(x.var(1, keepdims=True) + 1e-5) * g).sum())
+    )(x)
     chex.assert_trees_all_close(ours, plain, atol=1e-5)
 
 
@@ -145,11 +154,22 @@ def test_bfloat16_matmul_is_close_in_value_and_gradient():
 
 def test_attention_and_gelu():
     q, k, v = (noise(2, 5, 3, 4, seed=seed) for seed in range(3))
-    chex.assert_trees_all_close(value_and_gradients(kernels.attention, q, k, v), value_and_gradients(jax.nn.dot_product_attention, q, k, v), atol=1e-5)
+    chex.assert_trees_all_close(
+        value_and_gradients(kernels.attention, q, k, v),
+        value_and_gradients(jax.nn.dot_product_attention, q, k, v),
+        atol=1e-5,
+    )
     np.testing.assert_allclose(kernels.gelu(q, exact=True), q * special.ndtr(q), atol=1e-6)
 
 
-@pytest.mark.parametrize("model", [UNETR(encoder=replace(SMALL, layer_scale=1.0, class_token=True, dropout=0.1)), ViT(encoder=SMALL), ResNet(blocks=(1, 1, 1, 1))])
+@pytest.mark.parametrize(
+    "model",
+    [
+        UNETR(encoder=replace(SMALL, layer_scale=1.0, class_token=True, dropout=0.1)),
+        ViT(encoder=SMALL),
+        ResNet(blocks=(1, 1, 1, 1)),
+    ],
+)
 def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     transformed = hk.transform_with_state(lambda x: model(x, 3, Mode(train=True, bfloat16=True)))
@@ -164,7 +184,9 @@ def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model, m
 def test_dropout_depends_on_the_row_alone():
     def run(rows, **options):
         mode = Mode(train=True, rows=jnp.array(rows))
-        return hk.transform(lambda: layers.dropout(jnp.ones((len(rows), 2000)), 0.25, mode, **options)).apply({}, jax.random.key(0))
+        return hk.transform(lambda: layers.dropout(jnp.ones((len(rows), 2000)), 0.25, mode, **options)).apply(
+            {}, jax.random.key(0)
+        )
 
     whole = run([0, 1, 2, 3])
     np.testing.assert_array_equal(whole[2:], run([2, 3]))
@@ -183,7 +205,9 @@ def test_rematerialisation_changes_nothing():
             y, state = apply(params, state, jax.random.key(1), x)
             return (y**2).mean(), state
 
-        assert ("remat" in str(jax.make_jaxpr(loss)(params)) or "checkpoint" in str(jax.make_jaxpr(loss)(params))) == remat
+        assert (
+            "remat" in str(jax.make_jaxpr(loss)(params)) or "checkpoint" in str(jax.make_jaxpr(loss)(params))
+        ) == remat
         results.append(jax.jit(jax.grad(loss, has_aux=True))(params))
     chex.assert_trees_all_close(*results, atol=1e-6)
 

@@ -12,8 +12,9 @@ from tests import helpers
 from tests.helpers import UNETR, VIT, checksums, contents, finish, ok, record, refused, saved_steps, spawned, wait_for
 
 HARD = [
-    *VIT, "--augment.mixup=0.5", "--model.encoder.dropout=0.1", "--model.encoder.stochastic_depth=0.1", "--train.ema=0.9",
-    "--train.accumulate=2", "--train.checkpoint_every=3", "--data.classes=", "--data.num_classes=3",
+    *VIT, "--augment.mixup=0.5", "--model.encoder.dropout=0.1", "--model.encoder.stochastic_depth=0.1",
+    "--train.ema=0.9", "--train.accumulate=2", "--train.checkpoint_every=3", "--data.classes=",
+    "--data.num_classes=3",
 ]  # fmt: skip
 ENDLESS = ["--train.steps=1000000", "--train.eval_every=1000000"]
 
@@ -61,7 +62,12 @@ def test_a_kill_in_the_middle_of_a_save_changes_no_bit(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "status", "moment"),
-    [(signal.SIGTERM, 143, "compiling"), (signal.SIGINT, 130, "training"), (signal.SIGUSR1, 143, "evaluating"), (signal.SIGHUP, 143, "testing")],
+    [
+        (signal.SIGTERM, 143, "compiling"),
+        (signal.SIGINT, 130, "training"),
+        (signal.SIGUSR1, 143, "evaluating"),
+        (signal.SIGHUP, 143, "testing"),
+    ],
 )
 def test_a_signal_saves_first(number, status, moment, segmenter, tmp_path):
     ready = {
@@ -81,7 +87,10 @@ def test_a_signal_saves_first(number, status, moment, segmenter, tmp_path):
 
 
 def test_a_signal_to_the_whole_group_and_then_a_dead_worker(tmp_path):
-    flags, run = [*with_source("hugging_face", tmp_path / "data"), *ENDLESS, "--train.checkpoint_every=None"], tmp_path / "run"
+    flags, run = (
+        [*with_source("hugging_face", tmp_path / "data"), *ENDLESS, "--train.checkpoint_every=None"],
+        tmp_path / "run",
+    )
     with spawned(*flags, f"--workdir={run}") as process:
         wait_for(logged(run), process)
         os.killpg(process.pid, signal.SIGTERM)
@@ -90,7 +99,9 @@ def test_a_signal_to_the_whole_group_and_then_a_dead_worker(tmp_path):
     (stopped_at,), size = saved_steps(run), (run / "metrics.jsonl").stat().st_size
     with spawned(f"--workdir={run}") as process:
         wait_for(lambda: (run / "metrics.jsonl").stat().st_size > size + 1000, process)
-        next(child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())).kill()
+        next(
+            child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())
+        ).kill()
         outcome = finish(process)
     assert outcome.status == 1 and "A data worker failed" in outcome.err, outcome.err
     assert saved_steps(run)[-1] > stopped_at
@@ -127,9 +138,16 @@ def test_a_finished_run_says_so(segmenter):
 
 
 def test_changed_hyperparameters_need_the_flag(unfinished):
-    before, flags = contents(unfinished), [f"--workdir={unfinished}", "--devices=1", "--train.steps=30", "--optimizer.learning_rate=0.005"]
+    before, flags = (
+        contents(unfinished),
+        [f"--workdir={unfinished}", "--devices=1", "--train.steps=30", "--optimizer.learning_rate=0.005"],
+    )
     message = refused(*flags)
-    assert "train.steps: 24 → 30" in message and "optimizer.learning_rate: 0.01 → 0.005" in message and "--accept_changes" in message
+    assert (
+        "train.steps: 24 → 30" in message
+        and "optimizer.learning_rate: 0.01 → 0.005" in message
+        and "--accept_changes" in message
+    )
     assert "do not fit" in refused(*flags, "--model.features=8", "--accept_changes")
     assert contents(unfinished) == before
     ok(*flags, "--accept_changes")
@@ -141,7 +159,14 @@ def test_harmless_changes_need_no_flag_and_changed_code_warns(unfinished):
     config = json.loads((unfinished / "config.json").read_text())
     config["versions"]["jax"], config["code"]["hash"] = "0.0.1", "other"
     (unfinished / "config.json").write_text(json.dumps(config))
-    err = ok(*UNETR, f"--workdir={unfinished}", "--train.log_every=2", "--train.eval_batch_size=8", "--model.encoder.remat=true", "--wandb.tags=a").err
+    err = ok(
+        *UNETR,
+        f"--workdir={unfinished}",
+        "--train.log_every=2",
+        "--train.eval_batch_size=8",
+        "--model.encoder.remat=true",
+        "--wandb.tags=a",
+    ).err
     assert "jax: 0.0.1 →" in err and "The code has changed" in err
 
 
@@ -164,7 +189,10 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(damage, unfinished, segmen
     else:
         for path in newest.glob("ema/**/d/*"):
             data = path.read_bytes()
-            path.write_bytes(data[: len(data) // 2] + (b"" if damage == "truncated" else bytes(b ^ 1 for b in data[len(data) // 2 :])))
+            path.write_bytes(
+                data[: len(data) // 2]
+                + (b"" if damage == "truncated" else bytes(b ^ 1 for b in data[len(data) // 2 :]))
+            )
     damaged = contents(newest)
     assert "step 12" in ok("evaluate", f"--workdir={unfinished}", "--devices=1").err
     assert "Falling back to step 12" in ok(f"--workdir={unfinished}", "--devices=1").err

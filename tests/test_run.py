@@ -19,35 +19,59 @@ from training.record import Record
 def test_a_workdir_holds_the_whole_run(segmenter):
     rows, summary = record(segmenter), json.loads((segmenter / "summary.json").read_text())
     assert [row["step"] for row in rows] == [5, 10, 12, 15, 20, 24]
-    assert {"train/loss", "train/cross_entropy", "train/jaccard", "train/learning_rate", "train/gradient_norm"} <= rows[0].keys()
+    assert {"train/loss", "train/cross_entropy", "train/jaccard", "train/learning_rate", "train/gradient_norm"} <= rows[
+        0
+    ].keys()
     assert rows[0]["train/loss"] == pytest.approx(rows[0]["train/cross_entropy"] + rows[0]["train/jaccard"])
     assert all(row["train/examples_per_second"] > 0 for row in Record(segmenter).rows)
-    assert summary["best_step"] == 24 and summary["valid/mean_iou"] == rows[-1]["valid/mean_iou"] > rows[2]["valid/mean_iou"]
+    assert (
+        summary["best_step"] == 24
+        and summary["valid/mean_iou"] == rows[-1]["valid/mean_iou"] > rows[2]["valid/mean_iou"]
+    )
     assert (summary["test/examples"], summary["weights"]) == (64, "ema")
     config = json.loads((segmenter / "config.json").read_text())
     assert config["format_version"] == 1 and config["data"]["valid"] == 64 and config["versions"]["jax"]
-    assert config["experiment"]["train"]["precision"] != "auto" and config["experiment"]["model"]["encoder"]["grid"] == [4, 4]
+    assert config["experiment"]["train"]["precision"] != "auto" and config["experiment"]["model"]["encoder"][
+        "grid"
+    ] == [4, 4]
     assert (segmenter / "images/best_test.png").exists() and "parameters" in (segmenter / "log.txt").read_text()
 
 
 def test_evaluate_repeats_the_summary_at_any_batch_size_and_writes_nothing(segmenter):
     before, summary = contents(segmenter), json.loads((segmenter / "summary.json").read_text())
     outcome = ok("evaluate", f"--workdir={segmenter}", "--devices=4", "--train.eval_batch_size=20")
-    assert json.loads(outcome.out) == pytest.approx({k: v for k, v in summary.items() if k.startswith("test/")}, abs=1e-4)
+    assert json.loads(outcome.out) == pytest.approx(
+        {k: v for k, v in summary.items() if k.startswith("test/")}, abs=1e-4
+    )
     assert "EMA weights of step 24, the best by valid/mean_iou" in outcome.err
-    earlier = json.loads(ok("evaluate", f"--workdir={segmenter}", "--devices=1", "--split=valid", "--checkpoint=12").out)
+    earlier = json.loads(
+        ok("evaluate", f"--workdir={segmenter}", "--devices=1", "--split=valid", "--checkpoint=12").out
+    )
     assert earlier["valid/mean_iou"] == record(segmenter)[2]["valid/mean_iou"]
     assert "12, 24" in refused("evaluate", f"--workdir={segmenter}", "--checkpoint=7")
     assert contents(segmenter) == before
 
 
 def test_eval_train_is_limited_by_default(classifier):
-    assert json.loads(ok("evaluate", f"--workdir={classifier}", "--devices=1", "--split=eval_train").out)["eval_train/examples"] == 16 * 8
+    assert (
+        json.loads(ok("evaluate", f"--workdir={classifier}", "--devices=1", "--split=eval_train").out)[
+            "eval_train/examples"
+        ]
+        == 16 * 8
+    )
 
 
 def test_the_best_checkpoint_outlives_later_ones(tmp_path):
     # A rate this high makes the validation loss jump about.
-    ok(*VIT, f"--workdir={tmp_path}", "--train.steps=8", "--train.eval_every=1", "--train.best_metric=loss", "--optimizer.learning_rate=3", "--optimizer.schedule=constant")
+    ok(
+        *VIT,
+        f"--workdir={tmp_path}",
+        "--train.steps=8",
+        "--train.eval_every=1",
+        "--train.best_metric=loss",
+        "--optimizer.learning_rate=3",
+        "--optimizer.schedule=constant",
+    )
     best = min(record(tmp_path), key=lambda row: row["valid/loss"])
     assert best["step"] < 7 and saved_steps(tmp_path) == [best["step"], 7, 8]
     summary = json.loads((tmp_path / "summary.json").read_text())
@@ -57,7 +81,15 @@ def test_the_best_checkpoint_outlives_later_ones(tmp_path):
 def test_a_dataset_smaller_than_a_batch_and_a_run_shorter_than_eval_every(tmp_path, monkeypatch):
     write_idx(tmp_path / "digits", "t10k", 30)
     monkeypatch.chdir(tmp_path)
-    ok("--experiment=vit_mnist", *TINY, "--data.dir=digits", "--train.epochs=1", "--train.eval_every=1000", "--train.precision=bfloat16", "--train.profile=1,1")
+    ok(
+        "--experiment=vit_mnist",
+        *TINY,
+        "--data.dir=digits",
+        "--train.epochs=1",
+        "--train.eval_every=1000",
+        "--train.precision=bfloat16",
+        "--train.profile=1,1",
+    )
     (run,) = (tmp_path / "runs/vit_mnist").iterdir()
     (row,) = record(run)
     assert row["step"] == 1 and row["valid/examples"] == 10 and row["train/loss"] == pytest.approx(np.log(10), rel=1e-4)
@@ -67,7 +99,9 @@ def test_a_dataset_smaller_than_a_batch_and_a_run_shorter_than_eval_every(tmp_pa
 def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
-    process = subprocess.Popen([sys.executable, ROOT / "run.py", *VIT, f"--workdir={tmp_path}"], stdout=theirs, stderr=theirs)
+    process = subprocess.Popen(
+        [sys.executable, ROOT / "run.py", *VIT, f"--workdir={tmp_path}"], stdout=theirs, stderr=theirs
+    )
     os.close(theirs)
     shown = b""
     with pytest.raises(OSError):  # Linux ends a terminal's output with an error.
@@ -76,7 +110,12 @@ def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
         raise OSError
     assert process.wait() == 0
     text = shown.decode()
-    assert text.startswith("Experiment: vit_fake") and "24/24" in text and "step/s, loss " in text and "run.py predict" in text
+    assert (
+        text.startswith("Experiment: vit_fake")
+        and "24/24" in text
+        and "step/s, loss " in text
+        and "run.py predict" in text
+    )
     assert not any(noise in text for noise in ("WARNING", "Warning", "absl", "E0000", "Traceback"))
 
 
@@ -85,8 +124,22 @@ def test_every_experiment_trains_on_fake_data(name, tmp_path):
     model = kireji.get(name).model
     shrunk = {"resnet": ["--model.blocks=1,1,1,1"], "vit": [*TINY, "--model.encoder.patch=8"]}.get(model.kind)
     shrunk = shrunk or [*TINY, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"]
-    sizes = ["--data.size=16", "--train.steps=2", "--train.batch_size=2", "--train.eval_batch_size=32", "--train.eval_every=2"]
-    ok(f"--experiment={name}", "--data.fake=true", "--model.pretrained=none", *shrunk, *sizes, "--devices=1", f"--workdir={tmp_path}")
+    sizes = [
+        "--data.size=16",
+        "--train.steps=2",
+        "--train.batch_size=2",
+        "--train.eval_batch_size=32",
+        "--train.eval_every=2",
+    ]
+    ok(
+        f"--experiment={name}",
+        "--data.fake=true",
+        "--model.pretrained=none",
+        *shrunk,
+        *sizes,
+        "--devices=1",
+        f"--workdir={tmp_path}",
+    )
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert 0 < summary["test/examples"] <= 64 and np.isfinite(summary[kireji.get(name).best_metric])
 

@@ -7,12 +7,17 @@ from data.examples import Computed, InMemory
 from data.sampler import Host, Shuffled
 from data.source import Splits
 
-CASES = [(int(size), int(rows * hosts), int(hosts)) for size, rows, hosts in np.random.default_rng(0).integers(1, (60, 9, 5), (40, 3))]
+CASES = [
+    (int(size), int(rows * hosts), int(hosts))
+    for size, rows, hosts in np.random.default_rng(0).integers(1, (60, 9, 5), (40, 3))
+]
 
 
 def datasets(size, batch_size, hosts, **options):
     examples = InMemory({"inputs": np.arange(size)[:, None]})
-    return [Dataset(Splits(examples, examples), batch_size, batch_size, 3, Host(i, hosts), **options) for i in range(hosts)]
+    return [
+        Dataset(Splits(examples, examples), batch_size, batch_size, 3, Host(i, hosts), **options) for i in range(hosts)
+    ]
 
 
 @pytest.mark.parametrize(("size", "batch_size", "hosts"), CASES)
@@ -65,7 +70,9 @@ def test_a_limit_spreads_over_the_split_and_keys_name_the_rows():
 
 def test_balanced_sampling():
     examples = InMemory({"inputs": np.zeros((1000, 1)), "targets": (np.arange(1000) < 20).astype(int)})
-    assert next(Dataset(Splits(examples, None), 1000, 1, balanced=True).train())["targets"].mean() == pytest.approx(0.5, abs=0.06)
+    assert next(Dataset(Splits(examples, None), 1000, 1, balanced=True).train())["targets"].mean() == pytest.approx(
+        0.5, abs=0.06
+    )
 
 
 def test_a_carve_is_pinned_stratified_and_ignores_order():

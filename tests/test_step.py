@@ -18,7 +18,9 @@ from training.step import initial_state
 def prepared(arguments, **keys):
     given = flags.split(arguments)[1]
     del given["devices"]
-    experiment = resolve.checked(kireji.override(kireji.get(given.pop("experiment")), given | keys | {"train.precision": "float32"}))
+    experiment = resolve.checked(
+        kireji.override(kireji.get(given.pop("experiment")), given | keys | {"train.precision": "float32"})
+    )
     experiment, splits = resolve.with_data(resolve.with_weights(experiment, None))
     return Network(experiment), splits
 
@@ -38,15 +40,23 @@ def states(arguments, count=1, steps=2, rates=(0.1, 0.1), **keys):
 
 def test_accumulation_equals_the_large_batch():
     keys = {"optimizer.name": "sgd", "model.encoder.dropout": 0.2, "augment.mixup": 0.5}
-    (large, large_metrics), (split, split_metrics) = states(VIT, **keys), states(VIT, 2, **keys, **{"train.accumulate": 2})
+    (large, large_metrics), (split, split_metrics) = (
+        states(VIT, **keys),
+        states(VIT, 2, **keys, **{"train.accumulate": 2}),
+    )
     chex.assert_trees_all_close((large[-1], large_metrics), (split[-1], split_metrics), atol=1e-5)
-    assert np.abs(large[-1].weights.params["encoder/patches"]["w"] - large[0].weights.params["encoder/patches"]["w"]).max() > 1e-4
+    assert (
+        np.abs(large[-1].weights.params["encoder/patches"]["w"] - large[0].weights.params["encoder/patches"]["w"]).max()
+        > 1e-4
+    )
 
 
 def test_a_frozen_encoder_stays_and_the_ema_follows_its_formula():
     history, _ = states(UNETR, 2, **{"optimizer.encoder_learning_rate": 0, "model.batch_norm.sync": False})
     first, last = history[0].weights.params, history[-1].weights.params
-    assert {name for name in first if any((first[name][k] != last[name][k]).any() for k in first[name])} == {n for n in first if "encoder" not in n}
+    assert {name for name in first if any((first[name][k] != last[name][k]).any() for k in first[name])} == {
+        n for n in first if "encoder" not in n
+    }
     assert "encoder" not in str(jax.tree.structure(history[-1].optimizer))
     expected = history[0].weights
     for decay, state in zip((1 / 10, 2 / 11), history[1:], strict=True):
@@ -81,12 +91,18 @@ MASK = {"layer": {"w": True, "b": False}}
 )
 def test_optimizers_are_optaxs_and_start_from_zeros(name, reference):
     params = {"layer": {"w": np.float32([1, -2]), "b": np.float32([3])}}
-    ours, reference = Optimizer(name=name, weight_decay=0.1, clip=1).direction(), optax.chain(optax.clip_by_global_norm(1), reference)
+    ours, reference = (
+        Optimizer(name=name, weight_decay=0.1, clip=1).direction(),
+        optax.chain(optax.clip_by_global_norm(1), reference),
+    )
     our_state, their_state = ours.init(params), reference.init(params)
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(our_state))
     for scale in (5.0, -0.1):
         grads = jax.tree.map(lambda x, scale=scale: scale * x + 0.1, params)
-        (direction, our_state), (update, their_state) = ours.update(grads, our_state, params), reference.update(grads, their_state, params)
+        (direction, our_state), (update, their_state) = (
+            ours.update(grads, our_state, params),
+            reference.update(grads, their_state, params),
+        )
         chex.assert_trees_all_close(direction, jax.tree.map(np.negative, update), atol=1e-6)
 
 
@@ -94,7 +110,9 @@ def test_schedules():
     def rates(steps=10, **options):
         return Optimizer(learning_rate=2, encoder_learning_rate=1, **options).rates(steps)
 
-    np.testing.assert_allclose(rates(warmup=0.2, schedule="linear")[:, 1], [1 / 3, 2 / 3, *(1 - np.arange(8) / 8)], atol=1e-6)
+    np.testing.assert_allclose(
+        rates(warmup=0.2, schedule="linear")[:, 1], [1 / 3, 2 / 3, *(1 - np.arange(8) / 8)], atol=1e-6
+    )
     np.testing.assert_allclose(rates(warmup=0)[:, 0], 1 + np.cos(np.pi * np.arange(10) / 10), atol=1e-6)
     assert rates(1, warmup=1, schedule="constant").tolist() == [[2, 1]]
 

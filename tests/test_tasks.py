@@ -53,7 +53,9 @@ def test_segmentation_metrics_agree_with_scikit_learn():
 def test_an_absent_class_counts_only_when_it_is_predicted():
     truth = np.uint8([[[0, 0, 1, 1]]])
     assert scored(Segmentation(), FakeMasks(), np.eye(3)[truth], truth)["mean_iou"] == 1
-    assert scored(Segmentation(), FakeMasks(), np.eye(3)[[[[0, 0, 1, 2]]]], truth)["mean_iou"] == pytest.approx((1 + 0.5 + 0) / 3)
+    assert scored(Segmentation(), FakeMasks(), np.eye(3)[[[[0, 0, 1, 2]]]], truth)["mean_iou"] == pytest.approx(
+        (1 + 0.5 + 0) / 3
+    )
 
 
 def test_classification_metrics_agree_with_scikit_learn():
@@ -73,7 +75,9 @@ def test_balanced_class_weights():
     assert task.class_weights == pytest.approx((8 / 12, 2, 0), abs=1e-5)
 
 
-@pytest.mark.parametrize(("shape", "window"), [((37, 50), (16, 16)), ((9, 40), (16, 16)), ((16, 16), (16, 16)), ((21, 7, 30), (8, 8, 12))])
+@pytest.mark.parametrize(
+    ("shape", "window"), [((37, 50), (16, 16)), ((9, 40), (16, 16)), ((16, 16), (16, 16)), ((21, 7, 30), (8, 8, 12))]
+)
 @pytest.mark.parametrize("overlap", [0, 0.25, 0.75])
 def test_sliding_an_identity_model_reproduces_its_input(shape, window, overlap):
     x = RNG.normal(size=(*shape, 2)).astype(np.float32)
@@ -96,6 +100,8 @@ def test_windows_blend_by_a_gaussian():
 
 def test_resampling_agrees_with_scipy():
     x, shape = RNG.normal(size=(3, 6, 9, 4)), (13, 5, 8)
-    expected = np.stack([ndimage.zoom(c, np.divide(shape, c.shape), order=1, mode="nearest", grid_mode=True) for c in x])
+    expected = np.stack(
+        [ndimage.zoom(c, np.divide(shape, c.shape), order=1, mode="nearest", grid_mode=True) for c in x]
+    )
     np.testing.assert_allclose(resample(x[0], shape), expected[0], atol=1e-5)
     np.testing.assert_array_equal(best_class(x, shape), expected.argmax(0))

@@ -75,7 +75,9 @@ class Checkpoints:
             self._manager = self._manager or self._open_manager()
             self._manager.wait_until_finished()
             self._keep = keep
-            self._manager.save(int(state.step), args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **arguments))
+            self._manager.save(
+                int(state.step), args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **arguments)
+            )
 
     def wait(self) -> None:
         if self._manager:
@@ -97,7 +99,7 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         class Policy:
-            def should_preserve(_, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:  # noqa: N805
+            def should_preserve(_, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
                 kept = self._keep(sorted(checkpoint.step for checkpoint in checkpoints))
                 return [checkpoint.step in kept for checkpoint in checkpoints]
 

@@ -92,6 +92,8 @@ class Evaluator:
         local = jax.device_put(self.devices.first(weights), self.devices.local[0])
         for batch in batches:
             targets = batch["targets"][0]
-            prediction = task.infer(lambda x: np.asarray(self._predict(local, x)), batch["inputs"], targets.shape, source)
+            prediction = task.infer(
+                lambda x: np.asarray(self._predict(local, x)), batch["inputs"], targets.shape, source
+            )
             stats = {name: value[None] for name, value in task.measure_whole(prediction, targets, source).items()}
             yield batch, stats, lambda prediction=prediction: [prediction]

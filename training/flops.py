@@ -39,7 +39,13 @@ def _count(jaxpr: Any) -> int:
         elif equation.primitive.name == "conv_general_dilated":
             features = shapes[1][equation.params["dimension_numbers"].rhs_spec[0]]
             # A strided convolution's input gradient runs over inserted zeros, which are no work.
-            flops += 2 * math.prod(shapes[2]) * math.prod(shapes[1]) // features // math.prod(equation.params["lhs_dilation"])
+            flops += (
+                2
+                * math.prod(shapes[2])
+                * math.prod(shapes[1])
+                // features
+                // math.prod(equation.params["lhs_dilation"])
+            )
         for inner in equation.params.values():
             if hasattr(inner := getattr(inner, "jaxpr", inner), "eqns"):
                 flops += equation.params.get("length", 1) * _count(inner)

@@ -108,7 +108,10 @@ class Loop:
 
     def _advance(self, batch: Batch) -> None:
         minutes = self.experiment.train.checkpoint_minutes
-        flags = (bool(self.signals.received), self.devices.lead and 0 < minutes * 60 < time.monotonic() - self._saved_at)
+        flags = (
+            bool(self.signals.received),
+            self.devices.lead and 0 < minutes * 60 < time.monotonic() - self._saved_at,
+        )
         if self.step == self._start + 1:
             self.meter.restart_clock()  # The first step's time is compilation.
         inputs = controls(self.devices, self.experiment.seed, self._rates[self.step], flags)

@@ -19,7 +19,18 @@ from training.experiment import Experiment
 
 FORMAT_VERSION = 1
 CODE = "experiment.py"
-_PACKAGES = ("kireji", "jax", "jaxlib", "dm-haiku", "optax", "orbax-checkpoint", "numpy", "pillow", "tensorflow", "grain")
+_PACKAGES = (
+    "kireji",
+    "jax",
+    "jaxlib",
+    "dm-haiku",
+    "optax",
+    "orbax-checkpoint",
+    "numpy",
+    "pillow",
+    "tensorflow",
+    "grain",
+)
 _ROOT = Path(__file__).parent.parent
 
 
@@ -76,7 +87,11 @@ def describe(resolved: Experiment, requested: Experiment, **fields: Any) -> Mani
             versions[package] = importlib.metadata.version(package)
     sources = sorted(path for layer in ("data", "models", "training") for path in (_ROOT / layer).rglob("*.py"))
     sources += [Path(resolved.code)] if resolved.code else []
-    code = {"hash": digest([path.read_bytes() for path in sources]), "commit": _git("rev-parse", "HEAD"), "diff": _git("diff", "HEAD")}
+    code = {
+        "hash": digest([path.read_bytes() for path in sources]),
+        "commit": _git("rev-parse", "HEAD"),
+        "diff": _git("diff", "HEAD"),
+    }
     fields |= {"best_metric": resolved.best_metric, "goal": "minimize" if resolved.ranking(1) > 0 else "maximize"}
     return Manifest(to_dict(resolved), to_dict(requested), versions=versions, code=code, **fields)
 

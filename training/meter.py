@@ -47,4 +47,6 @@ def memory(device: Any) -> Row:
     """Peak use so far, in GB."""
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_device = (device.memory_stats() or {}).get("peak_bytes_in_use")
-    return {"train/peak_host_memory_gb": host / 1e9} | ({"train/peak_device_memory_gb": on_device / 1e9} if on_device else {})
+    return {"train/peak_host_memory_gb": host / 1e9} | (
+        {"train/peak_device_memory_gb": on_device / 1e9} if on_device else {}
+    )

@@ -62,8 +62,10 @@ class Network:
     def blank(self) -> Weights:
         """The names and shapes of the weights."""
         data, model = self.experiment.data, self.experiment.model
-        params, state, shape = blanks(lambda x: model(x, self.outputs, Mode(train=True)), (1, *data.size, data.channels))
-        wanted = (self.outputs,) if data.target == "label" else (*data.size, self.outputs)
+        params, state, shape = blanks(
+            lambda x: model(x, self.outputs, Mode(train=True)), (1, *data.size, data.channels)
+        )
+        wanted = (self.outputs,) if data.target in ("label", "values") else (*data.size, self.outputs)
         if shape[1:] != wanted:
             raise UserError(f"The {model.kind} model gives the shape {shape[1:]}, but the task needs {wanted}.")
         return Weights(params, state)

@@ -22,9 +22,11 @@ def draw_batch(experiment: Experiment, splits: Splits, path: Path, size: int = 1
     batch = jax.device_get(augment(jax.random.key(experiment.seed), plain))
     if plain["inputs"].dtype == np.uint8:
         batch["inputs"] = np.rint(255 * np.clip(batch["inputs"] * source.std + source.mean, 0, 1)).astype(np.uint8)
-    if source.target != "image":
+    if source.has_classes:
         batch["targets"] = np.where(batch["targets"].sum(-1) > 0, batch["targets"].argmax(-1), IGNORE)
-    pictures = [experiment.task.picture({key: column[i] for key, column in batch.items()}, None, source) for i in range(size)]
+    pictures = [
+        experiment.task.picture({key: column[i] for key, column in batch.items()}, None, source) for i in range(size)
+    ]
     captions = [f"{picture.caption}\n{name[-30:]}".strip() for picture, name in zip(pictures, names, strict=True)]
     try:
         save_sheet([replace(p, caption=caption) for p, caption in zip(pictures, captions, strict=True)], path)

@@ -32,7 +32,9 @@ class Silence:
 
 
 class Report(Silence):
-    def __init__(self, experiment: Experiment, workdir: Path, record: Record, run_id: str, start: int, total: int) -> None:
+    def __init__(
+        self, experiment: Experiment, workdir: Path, record: Record, run_id: str, start: int, total: int
+    ) -> None:
         self.experiment, self.workdir, self.record, self.total = experiment, workdir, record, total
         self.tracker = Tracker(experiment, workdir, run_id)
         self.tracker.start()
@@ -64,7 +66,10 @@ class Report(Silence):
         waits = [logged.get("train/input_wait", 0) for logged in self.record.rows[-3:]]
         if len(waits) == 3 and min(waits) > 0.25 and not self._warned:
             self._warned = True
-            log.warning("This run spends %.0f%% of its time waiting for input. Give it more cores or a faster disk.", 100 * waits[-1])
+            log.warning(
+                "This run spends %.0f%% of its time waiting for input. Give it more cores or a faster disk.",
+                100 * waits[-1],
+            )
 
     def conclude(self, summary: Row, scores: list[Scores]) -> None:
         for split in scores:

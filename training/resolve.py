@@ -63,7 +63,9 @@ def with_weights(experiment: Experiment, pretrained: Pretrained | None) -> Exper
     """Writes out the architecture, and the input range that the pretrained weights expect."""
     data = experiment.data
     if pretrained:
-        mean, std = (v if len(v) in (0, data.channels) else (sum(v) / len(v),) for v in (pretrained.mean, pretrained.std))
+        mean, std = (
+            v if len(v) in (0, data.channels) else (sum(v) / len(v),) for v in (pretrained.mean, pretrained.std)
+        )
         data = replace(data, mean=data.mean or mean, std=data.std or std)
     data = replace(data, mean=data.mean or (0.5,), std=data.std or (0.5,))
     return replace(experiment, data=data, model=experiment.model.resolve(data.size, pretrained and pretrained.encoder))
@@ -73,7 +75,7 @@ def with_data(experiment: Experiment, pretrained: Pretrained | None = None) -> t
     """Loads the data, and writes out what its files decide, such as the classes."""
     splits = experiment.data.generate() if experiment.data.fake else experiment.data.load()
     data = replace(experiment.data, classes=splits.classes or experiment.data.classes, **(splits.inferred or {}))  # type: ignore[arg-type]
-    if data.target != "image" and len(data.classes) < 2:
+    if data.has_classes and len(data.classes) < 2:
         raise UserError(f"Training needs at least two classes, but this data has {list(data.classes)}.")
     data = data.named_by(pretrained.class_names) if pretrained else data
     return replace(experiment, data=data, task=experiment.task.resolve(replace(splits, classes=data.classes))), splits

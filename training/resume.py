@@ -28,7 +28,11 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
     now = flatten(to_dict(requested))
     changes = {key: value for key, value in now.items() if value not in (asked.get(key, ...), ran.get(key, ...))}
     dropped = {key: None for key in asked.keys() - now.keys()}
-    lines = [f"{key}: {_short(ran.get(key))} → {_short(value)}" for key, value in (changes | dropped).items() if not is_harmless(key)]
+    lines = [
+        f"{key}: {_short(ran.get(key))} → {_short(value)}"
+        for key, value in (changes | dropped).items()
+        if not is_harmless(key)
+    ]
     if lines and not accept:
         raise UserError(f"These settings differ from the run in this workdir:{bullets(lines)}\n{_ACCEPT}")
     if lines:

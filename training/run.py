@@ -30,7 +30,7 @@ from training.record import Record, Row
 from training.report import Report, Silence
 from training.signals import Signals, Stopped
 from training.step import State, initial_state
-from training.trained import find_pretrained, read_checkpoint
+from training.trained import WEIGHTS_FILE, find_pretrained, read_checkpoint
 from training.workdir import Logbook, claim
 
 
@@ -47,6 +47,8 @@ def train(requested: Experiment, workdir: Path | None, devices: Devices, accept_
     """Trains, or resumes the run in `workdir`. Only host 0 touches the workdir."""
     requested = resolve.checked(requested)
     resolve.check_batches(requested, devices)
+    if workdir and (workdir / WEIGHTS_FILE).exists():
+        raise UserError(f"{workdir} is an export, not a run. To train from it, pass --model.pretrained={workdir}.")
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         folder = Path(devices.from_lead(lambda: str(stack.enter_context(claim(workdir, requested.name)))))
         logbook = stack.enter_context(Logbook())
@@ -83,7 +85,21 @@ def train(requested: Experiment, workdir: Path | None, devices: Devices, accept_
         stack.enter_context(_closing(report, checkpoints))
         evaluator = Evaluator(network, dataset, devices)
         state = devices.replicate(state)
-        Loop(network, dataset, devices, evaluator, folder, checkpoints, record, report, signals, total, state, step, meter).run()
+        Loop(
+            network,
+            dataset,
+            devices,
+            evaluator,
+            folder,
+            checkpoints,
+            record,
+            report,
+            signals,
+            total,
+            state,
+            step,
+            meter,
+        ).run()
         del state
         return Run(folder, _conclude(network, evaluator, devices, folder, report, signals, total))
 
@@ -104,14 +120,21 @@ def _introduce(network: Network, dataset: Dataset, devices: Devices, folder: Pat
 
 
 def _first_state(
-    network: Network, checkpoints: Checkpoints, record: Record, pretrained: Pretrained | None, devices: Devices, total: int
+    network: Network,
+    checkpoints: Checkpoints,
+    record: Record,
+    pretrained: Pretrained | None,
+    devices: Devices,
+    total: int,
 ) -> tuple[State, Meter]:
     experiment = network.experiment
     states = [initial_state(experiment, network.blank)]
 
     def read() -> dict[str, Any]:
         if not (restored := checkpoints.restore_latest(states[0])):
-            states[0] = initial_state(experiment, network.initial(pretrained or find_pretrained(experiment.model.pretrained)))
+            states[0] = initial_state(
+                experiment, network.initial(pretrained or find_pretrained(experiment.model.pretrained))
+            )
             return {}
         states[0], step = restored[0], int(restored[0].step)
         if step > total:
@@ -137,7 +160,13 @@ def _file(now: Manifest, stored: Manifest | None, experiment: Experiment, folder
 
 
 def _conclude(
-    network: Network, evaluator: Evaluator, devices: Devices, folder: Path, report: Silence, signals: Signals, total: int
+    network: Network,
+    evaluator: Evaluator,
+    devices: Devices,
+    folder: Path,
+    report: Silence,
+    signals: Signals,
+    total: int,
 ) -> Row:
     """Scores the best checkpoint, read back from the disk as `evaluate` would."""
     weights = [network.blank]
@@ -186,7 +215,9 @@ def _explained(folder: Path) -> Iterator[None]:
         yield
     except Stopped:
         if (folder / "config.json").exists():
-            at = f"Saved step {steps[-1]}" if (steps := Checkpoints(folder).steps()) else "Stopped before the first step"
+            at = (
+                f"Saved step {steps[-1]}" if (steps := Checkpoints(folder).steps()) else "Stopped before the first step"
+            )
             log.info("%s. To resume:\n  %s", at, command(f"--workdir={folder}"))
         raise
     except Diverged as error:
@@ -194,11 +225,16 @@ def _explained(folder: Path) -> Iterator[None]:
             write_atomically(mark, f"{error}\n")
         raise
     except OSError as error:
-        raise Fault(f"{error}. The disk may be full or read-only. Earlier checkpoints are intact: make room, then resume.") from error
+        raise Fault(
+            f"{error}. The disk may be full or read-only. Earlier checkpoints are intact: make room, then resume."
+        ) from error
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")):
+        if not isinstance(error, MemoryError) and not any(
+            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
+        ):
             raise
         raise Fault(
-            f"Out of memory: {brief(error)}\nLower --train.batch_size (and --train.eval_batch_size), keep it but split it "
+            f"Out of memory: {brief(error)}\n"
+            "Lower --train.batch_size (and --train.eval_batch_size), keep it but split it "
             "with --train.accumulate=N, or rematerialise with --model.encoder.remat=true."
         ) from error

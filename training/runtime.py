@@ -61,8 +61,12 @@ def cluster_options(hardware: Hardware) -> dict[str, object] | None:
     if None not in given:
         if given[2] >= given[1] or ":" not in given[0]:  # type: ignore[operator]
             raise UserError("--coordinator takes HOST:PORT, and --process_id runs from 0 to --num_processes − 1.")
-        options: dict[str, object] = dict(zip(("coordinator_address", "num_processes", "process_id"), given, strict=True))
-        return options | ({} if mpi > 1 and "OMPI_MCA_orte_hnp_uri" in env else {"cluster_detection_method": "deactivate"})
+        options: dict[str, object] = dict(
+            zip(("coordinator_address", "num_processes", "process_id"), given, strict=True)
+        )
+        return options | (
+            {} if mpi > 1 and "OMPI_MCA_orte_hnp_uri" in env else {"cluster_detection_method": "deactivate"}
+        )
     if any(value is not None for value in given):
         raise UserError("Give --coordinator, --num_processes and --process_id together, or none of them.")
     if mpi > 1:

@@ -43,7 +43,10 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
         return Network(experiment).predict(Weights.from_flat(dict(zip(flat, leaves, strict=True))), inputs)
 
     converted = jax2tf.convert(
-        predict, polymorphic_shapes=[None, "batch, ..."], with_gradient=False, native_serialization_platforms=("cpu", "cuda")
+        predict,
+        polymorphic_shapes=[None, "batch, ..."],
+        with_gradient=False,
+        native_serialization_platforms=("cpu", "cuda"),
     )
     pixels = not isinstance(source, Decathlon | FastMRI)
     own_preparation = type(source).prepare not in (Source.prepare, Labelled.prepare)
@@ -65,13 +68,18 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
             outputs = outputs if source.windowed else tf.image.resize(outputs, tf.shape(inputs)[1:3])
             return {"mask": tf.cast(tf.argmax(outputs, -1), tf.uint8)}
         if isinstance(task, Classification):
-            return {"probabilities": tf.nn.softmax(outputs), "label": tf.gather(source.class_names(), tf.argmax(outputs, -1))}
+            return {
+                "probabilities": tf.nn.softmax(outputs),
+                "label": tf.gather(source.class_names(), tf.argmax(outputs, -1)),
+            }
         return {"outputs": outputs}
 
     spec = tf.TensorSpec([None] * (1 + source.rank) + [source.channels], tf.uint8 if pixels else tf.float32, "inputs")
     module.serve = tf.function(serve, input_signature=[spec], autograph=False)
     module.class_names = tf.Variable(source.class_names(), dtype=tf.string, trainable=False)
-    tf.saved_model.save(module, str(folder), module.serve, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+    tf.saved_model.save(
+        module, str(folder), module.serve, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    )
 
 
 def _prepare(images: Tensor, source: Source) -> Tensor:
@@ -79,7 +87,9 @@ def _prepare(images: Tensor, source: Source) -> Tensor:
     box = centre_box(tf.shape(images)[1], tf.shape(images)[2], getattr(source, "centre_crop", None))
     top, left, height, width = tf.unstack(box)
     images = images[:, top : top + height, left : left + width]
-    return tf.cast(tf.round(tf.image.resize(images, source.size, antialias=getattr(source, "antialias", True))), tf.uint8)
+    return tf.cast(
+        tf.round(tf.image.resize(images, source.size, antialias=getattr(source, "antialias", True))), tf.uint8
+    )
 
 
 def _standardize(volumes: Tensor, source: Decathlon) -> Tensor:
@@ -101,7 +111,9 @@ def _centred(x: Tensor, size: tuple[int, ...]) -> tuple[Tensor, Callable[[Tensor
     shape = tf.shape(x)[1:-1]
     missing = tf.maximum(size - shape, 0)
     before, after = (tf.pad(n // 2, [[1, 1]]) for n in (missing, missing + 1))
-    return tf.pad(x, tf.stack([before, after], 1)), lambda y: tf.slice(y, before, tf.pad(shape, [[1, 1]], constant_values=-1))
+    return tf.pad(x, tf.stack([before, after], 1)), lambda y: tf.slice(
+        y, before, tf.pad(shape, [[1, 1]], constant_values=-1)
+    )
 
 
 def _reconstruct(network: Callable[[Tensor], Tensor], images: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -115,7 +127,9 @@ def _reconstruct(network: Callable[[Tensor], Tensor], images: Tensor, size: tupl
     return (cut(network(padded)) * std + mean)[..., 0]
 
 
-def _sliding_window(network: Callable[[Tensor], Tensor], x: Tensor, window: tuple[int, ...], overlap: float, classes: int) -> Tensor:
+def _sliding_window(
+    network: Callable[[Tensor], Tensor], x: Tensor, window: tuple[int, ...], overlap: float, classes: int
+) -> Tensor:
     """The weighted sum over the windows that `training.windows` visits. Its argmax needs no division."""
     tf = tensorflow()
     x, cut = _centred(x, window)

@@ -48,7 +48,9 @@ def initial_state(experiment: Experiment, weights: Weights) -> State:
     return State(np.int32(0), weights, optimizer, weights if experiment.train.ema else None)
 
 
-def train_step(network: Network, state: State, batch: Batch, controls: Controls, axis_name: str) -> tuple[State, Metrics]:
+def train_step(
+    network: Network, state: State, batch: Batch, controls: Controls, axis_name: str
+) -> tuple[State, Metrics]:
     experiment = network.experiment
     augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(controls.seed), state.step))
     rows = jax.lax.axis_index(axis_name) * len(batch["weights"]) + jnp.arange(len(batch["weights"]))
@@ -64,7 +66,9 @@ def train_step(network: Network, state: State, batch: Batch, controls: Controls,
         return shares["loss"], (shares, model_state)
 
     gradient = jax.grad(loss, has_aux=True)
-    grads, (metrics, model_state) = _accumulated(gradient, trained, state.weights.state, batch, experiment.train.accumulate)
+    grads, (metrics, model_state) = _accumulated(
+        gradient, trained, state.weights.state, batch, experiment.train.accumulate
+    )
     grads, metrics = jax.lax.psum((grads, metrics), axis_name)
     if not getattr(getattr(experiment.model, "batch_norm", None), "sync", False):
         # Replicas must stay equal, since a checkpoint holds only one.

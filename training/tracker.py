@@ -71,7 +71,11 @@ class Tracker:
             self._jobs.put(status)
             self._thread.join(seconds)
         if self._thread.is_alive():
-            log.warning("W&B did not finish within %.0f s. `wandb sync` can send what is in %s.", seconds, self.workdir / "wandb")
+            log.warning(
+                "W&B did not finish within %.0f s. `wandb sync` can send what is in %s.",
+                seconds,
+                self.workdir / "wandb",
+            )
 
     def _submit(self, job: Callable[[Any], None]) -> None:
         if self._thread.is_alive():
@@ -95,7 +99,9 @@ class Tracker:
 
         def init(mode: Any) -> Any:
             return wandb.init(
-                project=os.environ.get("WANDB_PROJECT", settings.project) if settings.project == "kireji" else settings.project,
+                project=os.environ.get("WANDB_PROJECT", settings.project)
+                if settings.project == "kireji"
+                else settings.project,
                 entity=settings.entity,
                 name=settings.name or f"{experiment.name}/{self.workdir.absolute().name}",
                 group=settings.group or experiment.name,
@@ -129,7 +135,9 @@ class Tracker:
 
         def image(picture: Picture) -> Any:
             every = max(max(picture.image.shape) // 1024, 1)
-            masks = {name: {"mask_data": m[::every, ::every], "class_labels": labels} for name, m in picture.masks.items()}
+            masks = {
+                name: {"mask_data": m[::every, ::every], "class_labels": labels} for name, m in picture.masks.items()
+            }
             return wandb.Image(picture.image[::every, ::every], caption=picture.caption or None, masks=masks or None)
 
         return {f"{scores.split}/pictures": [image(picture) for picture in scores.pictures]}
@@ -143,7 +151,10 @@ class Tracker:
         columns = [[None if np.isnan(value) else value for value in column.tolist()] for column in by_class.values()]
         table = wandb.Table(["class", *by_class], [list(row) for row in zip(names, *columns, strict=True)])
         largest = np.argsort(-confusion, axis=None, kind="stable")[:_MOST_CELLS]
-        cells = [[names[i], names[j], int(confusion[i, j])] for i, j in zip(*np.divmod(np.sort(largest), len(names)), strict=True)]
+        cells = [
+            [names[i], names[j], int(confusion[i, j])]
+            for i, j in zip(*np.divmod(np.sort(largest), len(names)), strict=True)
+        ]
         fields = ["Actual", "Predicted", "nPredictions"]
         chart = wandb.plot_table(
             "wandb/confusion_matrix/v1", wandb.Table(fields, cells), {f: f for f in fields}, {"title": scores.split}

@@ -42,7 +42,9 @@ class Trained:
         """The raw outputs for `[batch, *space, channels]`: uint8 pixels, or floats already normalised."""
         data = self.experiment.data
         if np.ndim(inputs) != data.rank + 2 or np.shape(inputs)[-1] != data.channels:
-            raise UserError(f"The model takes a batch shaped like {(1, *data.size, data.channels)}, not {np.shape(inputs)}.")
+            raise UserError(
+                f"The model takes a batch shaped like {(1, *data.size, data.channels)}, not {np.shape(inputs)}."
+            )
         self.experiment.model.check(np.shape(inputs)[1:-1])
         return np.asarray(self._forward(np.asarray(inputs)))
 
@@ -109,4 +111,6 @@ def find_pretrained(name: str) -> Pretrained | None:
         return open_pretrained(name)
     trained = load(folder)
     data, encoder = trained.experiment.data, getattr(trained.experiment.model, "encoder", None)
-    return Pretrained(f"{name} ({trained.origin})", encoder, data.mean, data.std, data.class_names(), lambda: trained.weights)
+    return Pretrained(
+        f"{name} ({trained.origin})", encoder, data.mean, data.std, data.class_names(), lambda: trained.weights
+    )

@@ -16,7 +16,18 @@ from pathlib import Path
 from common.console import log
 from common.errors import UserError, bullets
 
-OURS = ("metrics.jsonl", "summary.json", "checkpoints", "images", "wandb", "log.txt", "experiment.py", "profile", "damaged", "diverged.txt")
+OURS = (
+    "metrics.jsonl",
+    "summary.json",
+    "checkpoints",
+    "images",
+    "wandb",
+    "log.txt",
+    "experiment.py",
+    "profile",
+    "damaged",
+    "diverged.txt",
+)
 HEARTBEAT_SECONDS = 5.0
 
 
@@ -49,7 +60,10 @@ def claim(path: Path | None, name: str) -> Iterator[Path]:
             raise UserError(f"Cannot write to the workdir: {error}. Choose another with --workdir.") from error
         try:
             if not (path / "config.json").exists() and (taken := [n for n in OURS if (path / n).exists()]):
-                raise UserError(f"{path} is not a run, yet holds names that a run writes:{bullets(taken)}\nChoose another --workdir.")
+                raise UserError(
+                    f"{path} is not a run, yet holds names that a run writes:{bullets(taken)}\n"
+                    "Choose another --workdir."
+                )
             yield path
         finally:
             if not (path / "metrics.jsonl").exists():

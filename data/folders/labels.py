@@ -43,10 +43,15 @@ class LabelFolder(Folder, kind="label_folder"):
     def load(self) -> Splits:
         entries, problems = self._entries(self.folder(_LAYOUT))
         entries.sort(key=lambda entry: (entry.key, entry.name))
-        spelled = {files.folded(entry.label): entry.label for entry in sorted(entries, key=lambda e: e.split in (None, "train"))}
+        spelled = {
+            files.folded(entry.label): entry.label
+            for entry in sorted(entries, key=lambda e: e.split in (None, "train"))
+        }
         classes = (self.classes or tuple(spelled[name] for name in sorted(spelled, key=_natural)))[: self.num_classes]
         if not problems and (unknown := [name for name in classes if files.folded(name) not in spelled]):
-            raise UserError(f"--data.classes: no image has the class {unknown[0]!r}. {suggest(unknown[0], spelled.values())}")
+            raise UserError(
+                f"--data.classes: no image has the class {unknown[0]!r}. {suggest(unknown[0], spelled.values())}"
+            )
         numbers = {files.folded(name): number for number, name in enumerate(classes)}
         if left_out := [spelled[name] for name in spelled if name not in numbers]:
             log.info("Leaving out the classes %s.", ", ".join(left_out))
@@ -59,7 +64,9 @@ class LabelFolder(Folder, kind="label_folder"):
 
         labels = np.array([numbers[files.folded(entry.label)] for entry in entries], np.int32)
         good = np.flatnonzero(decoded["problem"] == b"")
-        examples = InMemory({"inputs": decoded["inputs"], "targets": labels}, [entry.name for entry in entries]).select(good)
+        examples = InMemory({"inputs": decoded["inputs"], "targets": labels}, [entry.name for entry in entries]).select(
+            good
+        )
         entries = [entries[i] for i in good]
         splits = self.assign(entries, labels[good], decoded["hash"][good].tolist())
         report(entries, classes, labels[good, None] == np.arange(len(classes)), splits)
@@ -68,7 +75,11 @@ class LabelFolder(Folder, kind="label_folder"):
 
     def _decode(self, entry: Entry) -> dict[str, np.ndarray]:
         try:
-            inputs, identity, problem = self.prepare(images.read_image(entry.image, self.channels)), hashed(entry.image), ""
+            inputs, identity, problem = (
+                self.prepare(images.read_image(entry.image, self.channels)),
+                hashed(entry.image),
+                "",
+            )
         except images.BadFile as error:  # It is cached too, so that skipping it needs no second pass.
             inputs, identity, problem = np.zeros((*self.size, self.channels), np.uint8), hashed(), str(error)
         return {"inputs": inputs, "hash": identity, "problem": np.array(problem.encode(errors="replace"), "S400")}
@@ -87,14 +98,18 @@ class LabelFolder(Folder, kind="label_folder"):
                 if len(names) < 2:  # Otherwise it is some other table, lying beside class folders.
                     raise
         if {"images", "masks"} <= names:
-            raise UserError(f"{root} has images/ and masks/, which is the layout for --experiment=unetr_folder. {_LAYOUT}")
+            raise UserError(
+                f"{root} has images/ and masks/, which is the layout for --experiment=unetr_folder. {_LAYOUT}"
+            )
         if len(names) < 2:
             found = ", ".join(path.name for path in files.visible(root)[:6]) or "nothing"
             raise UserError(f"--data.dir: {root} does not have two classes of images. It holds: {found}. {_LAYOUT}")
         return entries, problems
 
     def _from_tables(self, root: Path, tables: list[Path]) -> tuple[list[Entry], list[str]]:
-        named = {path: ALIASES[word] for path in tables for word in re.split(r"[\W_]", path.stem.lower()) if word in ALIASES}
+        named = {
+            path: ALIASES[word] for path in tables for word in re.split(r"[\W_]", path.stem.lower()) if word in ALIASES
+        }
         if len(tables) > 1 and len(set(named.values())) > 1:
             tables = list(named)
         elif len(tables) != 1 or not tables[0].is_file():
@@ -117,7 +132,13 @@ class LabelFolder(Folder, kind="label_folder"):
                     image, label = found_files[0], re.sub(r"^(\d+)[.,]0$", r"\1", cells["label"])
                     name = image.relative_to(root).as_posix() if image.is_relative_to(root) else str(image)
                     by_folder = ALIASES.get(files.folded(name.split("/")[0]))
-                    entry = Entry(image, name, ALIASES.get(split) or named.get(table) or by_folder, label, group=cells.get("group"))
+                    entry = Entry(
+                        image,
+                        name,
+                        ALIASES.get(split) or named.get(table) or by_folder,
+                        label,
+                        group=cells.get("group"),
+                    )
                     first = entries.setdefault((image, entry.split), entry)
                     if files.folded(first.label) != files.folded(label):
                         problems.append(f"{place}: {name} is labelled both {first.label!r} and {label!r}")
@@ -142,7 +163,9 @@ def _from_folders(root: Path) -> tuple[list[Entry], list[str]]:
     places: dict[Path, str | None] = dict(splits) or {root: None}
     for folder, split in places.items():
         inside = [(path, path.relative_to(folder).parts) for path in files.walk(folder, images.SUFFIXES)]
-        labelled = [Entry(path, path.relative_to(root).as_posix(), split, parts[0]) for path, parts in inside if len(parts) > 1]
+        labelled = [
+            Entry(path, path.relative_to(root).as_posix(), split, parts[0]) for path, parts in inside if len(parts) > 1
+        ]
         if split == "test" and not labelled:
             log.info("%s has no class folders, so it is not scored. `predict` can label it.", folder)
         elif split:

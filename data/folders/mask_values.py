@@ -17,7 +17,7 @@ from data.examples import IGNORE
 
 COLOUR = 1 << 24
 _MOST_GUESSED = 64
-HINT = "If the values are meant, list them in class order with --data.mask_values, or name the classes with --data.classes."
+HINT = "If the values are meant, list them in class order with --data.mask_values, or give --data.classes."
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,11 @@ def _codes(image: Image.Image, path: Path) -> np.ndarray:
     if image.mode == "P" or rgba[..., 3].min() == 255:
         return codes
     # A layer painted over transparency: the transparent part is background, and black paint is not.
-    return np.where(rgba[..., 3] < 128, 0, codes) if codes[rgba[..., 3] >= 128].any() else np.where(rgba[..., 3] < 128, 0, 255)
+    return (
+        np.where(rgba[..., 3] < 128, 0, codes)
+        if codes[rgba[..., 3] >= 128].any()
+        else np.where(rgba[..., 3] < 128, 0, 255)
+    )
 
 
 def survey(path: Path) -> Survey:
@@ -74,7 +78,14 @@ def survey(path: Path) -> Survey:
         else:
             codes, counts = np.unique(_codes(image, path), return_counts=True)
         listed = None if indices is None else indices.tolist()
-        return Survey([image.height, image.width], codes[:300].tolist(), counts[:300].tolist(), listed, image.mode == "1", image.format == "JPEG")
+        return Survey(
+            [image.height, image.width],
+            codes[:300].tolist(),
+            counts[:300].tolist(),
+            listed,
+            image.mode == "1",
+            image.format == "JPEG",
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,12 @@ class Legend:
 
     def counts(self, found: Survey) -> np.ndarray:
         """The pixels of each class."""
-        return np.array([sum(n for c, n in zip(self.codes(found), found.counts, strict=True) if c == value) for value in self.values])
+        return np.array(
+            [
+                sum(n for c, n in zip(self.codes(found), found.counts, strict=True) if c == value)
+                for value in self.values
+            ]
+        )
 
     def read(self, path: Path) -> np.ndarray:
         with images.opened(path) as image:
@@ -125,7 +141,11 @@ def infer(surveys: dict[Path, Survey], given: Sequence[str], classes: int) -> tu
     for path, s in surveys.items():
         rare = sum(count < 1e-3 * np.prod(s.shape) for count in s.counts)
         if not (wanted or classes) and len(s.codes) > 2 and (s.lossy or (len(s.codes) > 8 and 2 * rare > len(s.codes))):
-            cause = "JPEG smear; save the masks as PNG" if s.lossy else "smeared edges, from JPEG or resizing, or instance ids"
+            cause = (
+                "JPEG smear; save the masks as PNG"
+                if s.lossy
+                else "smeared edges, from JPEG or resizing, or instance ids"
+            )
             problems[path] = f"{path}: its {len(s.codes)} values look like {cause}"
     clean = {path: codes for path, codes in found.items() if path not in problems}
     if not (wanted or classes):
@@ -147,17 +167,26 @@ def _values(codes: set[int], classes: int) -> tuple[int, ...]:
     if classes and (len(codes) != classes or max(indices) < classes):
         return tuple(range(classes)) if max(indices) < COLOUR else tuple(ordered[:classes])
     # Small numbers are indices, among which 255 means "ignore". Spread-out levels and colours are ranked.
-    return tuple(range(max(indices) + 1)) if not classes and max(indices) < max(2 * len(indices), 24) else tuple(ordered)
+    return (
+        tuple(range(max(indices) + 1)) if not classes and max(indices) < max(2 * len(indices), 24) else tuple(ordered)
+    )
 
 
 def _ambiguous(found: dict[Path, set[int]]) -> dict[Path, str]:
     """Masks whose values could be classes, but more likely are not."""
     union, sizes = set().union(*found.values()), [len(codes) for codes in found.values()]
     if union == {0, 1, 255} and not any({1, 255} <= codes for codes in found.values()):
-        return {path: f"{path}: it has 0 and 255 where others have 0 and 1; save all alike" for path, codes in found.items() if 255 in codes}
+        return {
+            path: f"{path}: it has 0 and 255 where others have 0 and 1; save all alike"
+            for path, codes in found.items()
+            if 255 in codes
+        }
     counted = all(codes == set(range(len(codes))) for codes in found.values())
     if len(union) > _MOST_GUESSED or (counted and len(union) > 5 and len(set(sizes)) > 2):
         usual = min(max(min(sizes), 2), _MOST_GUESSED)
         suspects = {path: codes for path, codes in found.items() if len(codes) > usual} or found
-        return {path: f"{path}: its {len(codes)} values look like instance ids, not classes" for path, codes in suspects.items()}
+        return {
+            path: f"{path}: its {len(codes)} values look like instance ids, not classes"
+            for path, codes in suspects.items()
+        }
     return {}

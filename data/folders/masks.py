@@ -36,7 +36,7 @@ class MaskFolder(Folder, kind="mask_folder"):
 
     size: tuple[Count, ...] = (256, 256)
     mask_values: tuple[str, ...] = ()
-    """The number or #rrggbb colour of each class in the masks; by default inferred. If 255 is not one, it is ignored."""
+    """Each class's number or #rrggbb colour in the masks; by default inferred. If 255 is not one, it is ignored."""
     tiles: bool | None = None
     """Train on crops at native resolution and predict by sliding window. By default if images are over 3 × size."""
     foreground: Fraction = 0.5
@@ -54,18 +54,33 @@ class MaskFolder(Folder, kind="mask_folder"):
         looks = _look_once(key, entries)
         problems += [look["problem"] for look in looks if "problem" in look]
         good = [(entry, look) for entry, look in zip(entries, looks, strict=True) if "survey" in look]
-        entries, surveys, hashes = [e for e, _ in good], [Survey(**look["survey"]) for _, look in good], [look["hash"] for _, look in good]
-        legend, misfits = mask_values.infer({Path(str(e.mask)): s for e, s in zip(entries, surveys, strict=True)}, self.mask_values, len(self.classes))
+        entries, surveys, hashes = (
+            [e for e, _ in good],
+            [Survey(**look["survey"]) for _, look in good],
+            [look["hash"] for _, look in good],
+        )
+        legend, misfits = mask_values.infer(
+            {Path(str(e.mask)): s for e, s in zip(entries, surveys, strict=True)}, self.mask_values, len(self.classes)
+        )
         unreadable = [look["unreadable"] for look in looks if "unreadable" in look]
         self.usable(problems + misfits, unreadable, mask_values.HINT if misfits else "")
         classes = self.classes or tuple(f"class_{label}" for label in range(len(legend.values)))
         if len(classes) != len(legend.values) or len(classes) > 255:
-            raise UserError(f"The masks have {len(legend.values)} classes (at most 255 work), and --data.classes names {len(classes)}.")
+            raise UserError(
+                f"The masks have {len(legend.values)} classes (at most 255 work), "
+                f"and --data.classes names {len(classes)}."
+            )
 
         pixels = np.array([legend.counts(survey) for survey in surveys]).reshape(-1, len(classes))
         present = pixels > 0
-        splits = self.assign(entries, np.where(present, present.sum(0), np.inf).argmin(1), hashes)  # By each image's rarest class.
-        tiles = bool(np.median([min(survey.shape) for survey in surveys]) > 3 * max(self.size)) if self.tiles is None else self.tiles
+        splits = self.assign(
+            entries, np.where(present, present.sum(0), np.inf).argmin(1), hashes
+        )  # By each image's rarest class.
+        tiles = (
+            bool(np.median([min(survey.shape) for survey in surveys]) > 3 * max(self.size))
+            if self.tiles is None
+            else self.tiles
+        )
         values = tuple(map(mask_values.spell, legend.values))
         log.info("Masks:      %s", ", ".join(f"{value} is {name}" for value, name in zip(values, classes, strict=True)))
         log.info("Images:     %s %d×%d (--data.tiles)", "cut into crops of" if tiles else "resized to", *self.size)
@@ -73,7 +88,16 @@ class MaskFolder(Folder, kind="mask_folder"):
         training, whole = replace(self, tiles=tiles)._examples((key, legend, self.channels), entries, legend)
         train, valid, test = splits.values()
         content, inferred = digest(hashes, pixels.tolist()), {"mask_values": values, "tiles": tiles}
-        return Splits(training.select(train), whole.select(valid), whole.select(test), classes, content, whole.select(train), pixels[train].sum(0), inferred)
+        return Splits(
+            training.select(train),
+            whole.select(valid),
+            whole.select(test),
+            classes,
+            content,
+            whole.select(train),
+            pixels[train].sum(0),
+            inferred,
+        )
 
     def _examples(self, key: object, entries: list[Entry], legend: Legend) -> tuple[Examples, Examples]:
         """The entries in their form for training, and for evaluation."""
@@ -82,7 +106,11 @@ class MaskFolder(Folder, kind="mask_folder"):
         def decode(entry: Entry) -> Batch:
             assert entry.mask
             inputs = self.prepare(images.read_image(entry.image, self.channels))
-            return {"inputs": inputs, "mask": images.resize_mask(legend.read(entry.mask), inputs.shape[:2]), "hash": hashed()}
+            return {
+                "inputs": inputs,
+                "mask": images.resize_mask(legend.read(entry.mask), inputs.shape[:2]),
+                "hash": hashed(),
+            }
 
         if self.tiles:
             store = Store("tiles", key, entries, decode)
@@ -105,7 +133,10 @@ def _look_once(key: object, entries: list[Entry]) -> list[dict[str, Any]]:
             return {"unreadable": str(error)}
         if survey.shape != [height, width]:
             turned = "; one of them may carry an EXIF rotation" if survey.shape == [width, height] else ""
-            return {"problem": f"{entry.mask}: it is {survey.shape[1]}×{survey.shape[0]}, but its image is {width}×{height}{turned}"}
+            return {
+                "problem": f"{entry.mask}: it is {survey.shape[1]}×{survey.shape[0]}, "
+                f"but its image is {width}×{height}{turned}"
+            }
         return {"survey": asdict(survey), "hash": hashed(entry.image).item().decode()}
 
     def build(folder: Path) -> None:
@@ -137,7 +168,9 @@ def _pair(root: Path) -> tuple[list[Entry], list[str]]:
                 top = pictures / image.relative_to(pictures).parts[0]
                 entries.append(Entry(image, image.relative_to(root).as_posix(), split or inner.get(top), mask=found[0]))
             else:
-                problems.append(f"{image}: it has " + (f"several masks: {', '.join(m.name for m in found)}" if found else "no mask"))
+                problems.append(
+                    f"{image}: it has " + (f"several masks: {', '.join(m.name for m in found)}" if found else "no mask")
+                )
         if unused := {mask for found in exact.values() for mask in found} - {entry.mask for entry in entries}:
             log.warning("%d masks have no image and are left out, such as %s.", len(unused), min(unused))
     if not (entries or problems):

@@ -19,7 +19,15 @@ from data.decoded import refuse
 from data.source import Source
 
 SPLITS = ("train", "valid", "test")
-ALIASES = {"train": "train", "training": "train", "val": "valid", "valid": "valid", "validation": "valid", "test": "test", "testing": "test"}
+ALIASES = {
+    "train": "train",
+    "training": "train",
+    "val": "valid",
+    "valid": "valid",
+    "validation": "valid",
+    "test": "test",
+    "testing": "test",
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,9 @@ class Folder(Source, abstract=True):
                 log.warning("Skipping %d unreadable images:%s", len(unreadable), bullets(unreadable))
         else:
             skip = " --data.skip_unreadable=true leaves unreadable images out." if unreadable else ""
-            refuse([*problems, *([] if self.skip_unreadable else unreadable)], f"Mend or remove them.{skip} {hint}".strip())
+            refuse(
+                [*problems, *([] if self.skip_unreadable else unreadable)], f"Mend or remove them.{skip} {hint}".strip()
+            )
 
     def assign(self, entries: Sequence[Entry], strata: np.ndarray, hashes: Sequence[object]) -> dict[str, np.ndarray]:
         """A mask of the entries for each split."""
@@ -85,7 +95,10 @@ class Folder(Source, abstract=True):
         if "valid" not in split:
             carve("valid", 1 / self.folds, self.fold or 0)
         if "valid" not in split:
-            raise UserError(f"There are too few images or groups ({len(set(groups))}) to hold some out. Add more, or lower --data.folds.")
+            raise UserError(
+                f"There are too few images or groups ({len(set(groups))}) to hold some out. "
+                "Add more, or lower --data.folds."
+            )
         _warn_of_leaks("These files are identical but lie in different splits", hashes, entries, split)
         if self.group_pattern or any(entry.group for entry in entries):
             _warn_of_leaks("These files are of one group but lie in different splits", groups.tolist(), entries, split)
@@ -104,11 +117,15 @@ def _warn_of_leaks(what: str, keys: Sequence[object], entries: Sequence[Entry], 
     places: dict[object, dict[str, str]] = defaultdict(dict)
     for key, entry, name in zip(keys, entries, split, strict=True):
         places[key].setdefault(name, entry.name)
-    if leaks := [", ".join(f"{file} ({name})" for name, file in found.items()) for found in places.values() if len(found) > 1]:
+    if leaks := [
+        ", ".join(f"{file} ({name})" for name, file in found.items()) for found in places.values() if len(found) > 1
+    ]:
         log.warning("%s, which makes the scores look better than they are:%s", what, bullets(leaks))
 
 
-def report(entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]) -> None:
+def report(
+    entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]
+) -> None:
     """Prints the number of images by class, where `present[image, class]`. A class needs training images."""
     counts = {name: present[mask].sum(0) for name, mask in splits.items() if mask.any()}
     rows = [[name, *column] for name, *column in zip(classes, *counts.values(), strict=True)]
@@ -116,9 +133,16 @@ def report(entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray
     if "train" in counts and (untrained := np.flatnonzero(present.any(0) & (counts["train"] == 0))).size:
         lines = [f"{entries[i].name}: {classes[c]}" for c in untrained for i in np.flatnonzero(present[:, c])]
         names = ", ".join(classes[c] for c in untrained)
-        raise UserError(f"These classes are only in validation or test: {names}.{bullets(lines)}\nAdd training images of them, or remove these.")
+        raise UserError(
+            f"These classes are only in validation or test: {names}.{bullets(lines)}\n"
+            "Add training images of them, or remove these."
+        )
 
 
 def split_folders(root: Path) -> dict[Path, str]:
     """The folders of `root` that are named like splits."""
-    return {path: ALIASES[name] for path in files.visible(root) if (name := files.folded(path.name)) in ALIASES and path.is_dir()}
+    return {
+        path: ALIASES[name]
+        for path in files.visible(root)
+        if (name := files.folded(path.name)) in ALIASES and path.is_dir()
+    }

@@ -24,4 +24,6 @@ def main(options: Options) -> None:
         counts = convert(str(Path(options.input).expanduser().absolute()), Path(options.output).expanduser())
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error
-    log.info("Wrote %s to %s.", " and ".join(f"{count:,} {split} images" for split, count in counts.items()), options.output)
+    log.info(
+        "Wrote %s to %s.", " and ".join(f"{count:,} {split} images" for split, count in counts.items()), options.output
+    )

@@ -49,7 +49,9 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
         experiment = resolve.checked(flags.apply(experiments.get(str(options.experiment)), keys))
         resolve.check_batches(experiment, devices, training=False)
         pretrained = find_pretrained(experiment.model.pretrained)
-        experiment, splits = resolve.with_data(resolve.with_precision(resolve.with_weights(experiment, pretrained)), pretrained)
+        experiment, splits = resolve.with_data(
+            resolve.with_precision(resolve.with_weights(experiment, pretrained)), pretrained
+        )
         weights = Network(experiment).initial(pretrained)
         if not pretrained:
             log.warning("These weights are untrained. To score a run, give --workdir.")

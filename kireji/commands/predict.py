@@ -83,10 +83,14 @@ def _protect(inputs: Iterator[Path], given: Path, output: Path, source: Source) 
     for path in inputs:
         real = path.resolve()
         if given.is_dir():
-            at_risk = place == given.resolve() or real.is_relative_to(place) and _reachable(real.relative_to(place), given)
+            at_risk = (
+                place == given.resolve() or real.is_relative_to(place) and _reachable(real.relative_to(place), given)
+            )
         else:
             name = files.stem(path, source.suffixes) + source.output_suffix
-            at_risk = any(target.exists() and target.samefile(real) for target in (place / name, place / "overlays" / name))
+            at_risk = any(
+                target.exists() and target.samefile(real) for target in (place / name, place / "overlays" / name)
+            )
         if at_risk:
             raise UserError(f"Predictions in {output} could overwrite inputs such as {path}. Choose another --output.")
 
@@ -94,4 +98,6 @@ def _protect(inputs: Iterator[Path], given: Path, output: Path, source: Source) 
 def _reachable(below_output: Path, given: Path) -> bool:
     """Whether an output can have this relative name: outputs mirror the input's folders."""
     folder = below_output.parent
-    return (given / folder).is_dir() or (folder.parts[:1] == ("overlays",) and given.joinpath(*folder.parts[1:]).is_dir())
+    return (given / folder).is_dir() or (
+        folder.parts[:1] == ("overlays",) and given.joinpath(*folder.parts[1:]).is_dir()
+    )

@@ -58,7 +58,9 @@ def main(options: Options, keys: dict[str, str]) -> int:
         raise UserError("Give --experiment=NAME, or an `experiment` parameter in the sweep file.")
     if both := [key for key in keys if len(grid.get(key, ())) > 1]:
         raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
-    planned = (_plan(dict(zip(grid, values, strict=True)), keys, grid, options) for values in itertools.product(*grid.values()))
+    planned = (
+        _plan(dict(zip(grid, values, strict=True)), keys, grid, options) for values in itertools.product(*grid.values())
+    )
     trials = list(enumerate({trial.folder: trial for trial in planned}.values()))
     if options.trial is not None:
         if options.trial >= len(trials):
@@ -92,7 +94,9 @@ def _read_grid(path: Path) -> dict[str, list[str]]:
     if not isinstance(sweep, dict) or not isinstance(sweep.get("parameters"), dict):
         raise UserError(f"{path} has no `parameters`. sweeps/norms.yaml is an example.")
     if sweep.get("method", "grid") != "grid":
-        raise UserError(f"{path} has `method: {sweep['method']}`. Only a grid runs without W&B; use `wandb agent` for others.")
+        raise UserError(
+            f"{path} has `method: {sweep['method']}`. Only a grid runs without W&B; use `wandb agent` for others."
+        )
     grid = {}
     for key, spec in sweep["parameters"].items():
         values = spec.get("values", [spec["value"]] if "value" in spec else None) if isinstance(spec, dict) else None
@@ -109,7 +113,9 @@ def _plan(settings: dict[str, str], keys: dict[str, str], grid: dict[str, list[s
     experiment = flags.apply(experiments.get(name), changes)
     parsed = flatten(to_dict(experiment))
     parts = [f"{key}={_spelled(parsed[key])}" for key in sorted(settings)]
-    label = ",".join([Path(name).stem] * (not options.experiment or len(grid["experiment"]) > 1) + parts) or Path(name).stem
+    label = (
+        ",".join([Path(name).stem] * (not options.experiment or len(grid["experiment"]) > 1) + parts) or Path(name).stem
+    )
     folder = root / (label if len(label) <= 200 else f"{label[:170]}-{digest(label)}")
     experiment, finished = checked(experiment), (folder / "summary.json").exists()
     if finished:
@@ -126,7 +132,10 @@ def _spelled(value: Any) -> str:
 def _run(trial: Trial) -> int:
     """A signal is passed on, so that the trial saves, and then it ends the sweep too."""
     # -P keeps the working directory, with any `data/` or `models.py` of the user's, off the path.
-    start = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); sys.argv[0] = {sys.argv[0]!r}; from kireji.cli import main; main()"
+    start = (
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); sys.argv[0] = {sys.argv[0]!r}; "
+        "from kireji.cli import main; main()"
+    )
     process = subprocess.Popen([sys.executable, "-P", "-c", start, *trial.arguments], stdout=sys.stderr)
     received: list[int] = []
 
@@ -135,7 +144,9 @@ def _run(trial: Trial) -> int:
         # A terminal's Ctrl-C has reached the trial too, and a second one would stop it saving.
         process.terminate()
 
-    previous = {n: signal.signal(n, forward) for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN}
+    previous = {
+        n: signal.signal(n, forward) for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN
+    }
     try:
         status = process.wait()
     finally:

@@ -40,13 +40,18 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
         code = stored.load(workdir).code
         experiment = replace(from_dict(Experiment, stored.requested), code=code)
     else:
-        raise UserError(f"Give --experiment=NAME to train, or --workdir=DIR to resume. `{command('list')}` has the names.")
+        raise UserError(
+            f"Give --experiment=NAME to train, or --workdir=DIR to resume. `{command('list')}` has the names."
+        )
     experiment = checked(flags.apply(experiment, keys))
     devices = runtime.start(hardware)
     run = train(experiment, workdir, devices, options.accept_changes)
     if devices.lead:
         print(_table(run.summary), flush=True)
-        log.info("\nNext:\n  %s", command("predict", f"--workdir={run.workdir}", "--input=FILE_OR_FOLDER", "--output=predictions"))
+        log.info(
+            "\nNext:\n  %s",
+            command("predict", f"--workdir={run.workdir}", "--input=FILE_OR_FOLDER", "--output=predictions"),
+        )
 
 
 def _table(summary: Row) -> str:

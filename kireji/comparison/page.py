@@ -34,6 +34,10 @@ def _dot(number: int) -> str:
     return f'<span style="color:{_colour(number)}">●</span>'
 
 
+def _figure(caption: str, content: str) -> str:
+    return f"<figure><figcaption>{caption}</figcaption>{content}</figure>"
+
+
 def _ticks(low: float, high: float) -> np.ndarray:
     """Round numbers that enclose the range."""
     span = (high - low) or abs(high) or 1
@@ -55,20 +59,30 @@ def _chart(table: Table, metric: str) -> str:
     xs, ys = _ticks(0, every[:, 0].max()), _ticks(every[:, 1].min(), every[:, 1].max())
 
     def place(step: float, value: float) -> tuple[str, str]:
-        x, y = np.interp(step, xs[[0, -1]], [_LEFT, _WIDTH - _PAD]), np.interp(value, ys[[0, -1]], [_HEIGHT - _BOTTOM, _PAD])
+        x, y = (
+            np.interp(step, xs[[0, -1]], [_LEFT, _WIDTH - _PAD]),
+            np.interp(value, ys[[0, -1]], [_HEIGHT - _BOTTOM, _PAD]),
+        )
         return f"{x:.1f}", f"{y:.1f}"
 
     parts = [f'<text x="{(_LEFT + _WIDTH) // 2}" y="{_HEIGHT - 2}" text-anchor="middle">step</text>']
     parts += [f'<text x="{place(x, 0)[0]}" y="{_HEIGHT - _BOTTOM + 17}" text-anchor="middle">{x:g}</text>' for x in xs]
     for value in ys:
         y = place(0, value)[1]
-        parts.append(f'<path d="M{_LEFT} {y}H{_WIDTH - _PAD}" stroke="#e4e4e4"/><text x="{_LEFT - 6}" y="{y}" dy="4" text-anchor="end">{value:.4g}</text>')
+        parts.append(
+            f'<path d="M{_LEFT} {y}H{_WIDTH - _PAD}" stroke="#e4e4e4"/>'
+            f'<text x="{_LEFT - 6}" y="{y}" dy="4" text-anchor="end">{value:.4g}</text>'
+        )
     for number, run, points in lines:
         places = [place(*point) for point in points]
         path = " ".join(map(",".join, places))
-        parts.append(f'<polyline points="{path}" stroke="{_colour(number)}"><title>{escape(str(run.folder))}</title></polyline>')
-        parts += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{_colour(number)}"/>' for x, y in places if len(places) <= 12]
-    return f'<figure><figcaption>{escape(metric)}</figcaption><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg></figure>'
+        parts.append(
+            f'<polyline points="{path}" stroke="{_colour(number)}"><title>{escape(str(run.folder))}</title></polyline>'
+        )
+        parts += [
+            f'<circle cx="{x}" cy="{y}" r="2.5" fill="{_colour(number)}"/>' for x, y in places if len(places) <= 12
+        ]
+    return _figure(escape(metric), f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(parts)}</svg>')
 
 
 def _predictions(run: Result, caption: str) -> str:
@@ -79,13 +93,16 @@ def _predictions(run: Result, caption: str) -> str:
     except (IndexError, OSError):  # There is none yet, or a live run is writing it.
         return ""
     source = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    return f'<figure><figcaption>{caption}</figcaption><img alt="Predictions of {escape(str(run.folder))}" src="{source}"></figure>'
+    return _figure(caption, f'<img alt="Predictions of {escape(str(run.folder))}" src="{source}">')
 
 
 def page(table: Table) -> str:
     header, *rows = table.cells()
     head = "<th></th>" + "".join(f"<th>{escape(cell)}</th>" for cell in header)
-    body = "".join(f"<tr><td>{_dot(i)}</td>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for i, row in enumerate(rows))
+    body = "".join(
+        f"<tr><td>{_dot(i)}</td>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>"
+        for i, row in enumerate(rows)
+    )
     curves = [metric for metric in table.metrics if metric.startswith("valid/")] + ["train/loss", "valid/loss"]
     labels = [", ".join(map("=".join, zip(table.keys, table.settings(group), strict=True))) for group in table.groups]
     pictures = (_predictions(group.runs[0], f"{_dot(i)} {escape(labels[i])}") for i, group in enumerate(table.groups))
@@ -95,6 +112,7 @@ def page(table: Table) -> str:
 <h1>Runs</h1><p>Each run's best checkpoint, ranked by validation: mean ± sample standard deviation over n runs.</p>
 <div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>
 <h2>Curves</h2><div class="grid">{"".join(_chart(table, metric) for metric in dict.fromkeys(curves))}</div>
-<h2>Predictions on validation examples</h2><p>From the first run of each row.</p><div class="grid">{"".join(pictures)}</div>
+<h2>Predictions on validation examples</h2><p>From the first run of each row.</p>
+<div class="grid">{"".join(pictures)}</div>
 </html>
 """

@@ -76,7 +76,9 @@ def _read(folder: Path) -> Result:
     else:
         status = "diverged" if (folder / "diverged.txt").exists() else "unfinished"
         scored = [row for row in rows if row.get(manifest.best_metric) is not None]
-        scores = (max if manifest.goal == "maximize" else min)(scored, key=lambda row: row[manifest.best_metric], default={})
+        scores = (max if manifest.goal == "maximize" else min)(
+            scored, key=lambda row: row[manifest.best_metric], default={}
+        )
     speeds = [row["train/examples_per_second"] for row in rows if "train/examples_per_second" in row]
     return Result(folder, manifest, rows, status, scores | {SPEED: statistics.median(speeds) if speeds else None})
 
@@ -88,7 +90,9 @@ def group(runs: list[Result], over: Sequence[str]) -> list[Group]:
         raise UserError(f"--over: no run has the key {unknown[0]}. {suggest(unknown[0], known)}")
     members = defaultdict(list)
     for run in runs:
-        data = None if any(key.startswith("data.") for key in over) else run.manifest.data  # Folds differ in data by design.
+        data = (
+            None if any(key.startswith("data.") for key in over) else run.manifest.data
+        )  # Folds differ in data by design.
         settings = {key: value for key, value in run.settings.items() if key not in over}
         members[json.dumps([settings, run.status, data], sort_keys=True)].append(run)
 

@@ -36,8 +36,15 @@ class Table:
         keys = differing([run.settings for run in firsts])
         # What merely follows from a setting, such as a width from a size, would crowd it out.
         asked = [key for key in differing([flatten(run.manifest.requested) for run in firsts]) if key in keys]
-        keys = asked if asked and len(groups) == len({json.dumps([[r.settings.get(k) for k in asked], r.status]) for r in firsts}) else keys
-        names = [run.manifest.best_metric.removeprefix("valid/") for run in firsts] + [m.removeprefix("valid/").removeprefix("test/") for m in extra]
+        keys = (
+            asked
+            if asked
+            and len(groups) == len({json.dumps([[r.settings.get(k) for k in asked], r.status]) for r in firsts})
+            else keys
+        )
+        names = [run.manifest.best_metric.removeprefix("valid/") for run in firsts] + [
+            m.removeprefix("valid/").removeprefix("test/") for m in extra
+        ]
         metrics = [f"{split}/{name}" for name in dict.fromkeys(names) for split in ("valid", "test")]
         measured = [m for m in [*metrics, SPEED] if any(group.spread(m)[0] is not None for group in groups)]
         return cls(groups, sorted(keys, key=lambda key: key != "name") or ["name"], measured)
@@ -62,7 +69,10 @@ class Table:
             digits = ".1f" if metric == SPEED else ".4f"
             return " ± ".join(format(value, digits) for value in group.spread(metric) if value is not None) or "-"
 
-        rows = [[*self.settings(g), str(len(g.runs)), *(spread(g, m) for m in self.metrics), self.note(g)] for g in self.groups]
+        rows = [
+            [*self.settings(g), str(len(g.runs)), *(spread(g, m) for m in self.metrics), self.note(g)]
+            for g in self.groups
+        ]
         width = None if any(row[-1] for row in rows) else -1
         return [row[:width] for row in [[*self.keys, "n", *self.metrics, "note"], *rows]]
 
@@ -72,15 +82,31 @@ class Table:
 
     def csv(self) -> str:
         writer = csv.writer(out := io.StringIO())
-        writer.writerow(map(csv_text, [*self.keys, "n", *(m + end for m in self.metrics for end in ("", " std")), "note", "workdirs"]))
+        writer.writerow(
+            map(
+                csv_text,
+                [*self.keys, "n", *(m + end for m in self.metrics for end in ("", " std")), "note", "workdirs"],
+            )
+        )
         for group in self.groups:
             numbers = [value for metric in self.metrics for value in group.spread(metric)]
             folders = " ".join(str(run.folder) for run in group.runs)
-            writer.writerow([*map(csv_text, self.settings(group)), len(group.runs), *numbers, self.note(group), csv_text(folders)])
+            writer.writerow(
+                [*map(csv_text, self.settings(group)), len(group.runs), *numbers, self.note(group), csv_text(folders)]
+            )
         return out.getvalue()
 
     def latex(self) -> str:
-        header, *rows = (" & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in row) + r" \\" for row in self.cells())
+        header, *rows = (
+            " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in row) + r" \\" for row in self.cells()
+        )
         columns = ("l" * len(self.keys) + "r" * (1 + len(self.metrics))).ljust(len(self.cells()[0]), "l")
-        lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
+        lines = [
+            r"% Needs \usepackage{booktabs}.",
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\toprule",
+            header,
+            r"\midrule",
+            *rows,
+        ]
         return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])

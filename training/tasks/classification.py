@@ -62,7 +62,9 @@ class Classification(ClassTask, kind="classification"):
         names, ranks = source.class_names(), range(2, min(5, len(source.classes)) + 1)
         with made(output / "predictions.csv").open("w", 1, "utf-8", "surrogateescape", newline="") as file:
             table = csv.writer(file)
-            table.writerow(["file", "label", "probability", *(f"{c}_{r}" for r in ranks for c in ("label", "probability"))])
+            table.writerow(
+                ["file", "label", "probability", *(f"{c}_{r}" for r in ranks for c in ("label", "probability"))]
+            )
 
             def write(case: Case, probabilities: np.ndarray, name: Path, saved: Path) -> None:
                 top = np.argsort(-probabilities, kind="stable")[:5]

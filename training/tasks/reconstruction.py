@@ -36,7 +36,9 @@ def ssim(x: jax.Array, y: jax.Array, inside: jax.Array) -> jax.Array:
 
     mx, my, unbiased = mean(x), mean(y), _WINDOW**2 / (_WINDOW**2 - 1)
     variances, covariance = unbiased * (mean(x * x + y * y) - mx * mx - my * my), unbiased * (mean(x * y) - mx * my)
-    similarity = (2 * mx * my + 0.01**2) * (2 * covariance + 0.03**2) / ((mx * mx + my * my + 0.01**2) * (variances + 0.03**2))
+    similarity = (
+        (2 * mx * my + 0.01**2) * (2 * covariance + 0.03**2) / ((mx * mx + my * my + 0.01**2) * (variances + 0.03**2))
+    )
     return _mean_inside(similarity, mean(inside.astype(float)) > 0.999)
 
 
@@ -72,9 +74,16 @@ class Reconstruction(Task, kind="reconstruction"):
 
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         targets, inside = batch["targets"], batch["inside"]
-        stats = {"group": batch["group"], "energy": _mean_inside(targets**2, inside), "loss": self.loss(outputs, batch)["loss"]}
+        stats = {
+            "group": batch["group"],
+            "energy": _mean_inside(targets**2, inside),
+            "loss": self.loss(outputs, batch)["loss"],
+        }
         for prefix, image in {"": _restored(outputs, batch), "zero_filled_": batch["zero_filled"]}.items():
-            stats |= {f"{prefix}ssim": ssim(image, targets, inside), f"{prefix}mse": _mean_inside((image - targets) ** 2, inside)}
+            stats |= {
+                f"{prefix}ssim": ssim(image, targets, inside),
+                f"{prefix}mse": _mean_inside((image - targets) ** 2, inside),
+            }
         return stats
 
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:

@@ -1,0 +1,71 @@
+"""Writes files in the formats of fastMRI and the Decathlon."""
+
+import json
+
+import h5py
+import nibabel
+import numpy as np
+from scipy import ndimage
+
+
+def centred(transform, array):
+    return np.fft.fftshift(transform(np.fft.ifftshift(array, (-2, -1)), norm="ortho"), (-2, -1))
+
+
+def crop(image, height, width):
+    top, left = (image.shape[-2] - height) // 2, (image.shape[-1] - width) // 2
+    return image[..., top : top + height, left : left + width]
+
+
+def write_scan(path, seed, slices=3, width=21, coils=0, empty=False):
+    """Values are as tiny as the real ones. Returns the k-space and the target."""
+    rng = np.random.default_rng(seed)
+    shape = (slices, *([coils] if coils else []), 32, width)
+    image = 1e-4 * ndimage.gaussian_filter(rng.random(shape) ** 4, 1, axes=(-2, -1)) * np.exp(1j * rng.random(shape))
+    image[0] *= not empty
+    kspace = centred(np.fft.fft2, image).astype(np.complex64)
+    target = crop(np.sqrt((np.abs(image) ** 2).sum(1)) if coils else np.abs(image), 16, min(16, width)).astype(
+        np.float32
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file["kspace"], file["reconstruction_rss" if coils else "reconstruction_esc"] = kspace, target
+        file.attrs["max"] = target.max()
+    return kspace, target
+
+
+def write_fastmri(root, coils=0):
+    folder = f"{'multi' if coils else 'single'}coil"
+    options = [{"slices": 2, "width": 13}, {"slices": 5, "empty": True}, {"width": 24}]
+    write_scan(root / f"{folder}_train/train.h5", 9, coils=coils, empty=True)
+    (root / f"{folder}_train/._train.h5").write_bytes(b"junk")
+    return {f"{i}.h5": write_scan(root / f"{folder}_val/{i}.h5", i, coils=coils, **o) for i, o in enumerate(options)}
+
+
+def write_nifti(path, array, affine=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(nibabel.Nifti1Image(array, np.eye(4) if affine is None else affine), path)
+    return path
+
+
+def write_decathlon(root, modalities=("MRI",)):
+    """Eight cases: a bright and a dark box in noise. Case 0 has half as many voxels along R, twice as long."""
+    cases = []
+    for i in range(8):
+        rng, labels = np.random.default_rng(i), np.zeros((12, 10 + i, 6), np.float32)
+        labels[2:6, 1:5, 1:4], labels[8:10, 5:9, 2:6] = 1, 2
+        image = np.stack(
+            [np.float32([100, 200, 20])[labels.astype(int)] + rng.normal(0, 5, labels.shape) for _ in modalities], -1
+        )
+        step = 2 if i == 0 else 1
+        write_nifti(
+            root / f"imagesTr/case_{i}.nii.gz", image[::step].squeeze().astype(np.int16), np.diag([step, 1, 1, 1])
+        )
+        write_nifti(root / f"labelsTr/case_{i}.nii.gz", labels[::step], np.diag([step, 1, 1, 1]))
+        cases.append({"image": f"./imagesTr/case_{i}.nii.gz", "label": f"./labelsTr/case_{i}.nii.gz"})
+    cases.append({"image": "./imagesTr/._case_0.nii.gz", "label": "./labelsTr/._case_0.nii.gz"})
+    labels = {"0": "background", "1": "bright", "2": "dark"}
+    (root / "dataset.json").write_text(
+        json.dumps({"modality": dict(enumerate(modalities)), "labels": labels, "training": cases})
+    )
+    return root

@@ -1,0 +1,115 @@
+"""`sweep` and `compare`."""
+
+import csv
+import json
+import shutil
+import statistics
+from html.parser import HTMLParser
+
+import pytest
+
+from tests.helpers import ROOT, VIT, cli, ok, refused
+
+
+def write_sweep(path, rates):
+    path.write_text(
+        f"method: grid\nparameters:\n  optimizer.learning_rate:\n    values: {rates}\n  seed:\n    value: 1\n"
+    )
+    return [
+        "sweep",
+        *(flag for flag in VIT if "learning_rate" not in flag),
+        "--train.steps=4",
+        f"--sweep={path}",
+        f"--workdir={path.parent}/trials",
+    ]
+
+
+def test_a_sweep_goes_on_past_a_failure_and_resumes(tmp_path):
+    outcome = cli(*write_sweep(tmp_path / "sweep.yaml", "[1e30, 1e-3]"))
+    assert outcome.status == 1 and "exit status 3" in outcome.err
+    summary = tmp_path / "trials/optimizer.learning_rate=0.001,seed=1/summary.json"
+    written = summary.stat().st_mtime_ns
+    sweep = write_sweep(tmp_path / "sweep.yaml", "[0.1, 1e30, 0.001]")
+    assert [line.split("\t")[:2] for line in ok(*sweep, "--dry-run").out.splitlines()] == [
+        ["0", "to run"],
+        ["1", "to run"],
+        ["2", "finished"],
+    ]
+    assert "finished already" in ok(*sweep, "--trial=2").err
+    assert summary.stat().st_mtime_ns == written and len(list((tmp_path / "trials").iterdir())) == 2
+    lines = ok("compare", tmp_path / "trials").out.splitlines()
+    assert lines[2].startswith("0.001") and lines[3].startswith("1e+30") and "diverged" in lines[3]
+    assert "0 to 2" in refused(*sweep, "--trial=3")
+    assert "train.steps: 4 → 5" in refused(*sweep, "--train.steps=5")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("method: bayes\nparameters: {seed: {min: 0}}", "wandb agent"),
+        ("parameters: {seed: {min: 0}}", "needs `value: X`"),
+        ("parameters: {train.step: {values: [1]}}", "Did you mean train.steps?"),
+        ("parameters: {data.size: {values: [[16, 16], 17]}}", "does not divide"),
+        ("parameters: [", "cannot be read"),
+    ],
+)
+def test_a_wrong_sweep_is_refused_before_any_trial(text, message, tmp_path):
+    (tmp_path / "sweep.yaml").write_text(text)
+    assert message in refused(
+        "sweep", "--experiment=vit_fake", f"--sweep={tmp_path}/sweep.yaml", f"--workdir={tmp_path}/trials"
+    )
+    assert not (tmp_path / "trials").exists()
+
+
+def test_the_example_sweep():
+    assert len(ok("sweep", f"--sweep={ROOT}/sweeps/norms.yaml", "--workdir=unused", "--dry-run").out.splitlines()) == 9
+
+
+@pytest.fixture
+def runs(segmenter, tmp_path):
+    def variant(folder, score, name="a", seed=0, data=None, **model):
+        run = shutil.copytree(segmenter, tmp_path / "runs" / folder, ignore=shutil.ignore_patterns("checkpoints"))
+        config = json.loads((run / "config.json").read_text())
+        for part in ("experiment", "requested"):
+            config[part] |= {"seed": seed, "name": name, "model": config[part]["model"] | model}
+        config["data"]["hash"] = data or config["data"]["hash"]
+        (run / "config.json").write_text(json.dumps(config))
+        (run / "summary.json").unlink()
+        if score:
+            (run / "summary.json").write_text(json.dumps({"valid/mean_iou": score, "test/mean_iou": 1 - score}))
+
+    for seed, score in enumerate([0.5, 0.6, 0.9]):
+        variant(f"batch/{seed}", score, seed=seed)
+    variant("group", 0.8, name="=<b>50%_&", norm="group")
+    variant("unfinished", None, seed=3)
+    variant("other", 0.1, data="other", norm="instance")
+    return tmp_path / "runs"
+
+
+def test_runs_are_grouped_over_seeds_ranked_by_validation_and_marked(runs):
+    out = ok("compare", runs, runs / "group", f"--output={runs}/table.csv").out
+    assert "0.6667 ± 0.2082" in out and "seed" not in out
+    rows = list(csv.DictReader((runs / "table.csv").read_text().splitlines()))
+    assert [(row["model.norm"], row["n"]) for row in rows] == [
+        ("group", "1"),
+        ("batch", "3"),
+        ("instance", "1"),
+        ("batch", "1"),
+    ]
+    assert float(rows[1]["valid/mean_iou std"]) == pytest.approx(statistics.stdev([0.5, 0.6, 0.9]))
+    assert "set 2" in rows[2]["note"] and "unfinished" in rows[3]["note"] and rows[0]["name"] == "'=<b>50%_&"
+    assert "There is no run" in refused("compare", runs / "group/images")
+
+
+def test_latex_and_html_keep_text_as_text(runs):
+    ok("compare", runs, f"--output={runs}/table.tex")
+    assert r"=\textless{}b\textgreater{}50\%\_\& & group" in (runs / "table.tex").read_text()
+    ok("compare", runs, f"--output={runs}/page.html")
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed((runs / "page.html").read_text())
+    names = [tag for tag, _ in tags]
+    assert "b" not in names and (names.count("img"), names.count("polyline")) == (4, 3 * 6)
+    assert all(
+        attributes[key].startswith("data:") for _, attributes in tags for key in ("src", "href") if key in attributes
+    )

@@ -1,0 +1,69 @@
+"""The examples of docs/own-code.md, and Kireji as an installed program."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, VIT, in_process_of_its_own, photo, save
+
+PAGE = (ROOT / "docs/own-code.md").read_text()
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FILES = {match[1]: block for block in BLOCKS if (match := re.match(r"# (\w+\.py)\n", block))}
+
+
+def succeed(*arguments, **options):
+    outcome = in_process_of_its_own(*arguments, **options)
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_experiment_file_trains_and_its_workdir_outlives_it(name, tmp_path):
+    (tmp_path / name).write_text(FILES[name])
+    (tmp_path / "models.py").write_text("raise SystemExit('the models.py of a user')")
+    small = ["--data.size=16", "--model.encoder.depth=1", "--model.stride=2"] * ("unetr_fake" in FILES[name])
+    succeed(f"--experiment={name}", "--workdir=run", "--train.steps=20", *small, cwd=tmp_path)
+    (tmp_path / name).unlink()
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    (tmp_path / "run/summary.json").unlink()
+    assert "code has changed" not in succeed("--workdir=run", cwd=tmp_path).err
+    assert json.loads((tmp_path / "run/summary.json").read_text()) == summary
+    if small:
+        succeed(
+            "predict", "--workdir=run", f"--input={save(photo(0), tmp_path / 'a.jpg')}", "--output=out", cwd=tmp_path
+        )
+        assert (tmp_path / "out/a.png").exists()
+
+
+def test_the_notebook_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (block,) = (block for block in BLOCKS if block not in FILES.values())
+    exec(block, names := {})
+    assert names["logits"].shape == (2, 4) and names["run"].summary["test/accuracy"] > 0.5
+
+
+def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
+    (tmp_path / "models.py").touch()
+    outcome = in_process_of_its_own(
+        "-c", "import kireji", program=[sys.executable], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert f"{tmp_path}/models.py hides Kireji's own `models`" in outcome.err
+
+
+@pytest.mark.hub
+def test_an_installed_command_trains_beside_a_users_own_data_and_models(tmp_path):
+    clone, site, project = tmp_path / "clone", tmp_path / "site", tmp_path / "project"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "tests", "__pycache__"))
+    for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm all"):
+        succeed(*shlex.split(step), program=["git"], cwd=clone)
+    succeed("-m", "pip", "install", "--no-deps", f"--target={site}", f"git+file://{clone}", program=[sys.executable])
+    for folder in ("data", "models"):
+        (project / folder).mkdir(parents=True)
+        (project / folder / "__init__.py").write_text("raise SystemExit('a package of the user')")
+    outcome = succeed(*VIT, program=[site / "bin/kireji"], cwd=project, env=os.environ | {"PYTHONPATH": str(site)})
+    assert "kireji predict" in outcome.err and list(project.glob("runs/vit_fake/*/summary.json"))

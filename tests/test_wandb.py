@@ -1,0 +1,76 @@
+"""The real W&B client, offline or against a loopback server."""
+
+import http.server
+import json
+import os
+import sys
+import threading
+
+import psutil
+
+from tests.helpers import UNETR, VIT, finish, in_process_of_its_own, record, spawned, wait_for
+from training import tracker
+
+
+def leet(view, workdir):
+    (run,) = workdir.glob("wandb/offline-run-*")
+    outcome = in_process_of_its_own("-m", "wandb", "leet", view, run, "--json", program=[sys.executable])
+    assert outcome.status == 0, outcome.err
+    return outcome.out
+
+
+def test_an_offline_run_reads_back(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
+    outcome = in_process_of_its_own(*UNETR, f"--workdir={tmp_path}", "--wandb.tags=a,b", env=environment)
+    assert outcome.status == 0 and "wandb:" not in outcome.err and "Warning" not in outcome.err, outcome.err
+    print(leet("summary", tmp_path)[:3000], leet("history", tmp_path)[:1500])
+    raise AssertionError
+
+
+def test_modes(monkeypatch, tmp_path):
+    monkeypatch.delenv("WANDB_MODE")
+    assert [tracker.choose_mode(mode) for mode in ("auto", "online", "disabled")] == ["offline", "offline", "disabled"]
+    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password 0000")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert [tracker.choose_mode(mode) for mode in ("auto", "offline")] == ["online", "offline"]
+
+
+def test_training_outlives_wandb_and_a_resume_keeps_the_run_id(tmp_path):
+    flags, log = (
+        [*VIT, "--wandb.mode=offline", "--train.steps=1000000", "--train.eval_every=1000000", f"--workdir={tmp_path}"],
+        tmp_path / "log.txt",
+    )
+    with spawned(*flags) as process:
+        wait_for(lambda: list(tmp_path.glob("wandb/*/*.wandb")) and record(tmp_path), process)
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
+        wait_for(lambda: "W&B failed" in log.read_text(), process)
+        size = (tmp_path / "metrics.jsonl").stat().st_size
+        wait_for(lambda: (tmp_path / "metrics.jsonl").stat().st_size > size, process)
+        process.terminate()
+        assert finish(process).status == 143
+    last = record(tmp_path)[-1]["step"]
+    assert in_process_of_its_own(*flags, f"--train.steps={last + 10}", "--accept_changes").status == 0
+    run_id = json.loads((tmp_path / "config.json").read_text())["run_id"]
+    assert [path.name.split("-")[-1] for path in tmp_path.glob("wandb/offline-run-*")] == [run_id] * 2
+
+
+def test_a_server_that_refuses_the_key_leaves_an_offline_run(tmp_path):
+    class Refuses(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_error(401)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refuses) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        account = {
+            "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
+            "WANDB_API_KEY": "0" * 40,
+            "WANDB_MODE": "online",
+        }
+        outcome = in_process_of_its_own(*VIT, f"--workdir={tmp_path}", env=os.environ | account)
+        server.shutdown()
+    assert outcome.status == 0 and "logged offline" in outcome.err, outcome.err
+    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
