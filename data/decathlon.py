@@ -42,6 +42,7 @@ class Decathlon(Source, kind="decathlon"):
     test_fraction: Annotated[float, Range(0, 0.5)] = 0.15
 
     target: ClassVar = "mask"
+    pixels: ClassVar = False
     rank: ClassVar = 3
     suffixes: ClassVar = nifti.SUFFIXES
     output_suffix: ClassVar = ".nii.gz"

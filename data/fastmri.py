@@ -39,6 +39,7 @@ class FastMRI(Source, kind="fastmri"):
     """Masks are new each epoch in training, and fixed for each volume in evaluation."""
 
     target: ClassVar = "image"
+    pixels: ClassVar = False
     suffixes: ClassVar = (".h5", ".hdf5")
     output_suffix: ClassVar = ".h5"
 

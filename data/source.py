@@ -82,6 +82,8 @@ class Source(Part):
 
     target: ClassVar[Literal["label", "mask", "image", "values"]] = "label"
     """Labels and masks hold class indices. An image has the input's shape, and values have none."""
+    pixels: ClassVar[bool] = True
+    """Whether `inputs` are uint8 pixels. If not, they are floats that the source has standardised."""
     rank: ClassVar[int] = 2
     suffixes: ClassVar[tuple[str, ...]] = images.SUFFIXES
     output_suffix: ClassVar[str] = ".png"

@@ -141,4 +141,9 @@ def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple
         if held != count:
             raise UserError(f"{file} is truncated: it has {held} of {count} examples. Copy or prepare it again.")
     starts = dict(zip(counts, records.starts, strict=False))
-    return records, np.concatenate([starts[p.filename] + p.skip + np.arange(p.num_examples) for p in parts])
+    return records, np.concatenate(
+        [
+            starts[p.filename] + p.skip + np.arange(p.take if p.take >= 0 else p.examples_in_shard - p.skip)
+            for p in parts
+        ]
+    )

@@ -60,9 +60,9 @@ def embed_patches(x: jax.Array, patch: int, width: int, mode: Mode, name: str) -
 def patchify(x: jax.Array, patch: int) -> jax.Array:
     """Moves each block of `patch` positions an axis into the channels."""
     grid = [size // patch for size in x.shape[1:-1]]
-    x = x.reshape(len(x), *(n for cells in grid for n in (cells, patch)), x.shape[-1])
+    x = x.reshape(x.shape[0], *(n for cells in grid for n in (cells, patch)), x.shape[-1])
     x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
-    return x.reshape(len(x), *grid, math.prod(x.shape[1 + len(grid) :]))
+    return x.reshape(x.shape[0], *grid, math.prod(x.shape[1 + len(grid) :]))
 
 
 def unpatchify(x: jax.Array, patch: int) -> jax.Array:
@@ -70,14 +70,14 @@ def unpatchify(x: jax.Array, patch: int) -> jax.Array:
     grid, rank = x.shape[1:-1], x.ndim - 2
     x = x.reshape(*x.shape[:-1], *(patch,) * rank, x.shape[-1] // patch**rank)
     x = x.transpose(0, *(n for i in range(1, rank + 1) for n in (i, i + rank)), x.ndim - 1)
-    return x.reshape(len(x), *(cells * patch for cells in grid), x.shape[-1])
+    return x.reshape(x.shape[0], *(cells * patch for cells in grid), x.shape[-1])
 
 
 def dropout(x: jax.Array, rate: float, mode: Mode, *, whole_example: bool = False) -> jax.Array:
     """Dropout, or with `whole_example` stochastic depth, with one key for each example."""
     if not (mode.train and rate):
         return x
-    rows = jnp.arange(len(x)) if mode.rows is None else mode.rows
+    rows = jnp.arange(x.shape[0]) if mode.rows is None else mode.rows
     shape = (1,) * (x.ndim - 1) if whole_example else x.shape[1:]
     key = hk.next_rng_key()
     keep = jax.vmap(lambda row: jax.random.bernoulli(jax.random.fold_in(key, row), 1 - rate, shape))(rows)

@@ -65,7 +65,7 @@ class BatchNorm:
 def group_norm(x: jax.Array, epsilon: float) -> jax.Array:
     """Group norm (Wu and He, arXiv 1803.08494) with min(32, C) groups, or the most that divide C."""
     groups = max(n for n in range(1, 33) if x.shape[-1] % n == 0)
-    grouped = x.reshape(len(x), math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
+    grouped = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
     return _affine(_standardize(grouped, (1, 3), epsilon).reshape(x.shape)).astype(x.dtype)
 
 

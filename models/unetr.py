@@ -60,7 +60,7 @@ class UNETR(Model, kind="unetr"):
         levels = (self.encoder.patch // self.stride).bit_length() - 1
 
         def on_grid(tokens: jax.Array) -> jax.Array:
-            return tokens[:, self.encoder.class_token :].reshape(len(tokens), *grid, tokens.shape[-1])
+            return tokens[:, self.encoder.class_token :].reshape(tokens.shape[0], *grid, tokens.shape[-1])
 
         with hk.name_scope("decoder"):
             x = on_grid(final)

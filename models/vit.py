@@ -63,10 +63,10 @@ class Encoder:
                 x += resize_grid(learned, grid).astype(x.dtype)
             else:
                 x += jnp.asarray(sincos(grid, width), x.dtype)
-            x = x.reshape(len(x), math.prod(grid), width)
+            x = x.reshape(x.shape[0], math.prod(grid), width)
             if self.class_token:
                 token = parameter("class_token", "embedding", (width,), Normal(0.02)).astype(x.dtype)
-                x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, width)), x], axis=1)
+                x = jnp.concatenate([jnp.broadcast_to(token, (x.shape[0], 1, width)), x], axis=1)
             x = dropout(x, self.dropout, mode)
             hidden = []
             for index in range(depth):

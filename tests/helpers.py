@@ -20,7 +20,14 @@ UNETR = [
     "--experiment=unetr_fake", *TINY, *_SHORT, "--data.size=16", "--model.features=4", "--model.stride=2",
     "--model.encoder.dropout=0.1", "--train.ema=0.5", "--train.eval_batch_size=24",
 ]  # fmt: skip
-VIT = ["--experiment=vit_fake", *TINY, *_SHORT, "--data.size=16", "--optimizer.learning_rate=0.02"]
+VIT = [
+    "--experiment=vit_fake",
+    *TINY,
+    *_SHORT,
+    "--data.size=16",
+    "--optimizer.learning_rate=0.02",
+    "--train.batch_size=32",
+]
 
 
 @dataclass
@@ -104,12 +111,12 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def source(name, **keys):
+def source(experiment, /, **keys):
     """The checked source of an experiment, with `data.` keys changed."""
     import kireji
     from training.resolve import checked
 
-    return checked(kireji.override(kireji.get(name), {f"data.{key}": value for key, value in keys.items()})).data
+    return checked(kireji.override(kireji.get(experiment), {f"data.{key}": value for key, value in keys.items()})).data
 
 
 def everything(splits, split, batch_size=7):

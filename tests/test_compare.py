@@ -27,7 +27,7 @@ def write_sweep(path, rates):
 def test_a_sweep_goes_on_past_a_failure_and_resumes(tmp_path):
     outcome = cli(*write_sweep(tmp_path / "sweep.yaml", "[1e30, 1e-3]"))
     assert outcome.status == 1 and "exit status 3" in outcome.err
-    summary = tmp_path / "trials/optimizer.learning_rate=0.001,seed=1/summary.json"
+    summary = tmp_path / "trials/vit_fake,optimizer.learning_rate=0.001,seed=1/summary.json"
     written = summary.stat().st_mtime_ns
     sweep = write_sweep(tmp_path / "sweep.yaml", "[0.1, 1e30, 0.001]")
     assert [line.split("\t")[:2] for line in ok(*sweep, "--dry-run").out.splitlines()] == [

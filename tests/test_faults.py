@@ -49,10 +49,12 @@ def test_an_unwritable_workdir(tmp_path):
 
 def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_path):
     outcome = cli(*VIT, f"--workdir={tmp_path}", "--optimizer.learning_rate=1e30", "--train.checkpoint_every=1")
-    assert outcome.status == 3 and "not finite at step" in outcome.err and outcome.err.count("fake/train/") == 8
+    assert outcome.status == 3 and "not finite at step" in outcome.err and outcome.err.count("fake/train/") == 32
     assert f"--workdir={tmp_path}" in outcome.err.split("JAX_DEBUG_NANS=1")[1]
     for step in saved_steps(tmp_path):
-        assert all(np.isfinite(leaf).all() for leaf in Checkpoints(tmp_path).weights(step, ema=False).flat().values())
+        assert all(
+            np.isfinite(leaf).all() for leaf in Checkpoints(tmp_path).weights(step, ema=False)[0].flat().values()
+        )
     assert "diverged" in ok("compare", tmp_path).out
     replay = in_process_of_its_own(f"--workdir={tmp_path}", env=os.environ | {"JAX_DEBUG_NANS": "1"})
     assert "invalid value (nan) encountered in" in replay.err and "models/" in replay.err, replay.err
@@ -95,7 +97,7 @@ def test_without_flock_a_heartbeat_tells_a_live_run_from_a_dead_one(tmp_path, mo
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(workdir, "HEARTBEAT_SECONDS", 0.2)
-    (tmp_path / ".lock").write_text("dead-node 1 1")
+    (tmp_path / ".kireji.lock").write_text("dead-node 1 1")
     with (
         workdir.claim(tmp_path, "a"),
         pytest.raises(kireji.UserError, match="Another run"),

@@ -286,7 +286,7 @@ def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_pat
     assert (
         "cut into crops"
         in ok(
-            *flags, *rare, "--train.steps=20", "--train.eval_every=20", "--devices=1", f"--workdir={tmp_path}/run"
+            *flags, *rare, "--train.steps=60", "--train.eval_every=60", "--devices=1", f"--workdir={tmp_path}/run"
         ).err
     )
     model = kireji.load(tmp_path / "run")

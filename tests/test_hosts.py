@@ -38,7 +38,7 @@ def assert_close(run, reference):
             key: pytest.approx(value, abs=2e-3 if "valid/" in key else 0, rel=1e-4) for key, value in expected.items()
         }
     chex.assert_trees_all_close(
-        *(Checkpoints(folder).weights(10, ema=False) for folder in (run, reference)), atol=2e-5, rtol=1e-4
+        *(Checkpoints(folder).weights(10, ema=False)[0] for folder in (run, reference)), atol=2e-5, rtol=1e-4
     )
 
 

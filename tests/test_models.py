@@ -35,10 +35,10 @@ def build(function, x):
 @pytest.mark.parametrize(
     ("model", "shape", "classes", "parameters"),
     [
-        # MONAI's UNETRs, counting the parameters that receive a gradient.
-        (kireji.get("unetr_pets_scratch").model, (256, 256, 3), 3, 87_710_000),
-        (UNETR(encoder=Encoder(size="Ti", qkv_bias=False), norm="instance"), (128, 128, 3), 3, 6_570_000),
-        (kireji.get("unetr_msd").model, (96, 96, 96, 1), 14, 92_780_000),
+        # MONAI's UNETRs train 87.71M, 6.57M and 92.78M parameters.
+        (kireji.get("unetr_pets_scratch").model, (256, 256, 3), 3, 87_708_947),
+        (UNETR(encoder=Encoder(size="Ti", qkv_bias=False), norm="instance"), (128, 128, 3), 3, 6_574_163),
+        (kireji.get("unetr_msd").model, (96, 96, 96, 1), 14, 92_784_046),
         # The published ViT-B/16 and ResNet-50, less the class token's position, which is folded into the token.
         (ViT(encoder=Encoder(size="B")), (224, 224, 3), 1000, 86_567_656 - 768),
         (ResNet(), (224, 224, 3), 1000, 25_557_032),

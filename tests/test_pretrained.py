@@ -53,7 +53,7 @@ def test_the_weights_decide_the_architecture_and_the_rest_is_adapted(folder, cap
     encoder = network.experiment.model.encoder
     assert (encoder.dimensions, encoder.gelu, encoder.epsilon, encoder.grid) == ((8, 1, 2, 12), "tanh", 1e-12, (3, 4))
     assert (
-        "fresh: head; resized: encoder/patches, encoder/positions; unused: encoder/block_1" in capsys.readouterr().err
+        "resized: encoder/patches, encoder/positions; fresh: head; unused: encoder/block_1" in capsys.readouterr().err
     )
     patch, shrink = np.random.default_rng(1).normal(size=(8, 8, 3)), cubic_matrix(8, 4)
     expected = np.einsum(

@@ -14,7 +14,7 @@ from tests.helpers import UNETR, VIT, checksums, contents, finish, ok, record, r
 HARD = [
     *VIT, "--augment.mixup=0.5", "--model.encoder.dropout=0.1", "--model.encoder.stochastic_depth=0.1",
     "--train.ema=0.9", "--train.accumulate=2", "--train.checkpoint_every=3", "--data.classes=",
-    "--data.num_classes=3",
+    "--data.num_classes=3", "--train.batch_size=8",
 ]  # fmt: skip
 ENDLESS = ["--train.steps=1000000", "--train.eval_every=1000000"]
 

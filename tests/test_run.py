@@ -57,7 +57,7 @@ def test_eval_train_is_limited_by_default(classifier):
         json.loads(ok("evaluate", f"--workdir={classifier}", "--devices=1", "--split=eval_train").out)[
             "eval_train/examples"
         ]
-        == 16 * 8
+        == 16 * 32
     )
 
 

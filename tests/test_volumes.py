@@ -8,6 +8,7 @@ from sklearn.metrics import f1_score
 
 import kireji
 from data.dataset import Dataset
+from data.decathlon import Decathlon
 from tests.helpers import TINY, everything, ok, source
 from tests.medical import write_decathlon, write_nifti
 
@@ -29,14 +30,13 @@ def test_channels_spacing_and_intensities(tmp_path):
 
 def test_patches_favour_the_foreground_and_pad_with_ignore(tmp_path):
     def patches(**keys):
-        return next(Dataset(source("unetr_msd", dir=write_decathlon(tmp_path), **keys).load(), 100, 1).train())[
-            "targets"
-        ]
+        return next(Dataset(Decathlon(dir=str(write_decathlon(tmp_path)), **keys).load(), 100, 1).train())["targets"]
 
     assert (
-        patches(size=2, foreground=1).any((1, 2, 3)).all() and patches(size=2, foreground=0).any((1, 2, 3)).mean() < 0.6
+        patches(size=(2, 2, 2), foreground=1).any((1, 2, 3)).all()
+        and patches(size=(2, 2, 2), foreground=0).any((1, 2, 3)).mean() < 0.6
     )
-    assert ((patches(size=8) == 255).all((0, 1, 2)) == [1, 0, 0, 0, 0, 0, 0, 1]).all()
+    assert ((patches(size=(8, 8, 8)) == 255).all((0, 1, 2)) == [1, 0, 0, 0, 0, 0, 0, 1]).all()
 
 
 def test_every_bad_file_is_named_in_one_message(tmp_path):
@@ -60,12 +60,19 @@ def test_every_bad_file_is_named_in_one_message(tmp_path):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("volumes")
-    model = [*TINY, "--model.encoder.patch=2", "--model.features=4", "--augment.rotate=0", "--augment.zoom=0"]
+    model = [
+        *TINY,
+        "--model.encoder.patch=2",
+        "--model.features=4",
+        "--model.norm=batch",
+        "--augment.rotate=0",
+        "--augment.zoom=0",
+    ]
     sizes = [
         "--data.size=8",
-        "--train.steps=30",
+        "--train.steps=100",
         "--train.batch_size=2",
-        "--train.eval_every=30",
+        "--train.eval_every=100",
         "--optimizer.learning_rate=0.03",
     ]
     ok(

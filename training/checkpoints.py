@@ -141,11 +141,10 @@ class Checkpoints:
             raise Damaged(f"The checkpoint {folder} is damaged: its checksum does not match.")
         return items, progress
 
-    def weights(self, step: int, ema: bool) -> Weights:
-        items, _ = self._read(step, ["ema" if ema else "weights"])
-        if not items:
-            raise UserError(f"Step {step} was saved without an EMA. Pass --train.ema=0 to use its plain weights.")
-        return Weights.from_flat(*items.values())
+    def weights(self, step: int, ema: bool) -> tuple[Weights, bool]:
+        """The step's weights, and whether they are the EMA. A step from before it was switched on has none."""
+        items = (self._read(step, ["ema"])[0] if ema else {}) or self._read(step, ["weights"])[0]
+        return Weights.from_flat(*items.values()), "ema" in items
 
     def restore_latest(self, blank: State) -> tuple[State, dict[str, Any]] | None:
         """The newest intact state and its progress. Damaged ones after it are renamed, never deleted."""

@@ -6,7 +6,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,9 @@ from data.sampler import Host
 from training import flops
 from training.checkpoints import Checkpoints
 from training.devices import AXIS, Devices
-from training.evaluation import Evaluator, Interrupted
+from training.evaluation import Evaluator, Interrupted, Scores
 from training.meter import Meter, memory
-from training.network import Network
+from training.network import Network, Weights
 from training.prefetch import prefetch
 from training.record import Record
 from training.report import Silence
@@ -49,31 +48,22 @@ def controls(devices: Devices, seed: int, rates: np.ndarray, flags: tuple[bool, 
     return Controls(*(np.broadcast_to(value, (len(devices.local), *value.shape)) for value in values))
 
 
-@dataclass
 class Loop:
-    network: Network
-    dataset: Dataset
-    devices: Devices
-    evaluator: Evaluator
-    workdir: Path
-    checkpoints: Checkpoints
-    record: Record
-    report: Silence
-    signals: Signals
-    total: int
-    state: State
-    """Replicated. Each step donates it."""
-    step: int
-    meter: Meter
-    _running: deque[tuple[int, Metrics]] = field(default_factory=deque)
-    _stop: bool = False
-    _save_soon: bool = False
+    def __init__(self, network: Network, dataset: Dataset, devices: Devices, workdir: Path, signals: Signals) -> None:
+        self.network, self.dataset, self.devices, self.workdir = network, dataset, devices, workdir
+        self.experiment, self.signals = network.experiment, signals
+        self.total = self.experiment.train.total_steps(dataset.train_plan().size)
+        dataset.examples("valid")  # Without it no checkpoint could be chosen.
+        self.checkpoints, self.record, self.report = Checkpoints(workdir), Record(workdir), Silence()
+        self._train_step, self._evaluator = compile_step(network, devices), Evaluator(network, dataset, devices)
+        self._running: deque[tuple[int, Metrics]] = deque()
+        self._stop = self._save_soon = False
 
-    def __post_init__(self) -> None:
-        self.experiment = self.network.experiment
-        self._rates = self.experiment.optimizer.rates(self.total)
-        self._train_step = compile_step(self.network, self.devices)
+    def begin(self, state: State, meter: Meter) -> None:
+        """From here on `self.state` is replicated, and each step donates it."""
+        self.step, self.state, self.meter = int(state.step), self.devices.replicate(state), meter
         self._start, self._saved, self._saved_at = self.step, self.step, time.monotonic()
+        self._rates = self.experiment.optimizer.rates(self.total)
         self._peak = flops.examples_per_second_at_peak(self.network, self.devices)
 
     def run(self) -> None:
@@ -81,7 +71,7 @@ class Loop:
         if self.meter.steps:
             self._after_step()
         sharded = (self.devices.shard(batch) for batch in self.dataset.train(self.step))
-        with contextlib.closing(prefetch(sharded)) as batches, contextlib.ExitStack() as trace:
+        with contextlib.closing(prefetch(sharded, self._stopping_alone)) as batches, contextlib.ExitStack() as trace:
             while self.step < self.total:
                 first, last = self.experiment.train.profile or (0, 0)
                 if self.step + 1 == max(first, self._start + 1) <= last:
@@ -94,13 +84,23 @@ class Loop:
                 self._after_step()
         self.checkpoints.wait()
 
+    def evaluate(self, weights: Weights, split: str) -> Scores:
+        try:
+            return self._evaluator(weights, split, lambda: bool(self.signals.received))
+        except Interrupted:
+            raise Stopped(self.signals.received) from None
+
+    def _stopping_alone(self) -> bool:
+        """A single host has no one to agree with, so it need not wait for its flag to come back."""
+        return self.devices.host.total == 1 and bool(self.signals.received)
+
     def _next(self, batches: Iterator[Batch]) -> Batch:
         began = time.perf_counter()
         try:
             return next(batches)
         except Exception:
             self._save()  # Bad data or a dead worker should not cost the steps before it.
-            if self.signals.received:
+            if self._stopping_alone():
                 raise Stopped(self.signals.received) from None
             raise
         finally:
@@ -112,7 +112,7 @@ class Loop:
             bool(self.signals.received),
             self.devices.lead and 0 < minutes * 60 < time.monotonic() - self._saved_at,
         )
-        if self.step == self._start + 1:
+        if self.step <= self._start + 1:
             self.meter.restart_clock()  # The first step's time is compilation.
         inputs = controls(self.devices, self.experiment.seed, self._rates[self.step], flags)
         self.state, metrics = self._train_step(self.state, batch, inputs)
@@ -141,7 +141,7 @@ class Loop:
             return self.step == self.total or bool(every and self.step % every == 0)
 
         evaluate = due(train.eval_every or math.ceil(self.total / 5))
-        stop = self._stop or (self.devices.host.total == 1 and bool(self.signals.received))
+        stop = self._stop or self._stopping_alone()
         if evaluate or stop or self._save_soon or due(train.checkpoint_every):
             self._save()
         if stop:
@@ -178,10 +178,7 @@ class Loop:
             row["train/mfu"] = row["train/examples_per_second"] / self._peak
         scores = None
         for split in (["eval_train"] * self.experiment.train.eval_train + ["valid"]) * evaluate:
-            try:
-                scores = self.evaluator(self.state.scored, split, lambda: bool(self.signals.received))
-            except Interrupted:
-                raise Stopped(self.signals.received) from None
+            scores = self.evaluate(self.state.scored, split)
             row |= scores.metrics  # type: ignore[arg-type]
         self.report.write(row, scores)
         self.meter = Meter()

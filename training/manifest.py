@@ -6,19 +6,17 @@ import importlib.util
 import json
 import platform
 import subprocess
-import sys
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from common.cache import digest, write_atomically
 from common.config import from_dict, to_dict
 from common.errors import UserError
+from training import own_code
 from training.experiment import Experiment
 
 FORMAT_VERSION = 1
-CODE = "experiment.py"
 _PACKAGES = (
     "kireji",
     "jax",
@@ -49,7 +47,7 @@ class Manifest:
     run_id: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     code: dict[str, str | None] = field(default_factory=dict)
-    """A hash of the source, and the git commit and diff."""
+    """Hashes of our source and of the experiment's own, and the git commit and diff."""
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -76,8 +74,8 @@ class Manifest:
         """The experiment. If it has code of its own, the folder's copy is run first."""
         if not (original := self.experiment.get("code")):
             return from_dict(Experiment, self.experiment)
-        run_file(folder / CODE, beside=Path(original).parent)
-        return replace(from_dict(Experiment, self.experiment), code=str((folder / CODE).absolute()))
+        own_code.run_file(folder / own_code.COPY, beside=Path(original).parent)
+        return replace(from_dict(Experiment, self.experiment), code=str((folder / own_code.COPY).absolute()))
 
 
 def describe(resolved: Experiment, requested: Experiment, **fields: Any) -> Manifest:
@@ -86,9 +84,9 @@ def describe(resolved: Experiment, requested: Experiment, **fields: Any) -> Mani
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     sources = sorted(path for layer in ("data", "models", "training") for path in (_ROOT / layer).rglob("*.py"))
-    sources += [Path(resolved.code)] if resolved.code else []
     code = {
         "hash": digest([path.read_bytes() for path in sources]),
+        "own": digest(own_code.text_of(resolved.code)) if resolved.code else None,
         "commit": _git("rev-parse", "HEAD"),
         "diff": _git("diff", "HEAD"),
     }
@@ -104,15 +102,3 @@ def _git(*arguments: str) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return result.stdout.decode(errors="replace").removesuffix("\n" if arguments[0] == "rev-parse" else "")
-
-
-def run_file(path: Path, beside: Path | None = None) -> ModuleType:
-    """Runs a user's experiment file, which registers the parts that it defines."""
-    spec = importlib.util.spec_from_file_location("kireji_experiment", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise UserError(f"There is no experiment file {path}.")
-    if (neighbours := str((beside or path.parent).absolute())) not in sys.path:
-        sys.path.append(neighbours)  # Last, so that the user's `models.py` cannot hide ours.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))  # Unlike an import, it leaves no __pycache__.
-    return module

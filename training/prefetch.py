@@ -3,7 +3,7 @@
 import queue
 import signal
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 from training.signals import SIGNALS
@@ -11,8 +11,13 @@ from training.signals import SIGNALS
 T = TypeVar("T")
 
 
-def prefetch(items: Iterator[T], ahead: int = 2) -> Generator[T, None, None]:
-    """Yields `items`. An error surfaces in its turn, and closing the result stops the thread."""
+def prefetch(
+    items: Iterator[T], give_up: Callable[[], bool] = lambda: False, ahead: int = 2
+) -> Generator[T, None, None]:
+    """Yields `items`. An error surfaces in its turn, and closing the result stops the thread.
+
+    While no item comes, `give_up` is asked every few seconds, and can end the wait with a `TimeoutError`.
+    """
     ready: queue.Queue[tuple[str, Any]] = queue.Queue(ahead)
     closed = threading.Event()
 
@@ -30,10 +35,18 @@ def prefetch(items: Iterator[T], ahead: int = 2) -> Generator[T, None, None]:
         finally:
             getattr(items, "close", lambda: None)()
 
+    def take() -> tuple[str, Any]:
+        while True:
+            try:
+                return ready.get(timeout=3)
+            except queue.Empty:
+                if give_up():
+                    raise TimeoutError("The input has stalled.") from None
+
     thread = threading.Thread(target=fill, name="prefetch", daemon=True)
     thread.start()
     try:
-        while (message := ready.get())[0] == "item":
+        while (message := take())[0] == "item":
             yield message[1]
         if message[0] == "error":
             raise message[1]

@@ -13,11 +13,13 @@ _HARMLESS = (
     "name", "code", "wandb.", "data.dir", "data.manual_dir", "data.workers", "model.encoder.remat", "train.log_every",
     "train.eval_", "train.checkpoint_", "train.keep_", "train.profile",
 )  # fmt: skip
+# What was derived from a key has to be derived again when that key changes.
+_DECIDES = {"task.balance_classes": "task.class_weights", "data.num_classes": "data.classes"}
 _ACCEPT = "Add --accept_changes to go on with them, or use a new --workdir."
 
 
 def is_harmless(key: str) -> bool:
-    return key.startswith(_HARMLESS)
+    return any(key.startswith(entry) if entry[-1] in "._" else key == entry for entry in _HARMLESS)
 
 
 def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, bool]:
@@ -33,24 +35,29 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
         for key, value in (changes | dropped).items()
         if not is_harmless(key)
     ]
+    if "model.encoder.size" in changes:
+        raise UserError(f"This run's weights are of another size:{bullets(lines)}\nUse a new --workdir.")
     if lines and not accept:
         raise UserError(f"These settings differ from the run in this workdir:{bullets(lines)}\n{_ACCEPT}")
     if lines:
         log.warning("Going on with changed settings:%s", bullets(lines))
     kept = {key: value for key, value in ran.items() if key in now and key not in changes and key != "code"}
+    for key in changes.keys() & _DECIDES.keys():
+        kept.pop(_DECIDES[key], None)
     return override(requested, kept), bool(lines)
 
 
-def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> None:
-    """Refuses changed data; warns of changed code and packages."""
+def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> bool:
+    """Refuses changed data, and warns of changed code and packages. Returns whether the data changed."""
     if lines := _differences(stored.data, now.data):
         if not accept:
             raise UserError(f"The examples differ from those this run has seen:{bullets(lines)}\n{_ACCEPT}")
         log.warning("Going on with changed data:%s", bullets(lines))
     if lines := _differences(stored.versions, now.versions):
         log.warning("Packages have changed since this run last trained:%s", bullets(lines))
-    if stored.code.get("hash") != now.code["hash"]:
-        log.warning("The code has changed since this run last trained (at commit %s).", stored.code.get("commit"))
+    if any(stored.code.get(part) != now.code[part] for part in ("hash", "own")):
+        log.warning("The code has changed since this run last trained.")
+    return stored.data != now.data
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -4,31 +4,24 @@ import contextlib
 import json
 import os
 import secrets
-import shutil
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from common.cache import write_atomically
-from common.console import command, log
-from common.errors import Fault, UserError, brief
-from data.dataset import Dataset
+from common.cache import digest, write_atomically
+from common.console import log
+from common.errors import UserError
 from models.transfer import Pretrained
-from training import manifest, resolve, resume
-from training.checkpoints import Checkpoints
+from training import endings, manifest, own_code, resolve, resume
 from training.devices import Devices
-from training.evaluation import Evaluator, Interrupted
 from training.experiment import Experiment
-from training.loop import Diverged, Loop
+from training.loop import Loop
 from training.manifest import Manifest
 from training.meter import Meter
 from training.network import Network, count
-from training.record import Record, Row
-from training.report import Report, Silence
-from training.signals import Signals, Stopped
+from training.record import Row
+from training.report import Report
+from training.signals import Signals
 from training.step import State, initial_state
 from training.trained import WEIGHTS_FILE, find_pretrained, read_checkpoint
 from training.workdir import Logbook, claim
@@ -52,189 +45,117 @@ def train(requested: Experiment, workdir: Path | None, devices: Devices, accept_
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         folder = Path(devices.from_lead(lambda: str(stack.enter_context(claim(workdir, requested.name)))))
         logbook = stack.enter_context(Logbook())
-        stack.enter_context(_explained(folder))
+        stack.enter_context(endings.explained(folder, devices))
         found = devices.from_lead(lambda: asdict(Manifest.read(folder)) if (folder / "config.json").exists() else None)
-        stored, pretrained = found and Manifest(**found), None
+        stored, pretrained, summary = Manifest(**found) if found else None, None, None
         if stored:
             experiment, changed = resume.reconcile(stored, requested, accept_changes)
-            if not changed and (summary := devices.from_lead(lambda: _read_summary(folder))):
-                log.info("The run in %s has already finished.", folder)
-                return Run(folder, summary)
+            summary = None if changed else devices.from_lead(lambda: _read_summary(folder))
+            if summary and experiment.data.dir == stored.experiment["data"]["dir"] and not accept_changes:
+                return _finished(folder, summary)
         else:
             pretrained = find_pretrained(requested.model.pretrained)
             experiment = resolve.with_weights(requested, pretrained)
-        experiment, splits = resolve.with_data(resolve.with_precision(experiment), pretrained)
-        network, dataset = Network(experiment), resolve.make_dataset(experiment, splits, devices)
-        dataset.examples("valid")
-        total = experiment.train.total_steps(dataset.train_plan().size)
-        run_id = stored.run_id if stored else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-        now = manifest.describe(experiment, requested, data=splits.fingerprint(), total_steps=total, run_id=run_id)
-        if stored:
-            resume.compare_origins(stored, now, accept_changes)
-        _introduce(network, dataset, devices, folder, total)
 
-        checkpoints, record = Checkpoints(folder), Record(folder)
-        state, meter = _first_state(network, checkpoints, record, pretrained, devices, total)
-        step, report = int(state.step), Silence()
+        experiment, splits = resolve.with_data(resolve.with_precision(experiment), pretrained)
+        loop = Loop(Network(experiment), resolve.make_dataset(experiment, splits, devices), devices, folder, signals)
+        run_id = stored.run_id if stored else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+        now = manifest.describe(experiment, requested, data=splits.fingerprint(), total_steps=loop.total, run_id=run_id)
+        _check_hosts_agree(now, devices)
+        if stored and not resume.compare_origins(stored, now, accept_changes) and summary:
+            return _finished(folder, summary)
+        _introduce(loop)
+        loop.begin(*_first_state(loop, pretrained))
+
         signals.deferred = True
         if devices.lead:
-            _file(now, stored or None, experiment, folder)
+            _file(now, stored, experiment, folder)
             logbook.open(folder)
-            record.cut_back(step)
-            report = Report(experiment, folder, record, run_id, step, total)
-        stack.enter_context(_closing(report, checkpoints))
-        evaluator = Evaluator(network, dataset, devices)
-        state = devices.replicate(state)
-        Loop(
-            network,
-            dataset,
-            devices,
-            evaluator,
-            folder,
-            checkpoints,
-            record,
-            report,
-            signals,
-            total,
-            state,
-            step,
-            meter,
-        ).run()
-        del state
-        return Run(folder, _conclude(network, evaluator, devices, folder, report, signals, total))
+            loop.record.cut_back(loop.step)
+            loop.report = Report(experiment, folder, loop.record, run_id, loop.step, loop.total)
+        stack.enter_context(endings.closing(loop.report, loop.checkpoints, devices))
+        loop.run()
+        return Run(folder, _conclude(loop))
 
 
 def _read_summary(folder: Path) -> Row | None:
     return json.loads(path.read_text()) if (path := folder / "summary.json").exists() else None
 
 
-def _introduce(network: Network, dataset: Dataset, devices: Devices, folder: Path, total: int) -> None:
-    experiment, params = network.experiment, network.blank.params
+def _finished(folder: Path, summary: Row) -> Run:
+    log.info("The run in %s has already finished.", folder)
+    return Run(folder, summary)
+
+
+def _check_hosts_agree(now: Manifest, devices: Devices) -> None:
+    """Hosts that disagree would hang in a collective, or silently train on different things."""
+    mine = digest(now.data, [now.experiment[part] for part in ("train", "optimizer", "augment", "task", "seed")])
+    if devices.anywhere(mine != devices.from_lead(lambda: mine)):
+        raise UserError(f"The hosts differ in flags, precision or data. Host {devices.host.number} has {now.data}.")
+
+
+def _introduce(loop: Loop) -> None:
+    experiment, params = loop.experiment, loop.network.blank.params
     if not (trained := count(experiment.optimizer.partition(params)[0])):
         raise UserError("Every parameter is frozen. Raise --optimizer.encoder_learning_rate.")
-    sizes = ", ".join(f"{name} {len(split):,}" for name, split in dataset.splits.present().items())
-    log.info("Experiment: %s, %s steps of batch %d, in %s", experiment.name, f"{total:,}", dataset.batch_size, folder)
-    log.info("Devices:    %s, %s", devices, experiment.train.precision)
+    sizes = ", ".join(f"{name} {len(split):,}" for name, split in loop.dataset.splits.present().items())
+    steps = f"{loop.total:,} steps of batch {loop.dataset.batch_size}"
+    log.info("Experiment: %s, %s, in %s", experiment.name, steps, loop.workdir)
+    log.info("Devices:    %s, %s", loop.devices, experiment.train.precision)
     log.info("Model:      %s, %s parameters, %s trained", experiment.model.kind, f"{count(params):,}", f"{trained:,}")
     log.info("Data:       %s%s", sizes, " (generated)" if experiment.data.fake else "")
 
 
-def _first_state(
-    network: Network,
-    checkpoints: Checkpoints,
-    record: Record,
-    pretrained: Pretrained | None,
-    devices: Devices,
-    total: int,
-) -> tuple[State, Meter]:
-    experiment = network.experiment
-    states = [initial_state(experiment, network.blank)]
+def _first_state(loop: Loop, pretrained: Pretrained | None) -> tuple[State, Meter]:
+    """The newest checkpoint, or else the first weights. Host 0 reads them for all."""
+    experiment = loop.experiment
+    state = initial_state(experiment, loop.network.blank)
 
     def read() -> dict[str, Any]:
-        if not (restored := checkpoints.restore_latest(states[0])):
-            states[0] = initial_state(
-                experiment, network.initial(pretrained or find_pretrained(experiment.model.pretrained))
-            )
+        nonlocal state
+        if not (restored := loop.checkpoints.restore_latest(state)):
+            weights = loop.network.initial(pretrained or find_pretrained(experiment.model.pretrained))
+            state = initial_state(experiment, weights)
             return {}
-        states[0], step = restored[0], int(restored[0].step)
-        if step > total:
-            raise UserError(f"This run is already at step {step}, past the {total} asked for. Raise --train.steps.")
-        log.info("Resuming from step %d.", step)
-        return {} if any(row["step"] == step for row in record.rows) else restored[1]["meter"]
+        state, progress = restored
+        if state.step > loop.total:
+            raise UserError(f"This run is at step {state.step}, past the {loop.total} asked for. Raise --train.steps.")
+        log.info("Resuming from step %d.", state.step)
+        return {} if any(row["step"] == state.step for row in loop.record.rows) else progress["meter"]
 
-    meter = Meter(devices.from_lead(read))
-    return devices.broadcast(states[0]), meter
+    meter = Meter(loop.devices.from_lead(read))
+    return loop.devices.broadcast(state), meter
 
 
 def _file(now: Manifest, stored: Manifest | None, experiment: Experiment, folder: Path) -> None:
     """Writes `config.json` and the experiment's own code."""
-    copy = folder / manifest.CODE
-    from_copy = experiment.code and copy.exists() and copy.samefile(experiment.code)
-    if stored and from_copy:  # Keep the note of where the file came from: its imports are there.
+    copy = folder / own_code.COPY
+    if stored and experiment.code == str(copy.absolute()):  # Keep where the file came from: its imports are there.
         now = replace(now, experiment=now.experiment | {"code": stored.experiment["code"]})
     for outcome in ("summary.json", "diverged.txt"):
         (folder / outcome).unlink(missing_ok=True)
     now.write(folder)
-    if experiment.code and not from_copy:
-        shutil.copyfile(experiment.code, copy)
+    if experiment.code:
+        write_atomically(copy, own_code.text_of(experiment.code))
 
 
-def _conclude(
-    network: Network,
-    evaluator: Evaluator,
-    devices: Devices,
-    folder: Path,
-    report: Silence,
-    signals: Signals,
-    total: int,
-) -> Row:
+def _conclude(loop: Loop) -> Row:
     """Scores the best checkpoint, read back from the disk as `evaluate` would."""
-    weights = [network.blank]
+    weights = loop.network.blank
+    del loop.state  # Its memory is needed.
 
     def read() -> tuple[int, str]:
-        weights[0], step, origin = read_checkpoint(folder, network.experiment, "best")
+        nonlocal weights
+        weights, step, origin = read_checkpoint(loop.workdir, loop.experiment, "best")
         return step, origin
 
-    step, origin = devices.from_lead(read)
+    step, origin = loop.devices.from_lead(read)
     log.info("Scoring the %s.", origin)
-    best = devices.replicate(devices.broadcast(weights[0]))
-    try:
-        splits = [split for split in ("valid", "test") if split in evaluator.dataset.splits.present()]
-        scores = [evaluator(best, split, lambda: bool(signals.received)) for split in splits]
-    except Interrupted:
-        raise Stopped(signals.received) from None
-    summary: Row = {"best_step": step, "steps": total, "weights": "ema" if network.experiment.train.ema else "plain"}
+    best = loop.devices.replicate(loop.devices.broadcast(weights))
+    splits = [split for split in ("valid", "test") if split in loop.dataset.splits.present()]
+    scores = [loop.evaluate(best, split) for split in splits]
+    summary: Row = {"best_step": step, "steps": loop.total, "weights": origin.split()[0].lower()}
     for split in scores:
         summary |= split.metrics
-    report.conclude(summary, scores)
+    loop.report.conclude(summary, scores)
     return summary
-
-
-@contextlib.contextmanager
-def _closing(report: Silence, checkpoints: Checkpoints) -> Iterator[None]:
-    """However the run ends, a save under way is finished first, and then the logs."""
-    status = 1
-    try:
-        try:
-            yield
-        finally:
-            checkpoints.close()
-        status = 0
-    except Stopped as stop:
-        status = stop.status
-        raise
-    finally:
-        report.close(status)
-
-
-@contextlib.contextmanager
-def _explained(folder: Path) -> Iterator[None]:
-    """Says what to do next when a run ends early."""
-    mark = folder / "diverged.txt"
-    try:
-        yield
-    except Stopped:
-        if (folder / "config.json").exists():
-            at = (
-                f"Saved step {steps[-1]}" if (steps := Checkpoints(folder).steps()) else "Stopped before the first step"
-            )
-            log.info("%s. To resume:\n  %s", at, command(f"--workdir={folder}"))
-        raise
-    except Diverged as error:
-        if jax.process_index() == 0:
-            write_atomically(mark, f"{error}\n")
-        raise
-    except OSError as error:
-        raise Fault(
-            f"{error}. The disk may be full or read-only. Earlier checkpoints are intact: make room, then resume."
-        ) from error
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(
-            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
-        ):
-            raise
-        raise Fault(
-            f"Out of memory: {brief(error)}\n"
-            "Lower --train.batch_size (and --train.eval_batch_size), keep it but split it "
-            "with --train.accumulate=N, or rematerialise with --model.encoder.remat=true."
-        ) from error

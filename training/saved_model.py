@@ -48,10 +48,10 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
         with_gradient=False,
         native_serialization_platforms=("cpu", "cuda"),
     )
-    pixels = not isinstance(source, Decathlon | FastMRI)
-    own_preparation = type(source).prepare not in (Source.prepare, Labelled.prepare)
+    own_floats = not (source.pixels or isinstance(source, Decathlon | FastMRI))
+    own_preparation = own_floats or type(source).prepare not in (Source.prepare, Labelled.prepare)
     if own_preparation:
-        log.warning("This source prepares images in Python, so the SavedModel takes them already prepared.")
+        log.warning("This source prepares its inputs in Python, so the SavedModel takes them already prepared.")
 
     def network(inputs: Tensor) -> Tensor:
         return converted(list(module.weights), tf.ensure_shape(inputs, [None, *source.size, source.channels]))
@@ -74,7 +74,9 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
             }
         return {"outputs": outputs}
 
-    spec = tf.TensorSpec([None] * (1 + source.rank) + [source.channels], tf.uint8 if pixels else tf.float32, "inputs")
+    spec = tf.TensorSpec(
+        [None] * (1 + source.rank) + [source.channels], tf.uint8 if source.pixels else tf.float32, "inputs"
+    )
     module.serve = tf.function(serve, input_signature=[spec], autograph=False)
     module.class_names = tf.Variable(source.class_names(), dtype=tf.string, trainable=False)
     tf.saved_model.save(

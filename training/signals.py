@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -40,7 +41,8 @@ class Signals:
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         threading.Thread(target=_exit_on_second_interrupt, args=(reader,), daemon=True).start()
-        previous_fd = signal.set_wakeup_fd(writer.fileno())
+        # In a notebook, exiting at once would take the kernel with it.
+        previous_fd = signal.set_wakeup_fd(-1 if "ipykernel" in sys.modules else writer.fileno())
         previous = {number: signal.signal(number, self._handle) for number in ours}
         try:
             yield self

@@ -15,6 +15,7 @@ from common.errors import UserError, brief
 from data.source import Case
 from models.hub import open_pretrained
 from models.transfer import Pretrained
+from training import own_code
 from training.checkpoints import Checkpoints, Damaged, check_fit
 from training.experiment import Experiment
 from training.manifest import Manifest
@@ -89,7 +90,7 @@ def read_checkpoint(folder: Path, experiment: Experiment, choice: str) -> tuple[
             raise UserError(f"--checkpoint takes best, latest or a saved step: {', '.join(map(str, saved))}.")
         for step in candidates:
             try:
-                weights = checkpoints.weights(step, bool(experiment.train.ema))
+                weights, ema = checkpoints.weights(step, bool(experiment.train.ema))
             except Damaged as error:
                 if step not in checkpoints.steps():  # A live run has just deleted it, so look again.
                     break
@@ -97,7 +98,7 @@ def read_checkpoint(folder: Path, experiment: Experiment, choice: str) -> tuple[
                     raise
                 log.warning("%s Trying another.", error)
             else:
-                origin = f"{'EMA' if experiment.train.ema else 'plain'} weights of step {step}"
+                origin = f"{'EMA' if ema else 'plain'} weights of step {step}"
                 return weights, step, origin + (f", the best by {experiment.best_metric}" if best[:1] == [step] else "")
     raise UserError(f"{folder} has no checkpoint yet.")
 
@@ -109,7 +110,8 @@ def find_pretrained(name: str) -> Pretrained | None:
     folder = Path(name)
     if not ((folder / "metrics.jsonl").exists() or (folder / WEIGHTS_FILE).exists()):
         return open_pretrained(name)
-    trained = load(folder)
+    with own_code.set_aside():
+        trained = load(folder)
     data, encoder = trained.experiment.data, getattr(trained.experiment.model, "encoder", None)
     return Pretrained(
         f"{name} ({trained.origin})", encoder, data.mean, data.std, data.class_names(), lambda: trained.weights

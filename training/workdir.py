@@ -34,6 +34,8 @@ HEARTBEAT_SECONDS = 5.0
 def new_workdir(name: str) -> Path:
     """`runs/<name>/<time>`, or under Slurm the job's id, so that a requeued job finds its run."""
     parent, env = Path("runs") / re.sub(r"[^\w.-]|^\.", "_", name), os.environ
+    if "WANDB_SWEEP_ID" in env and "WANDB_RUN_ID" in env:  # An agent runs many trials in one job.
+        return parent / Path(env["WANDB_RUN_ID"]).name
     if "SLURM_ARRAY_JOB_ID" in env and "SLURM_ARRAY_TASK_ID" in env:
         return parent / f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
     if "SLURM_JOB_ID" in env:
@@ -55,7 +57,7 @@ def claim(path: Path | None, name: str) -> Iterator[Path]:
         try:
             path = path or new_workdir(name)
             path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(path / ".lock"))
+            stack.enter_context(_locked(path / ".kireji.lock"))
         except OSError as error:
             raise UserError(f"Cannot write to the workdir: {error}. Choose another with --workdir.") from error
         try:
@@ -67,7 +69,7 @@ def claim(path: Path | None, name: str) -> Iterator[Path]:
             yield path
         finally:
             if not (path / "metrics.jsonl").exists():
-                (path / ".lock").unlink(missing_ok=True)
+                (path / ".kireji.lock").unlink(missing_ok=True)
                 if not existed and not any(path.iterdir()):
                     path.rmdir()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError
-from training import manifest, runtime
+from training import own_code, runtime
 from training.manifest import Manifest
 from training.saved_model import write_saved_model
 from training.trained import WEIGHTS_FILE, Trained, load
@@ -60,4 +60,4 @@ def _write_safetensors(trained: Trained, workdir: Path, folder: Path) -> None:
     arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
     (folder / WEIGHTS_FILE).write_bytes(save(arrays, {"origin": trained.origin}))
     if trained.experiment.code:
-        shutil.copyfile(trained.experiment.code, folder / manifest.CODE)
+        shutil.copyfile(trained.experiment.code, folder / own_code.COPY)

@@ -52,14 +52,16 @@ class Trial:
 
 def main(options: Options, keys: dict[str, str]) -> int:
     grid = _read_grid(Path(options.sweep).expanduser())
-    if options.experiment and len(grid.get("experiment", ())) < 2:
+    if both := [key for key in [*keys, options.experiment and "experiment"] if len(grid.get(key or "", ())) > 1]:
+        raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
+    if options.experiment:
         grid["experiment"] = [options.experiment]
     if "experiment" not in grid:
         raise UserError("Give --experiment=NAME, or an `experiment` parameter in the sweep file.")
-    if both := [key for key in keys if len(grid.get(key, ())) > 1]:
-        raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
+    if len({Path(name).stem for name in grid["experiment"]}) < len(set(grid["experiment"])):
+        raise UserError(f"Two experiment files in {options.sweep} have one name, so their trials would too.")
     planned = (
-        _plan(dict(zip(grid, values, strict=True)), keys, grid, options) for values in itertools.product(*grid.values())
+        _plan(dict(zip(grid, values, strict=True)), keys, options) for values in itertools.product(*grid.values())
     )
     trials = list(enumerate({trial.folder: trial for trial in planned}.values()))
     if options.trial is not None:
@@ -106,20 +108,22 @@ def _read_grid(path: Path) -> dict[str, list[str]]:
     return grid
 
 
-def _plan(settings: dict[str, str], keys: dict[str, str], grid: dict[str, list[str]], options: Options) -> Trial:
+def _plan(settings: dict[str, str], keys: dict[str, str], options: Options) -> Trial:
     """Checks a trial's settings, so that a mistake in the last one shows before the first has run."""
     name, root = settings.pop("experiment"), Path(options.workdir).expanduser()
     changes = {"wandb.group": root.absolute().name} | settings | keys
     experiment = flags.apply(experiments.get(name), changes)
     parsed = flatten(to_dict(experiment))
     parts = [f"{key}={_spelled(parsed[key])}" for key in sorted(settings)]
-    label = (
-        ",".join([Path(name).stem] * (not options.experiment or len(grid["experiment"]) > 1) + parts) or Path(name).stem
-    )
+    label = ",".join([Path(name).stem, *parts])
     folder = root / (label if len(label) <= 200 else f"{label[:170]}-{digest(label)}")
     experiment, finished = checked(experiment), (folder / "summary.json").exists()
-    if finished:
-        reconcile(Manifest.read(folder), experiment, accept=False)
+    if (folder / "config.json").exists():
+        try:
+            reconcile(Manifest.read(folder), experiment, accept=False)
+        except UserError as error:
+            cause = str(error).rpartition("\n")[0] or error
+            raise UserError(f"{folder}: {cause}\nGive the sweep its earlier flags, or a new --workdir.") from error
     hardware = {"devices": options.devices} if options.devices else {}
     arguments = {"experiment": name, "workdir": folder} | hardware | changes
     return Trial(folder, [f"--{key}={value}" for key, value in arguments.items()], finished)

@@ -32,7 +32,9 @@ class Result:
     def settings(self) -> dict[str, Any]:
         # A limit on evaluation leaves the weights alone, but not the scores.
         flat = flatten(self.manifest.experiment).items()
-        return {key: value for key, value in flat if key in ("name", "train.eval_batches") or not is_harmless(key)}
+        settings = {key: value for key, value in flat if key in ("name", "train.eval_batches") or not is_harmless(key)}
+        # An edited experiment file is another experiment, not another seed.
+        return settings | ({"code": own[:7]} if (own := self.manifest.code.get("own")) else {})
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,10 @@ class Table:
 
         keys = differing([run.settings for run in firsts])
         # What merely follows from a setting, such as a width from a size, would crowd it out.
-        asked = [key for key in differing([flatten(run.manifest.requested) for run in firsts]) if key in keys]
-        keys = (
-            asked
-            if asked
-            and len(groups) == len({json.dumps([[r.settings.get(k) for k in asked], r.status]) for r in firsts})
-            else keys
-        )
+        asked = {*differing([flatten(run.manifest.requested) for run in firsts]), "train.precision", "code"}
+        brief = [key for key in keys if key in asked]
+        if len(groups) == len({json.dumps([run.status, *map(run.settings.get, brief)]) for run in firsts}):
+            keys = brief
         names = [run.manifest.best_metric.removeprefix("valid/") for run in firsts] + [
             m.removeprefix("valid/").removeprefix("test/") for m in extra
         ]
@@ -58,6 +55,8 @@ class Table:
         if first.status != "finished":
             steps = max(run.rows[-1]["step"] if run.rows else 0 for run in group.runs)
             notes.append(f"{first.status}, logged to step {steps} of {first.manifest.total_steps}")
+        if len({json.dumps(run.settings, sort_keys=True) for run in group.runs}) < len(group.runs):
+            notes.append("repeats a seed")
         if len(datasets := list(dict.fromkeys(other.data for other in self.groups))) > 1:
             notes.append(f"different data (set {datasets.index(group.data) + 1})")
         return "; ".join(notes)
