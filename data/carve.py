@@ -1,4 +1,8 @@
-"""Splits carved by hashing names, so that they ignore the seed and the order of the files."""
+"""Splits carved by hashing names, so that they ignore the seed and the order of the files.
+
+Examples that share a name in `groups` stay together, and each stratum gives its share. A stratum with a
+single group is never held out, or there would be nothing to learn it from.
+"""
 
 import hashlib
 import math
@@ -13,27 +17,34 @@ from data.examples import Examples
 E = TypeVar("E", bound=Examples)
 
 
-def held_out(groups: Sequence[str], fraction: float, strata: Sequence[int] | None = None, fold: int = 0) -> np.ndarray:
-    """A mask of about `fraction` of the examples, from each stratum alike.
-
-    Examples that share a name in `groups` stay together. Folds 0, 1, ... take successive slices.
-    A stratum with a single group is never held out, or there would be nothing to learn it from.
-    """
+def _pools(groups: Sequence[str], strata: Sequence[int] | None) -> list[list[list[int]]]:
+    """For each stratum its groups in hash order, each as its examples. A group joins its rarest stratum."""
+    strata = [0] * len(groups) if strata is None else strata
     members = defaultdict(list)
     for index, group in enumerate(groups):
         members[group].append(index)
-    by_stratum = defaultdict(list)
-    for group, indices in members.items():
-        stratum = 0 if strata is None else Counter(sorted(strata[i] for i in indices)).most_common(1)[0][0]
-        by_stratum[stratum].append(group)
-    pools = [pool for pool in by_stratum.values() if len(pool) > 1] or [list(members)]
+    spread = Counter(stratum for _, stratum in set(zip(groups, strata, strict=True)))
+    pools = defaultdict(list)
+    for group in sorted(members, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest()):
+        pools[min((spread[strata[i]], strata[i]) for i in members[group])].append(members[group])
+    return [pools[stratum] for stratum in sorted(pools) if len(pools[stratum]) > 1]
+
+
+def held_out(groups: Sequence[str], fraction: float, strata: Sequence[int] | None = None) -> np.ndarray:
+    """A mask of `fraction` of each stratum, rounded up."""
     mask = np.zeros(len(groups), bool)
-    for pool in pools:
-        pool.sort(key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest())
-        start, stop = (math.ceil(round(edge * fraction * len(pool), 6)) for edge in (fold, fold + 1))
-        for group in pool[start : min(stop, start + len(pool) - 1)]:
-            mask[members[group]] = True
+    for pool in _pools(groups, strata):
+        for group in pool[: min(math.ceil(round(fraction * len(pool), 6)), len(pool) - 1)]:
+            mask[group] = True
     return mask
+
+
+def deal(groups: Sequence[str], folds: int, strata: Sequence[int]) -> np.ndarray:
+    """Each example's fold, dealt like cards from the rarest stratum on; −1 for one that is never held out."""
+    dealt = np.full(len(groups), -1)
+    for turn, group in enumerate(group for pool in _pools(groups, strata) for group in pool):
+        dealt[group] = turn % folds
+    return dealt
 
 
 def carve(examples: E, fraction: float) -> tuple[E, E]:

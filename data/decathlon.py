@@ -102,11 +102,11 @@ class Decathlon(Source, kind="decathlon"):
         for channel in range(voxels.shape[-1]):
             values = voxels[..., channel]
             if self.is_ct(channel):
-                centre, scale = np.mean(self.window), (self.window[1] - self.window[0]) / 2
+                centre, scale = sum(self.window) / 2, (self.window[1] - self.window[0]) / 2
                 np.clip(values, *self.window, out=values)
             else:
                 inside = values[values != 0]
-                centre, scale = (inside.mean(dtype=np.float64), inside.std()) if inside.size else (0, 0)
+                centre, scale = (float(inside.mean(dtype=np.float64)), float(inside.std())) if inside.size else (0, 0)
             values -= centre
             values /= scale or 1
         return voxels
@@ -142,6 +142,12 @@ class Decathlon(Source, kind="decathlon"):
             "targets": targets,
             "hash": hashed(*pair),
         }
+
+    def is_prediction(self, path: Path) -> bool:
+        try:
+            return nifti.Volume(path).image.header["descrip"] == nifti.SIGNATURE
+        except BadFile:
+            return False
 
     def read_case(self, path: Path) -> Case:
         volume = nifti.Volume(path)

@@ -1,7 +1,7 @@
 """Generated data that can be learned: textured shapes on a smooth background."""
 
 import colorsys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,14 +15,14 @@ SIZES = {"train": 2048, "valid": 64, "test": 64}
 TRIMAP = ("pet", "background", "border")
 
 
-def _blob(rng: np.random.Generator, grid: list[np.ndarray], radius: tuple[float, float]) -> np.ndarray:
+def _blob(rng: np.random.Generator, grid: Sequence[np.ndarray], radius: tuple[float, float]) -> np.ndarray:
     """The distance from a random centre, scaled so that 1 is the outline of a lobed ellipse."""
     offsets = [(axis - rng.uniform(0.3, 0.7)) / rng.uniform(*radius) for axis in grid]
     lobes = np.sin(int(rng.integers(2, 5)) * np.arctan2(offsets[0], offsets[1]) + rng.uniform(0, 7))
     return np.sqrt(sum(offset**2 for offset in offsets)) * (1 + 0.12 * lobes)
 
 
-def _stripes(rng: np.random.Generator, grid: list[np.ndarray], label: int, channels: int) -> np.ndarray:
+def _stripes(rng: np.random.Generator, grid: Sequence[np.ndarray], label: int, channels: int) -> np.ndarray:
     """A texture whose colour gives away `label`."""
     colour = colorsys.hsv_to_rgb((label * 0.618034 + rng.uniform(-0.04, 0.04)) % 1, 0.85, 1)
     tint = np.resize(colour if channels >= 3 else 0.6 + 0.4 * (label * 0.618034 % 1), channels).astype(np.float32)

@@ -13,6 +13,7 @@ import numpy as np
 
 from common.cache import cached, digest
 from common.config import Count, Fraction, Range
+from common.console import log
 from common.errors import UserError, brief
 from data import fake, files, kspace
 from data.carve import held_out
@@ -67,6 +68,8 @@ class FastMRI(Source, kind="fastmri"):
             train, held = (
                 [path for path, out in zip(train, chosen, strict=True) if out == side] for side in (False, True)
             )
+        if any(np.greater(shape, self.size).any() for _, _, shape in volumes.values()):
+            log.warning("Targets are cropped to --data.size, so these are not the official scores.")
         half = math.ceil(len(held) / 2)
         train_split, valid, test = (self._slices(paths, volumes) for paths in (train, held[:half], held[half:]))
         return Splits(train_split, valid, test, content=digest(list(volumes.values())), inferred={"coils": coils})
@@ -86,7 +89,9 @@ class FastMRI(Source, kind="fastmri"):
     def _example(
         self, data: np.ndarray, target: np.ndarray, peak: float, group: int, rng: np.random.Generator
     ) -> Batch:
-        image = kspace.centre_crop(kspace.magnitude(data * self._mask(rng, data)), np.minimum(target.shape, self.size))
+        image = kspace.centre_crop(
+            kspace.magnitude(data * self._mask(rng, data)), kspace.centre_crop(target, self.size).shape
+        )
         return kspace.example(image, kspace.centre_crop(target, image.shape), peak, self.size) | {
             "group": np.int32(group)
         }
@@ -106,6 +111,13 @@ class FastMRI(Source, kind="fastmri"):
 
         train, valid, test = (split(number, *entry) for number, entry in enumerate(fake.SIZES.items()))
         return Splits(train, valid, test)
+
+    def is_prediction(self, path: Path) -> bool:
+        import h5py
+
+        with contextlib.suppress(OSError), h5py.File(path, "r", locking=False) as file:
+            return list(file) == ["reconstruction"]
+        return False
 
     def read_case(self, path: Path) -> Case:
         """A file with a `mask` is undersampled already. A fully sampled one gets its evaluation mask."""
@@ -159,12 +171,13 @@ def _target_key(file: Any) -> str:
 
 
 def _index(paths: list[Path]) -> dict[Path, list[Any]]:
-    """Each volume's number of slices and its maximum."""
+    """Each volume's number of slices, its maximum and its targets' shape."""
 
-    def describe(path: Path) -> tuple[int, float]:
+    def describe(path: Path) -> tuple[int, float, tuple[int, ...]]:
         with _opened(path) as file:
             target = file[_target_key(file)]
-            return len(target), float(_finite(file.attrs["max"] if "max" in file.attrs else np.max(target), path))
+            peak = file.attrs["max"] if "max" in file.attrs else np.max(target)
+            return len(target), float(_finite(peak, path)), target.shape[1:]
 
     def build(folder: Path) -> None:
         results = list(attempt_all(describe, paths, "Indexing volumes"))

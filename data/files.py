@@ -5,7 +5,18 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-_SYSTEM = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+from common.errors import UserError
+
+_SYSTEM = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "thumbs.db",
+    "desktop.ini",
+    "lost+found",
+}
 
 
 def folded(name: str) -> str:
@@ -15,9 +26,10 @@ def folded(name: str) -> str:
 
 def visible(folder: Path) -> list[Path]:
     """The entries of `folder`, sorted."""
-    return sorted(
-        path for path in folder.iterdir() if not path.name.startswith(".") and folded(path.name) not in _SYSTEM
-    )
+    try:
+        return sorted(p for p in folder.iterdir() if not p.name.startswith(".") and folded(p.name) not in _SYSTEM)
+    except OSError as error:
+        raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from error
 
 
 def child(folder: Path, *names: str) -> Path | None:

@@ -66,7 +66,7 @@ class ImageNet(Streamed, kind="imagenet"):
             root = root / "ILSVRC/Data/CLS-LOC" if (root / "ILSVRC/Data/CLS-LOC").is_dir() else root
             folders = files.child(root, "train"), files.child(root, "val", "validation"), files.child(root, *_V2)
             if any(folders):
-                train, valid, test = (folder and self._raw(folder) for folder in folders)
+                train, valid, test = (self._raw(folder) if folder else None for folder in folders)
                 return Splits(train, valid, test, synsets())
         folder = self.dir or tfds_store.default_folder()
         if not (self.manual_dir or tfds_store.find("imagenet2012", folder)):

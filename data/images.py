@@ -6,6 +6,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -31,7 +32,7 @@ class BadFile(UserError):
 
 
 @contextlib.contextmanager
-def opened(file: Path | bytes, name: str = "", upright: bool = True) -> Iterator[Image.Image]:
+def opened(file: Path | bytes, name: str = "", upright: bool = True, low_bytes: bool = False) -> Iterator[Image.Image]:
     """The first frame, upright. Whatever goes wrong inside the block is blamed on the file."""
     name = name or (str(file) if isinstance(file, Path) else "an image")
     too_large = f"{name}: it has more than the limit of {MAX_PIXELS:,} pixels; cut it into tiles"
@@ -42,6 +43,7 @@ def opened(file: Path | bytes, name: str = "", upright: bool = True) -> Iterator
                 raise BadFile(too_large)
             if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
                 raise BadFile(f"{name}: it is a TIFF with several pages; save each page as a file")
+            _choose_bytes(image, low_bytes)
             if upright:
                 ImageOps.exif_transpose(image, in_place=True)
             yield image
@@ -53,26 +55,41 @@ def opened(file: Path | bytes, name: str = "", upright: bool = True) -> Iterator
         raise BadFile(f"{name}: it cannot be read ({brief(error)})") from error
 
 
-def read_image(file: Path | bytes, channels: int = 3, name: str = "") -> np.ndarray:
-    """`[height, width, channels]` in uint8."""
-    with opened(file, name) as image:
-        return to_array(image, channels)
+def read_image(file: Path | bytes, channels: int = 3, white: float | None = None) -> np.ndarray:
+    """`[height, width, channels]` in uint8. `white` scales 16-bit and float images."""
+    with opened(file) as image:
+        if not image.info.get("16-bit colour"):
+            return to_array(image, channels, white)
+        with opened(file, low_bytes=True) as low:
+            deep = np.asarray(image, np.uint16)[..., :3] << 8 | np.asarray(low)[..., :3]
+        return to_array(Image.fromarray(_to_bytes(deep, white)), channels)
 
 
-def to_array(image: Image.Image, channels: int) -> np.ndarray:
+def to_array(image: Image.Image, channels: int, white: float | None = None) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_to_bytes(np.asarray(image)))
+        image = Image.fromarray(_to_bytes(np.asarray(image), white))
     return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
 
 
-def _to_bytes(deep: np.ndarray) -> np.ndarray:
-    """Scales by the bit depth that the values need, since 12-bit data often sits in 16-bit files."""
+def _to_bytes(deep: np.ndarray, white: float | None) -> np.ndarray:
+    """By default scales by the bit depth that the values need, since 12-bit data often sits in 16-bit files."""
     if not np.isfinite(deep).all():
         raise ValueError("it holds NaN or infinite values")
-    deep = deep.astype(np.float32) - min(float(deep.min()), 0)
-    top = float(deep.max())
-    full = 1 if top <= 1 else next((2**bits - 1 for bits in (8, 12, 16) if top < 2**bits), top)
-    return np.rint(deep * (255 / full)).astype(np.uint8)
+    if white is None:
+        deep = deep.astype(np.float32) - min(float(deep.min()), 0)
+        top = max(float(deep.max()), 1)
+        white = top if top < 2 else next((2**bits - 1 for bits in (8, 12, 16) if top < 2**bits), top)
+    return np.rint(np.clip(deep * np.float32(255 / white), 0, 255)).astype(np.uint8)
+
+
+def _choose_bytes(image: Any, low: bool) -> None:
+    """Pillow keeps one byte of 16-bit colour. Told the opposite byte order, it keeps the other."""
+    for number, tile in enumerate(image.tile):
+        raw, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if str(raw).startswith(("RGB;16", "RGBA;16")):
+            image.info["16-bit colour"] = True
+            if low:
+                image.tile[number] = tile._replace(args=(raw[:-1] + ("L" if raw.endswith("B") else "B"), *rest))
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
@@ -103,6 +120,14 @@ def centre_box(height: int, width: int, fraction: float | None) -> tuple[int, in
 def overlay(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """`image` tinted with each class's colour."""
     return image // 2 + PALETTE[mask] // 2
+
+
+def is_saved_mask(path: Path) -> bool:
+    try:
+        with opened(path) as image:
+            return image.mode == "P" and bytes(image.getpalette() or ()) == PALETTE.tobytes()
+    except BadFile:
+        return False
 
 
 def save_mask(mask: np.ndarray, path: Path) -> None:

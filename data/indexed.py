@@ -78,12 +78,11 @@ class Indexed(Labelled, abstract=True):
         if len(items):
             make(0, None)  # A wrong key or type shows now, not in a worker.
         # Hugging Face and torchvision can give the labels without decoding any image.
-        if hasattr(items, "column_names"):
-            labels = list(items[self.label_key])
-        elif (labels := getattr(items, "targets", None)) is None:
-            labels = [self._pair(items[index])[1] for index in range(len(items))]
+        listed = items[self.label_key] if hasattr(items, "column_names") else getattr(items, "targets", None)
+        if listed is None:
+            listed = [self._pair(items[index])[1] for index in range(len(items))]
         try:
-            labels = np.array([-1 if label is None else int(label) for label in labels], np.int32)
+            labels = np.array([-1 if label is None else int(label) for label in listed], np.int32)
         except ValueError as error:
             raise UserError(f"The labels of {split} must be class numbers: {error}.") from error
         examples = Workers(make, [f"{split}/{index}" for index in range(len(items))], labels)

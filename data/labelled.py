@@ -61,7 +61,7 @@ class Labelled(Source, abstract=True):
         return Splits(train, valid, test, classes, found.content)
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
-        top, left, height, width = images.centre_box(*image.shape[:2], self.centre_crop)
+        top, left, height, width = images.centre_box(image.shape[0], image.shape[1], self.centre_crop)
         image = image[top : top + height, left : left + width]
         return (
             images.resize(image, self.size) if self.antialias else np.rint(resample(image, self.size)).astype(np.uint8)

@@ -13,6 +13,7 @@ from common.errors import brief
 from data.images import BadFile
 
 SUFFIXES = (".nii.gz", ".nii")
+SIGNATURE = b"Predicted by Kireji"
 MAX_VOXELS = 2**29
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 
@@ -37,7 +38,7 @@ class Volume:
             order = np.argsort(self._orientation[:, 0])
             unit = _MILLIMETRES.get(self.image.header.get_xyzt_units()[0], 1.0)
         self.shape = tuple(shape[axis] for axis in order)
-        self.spacing = unit * nibabel.affines.voxel_sizes(self.affine)[order]
+        self.spacing = unit * np.linalg.norm(self.affine[:3, :3], axis=0)[order]
         self.channels = math.prod(shape[3:])
 
     def read(self) -> np.ndarray:
@@ -63,6 +64,7 @@ class Volume:
             nibabel.apply_orientation(labels, back), self.affine, self.image.header, dtype=np.uint8
         )
         image.header["cal_min"] = image.header["cal_max"] = 0  # The scan's display range would hide the labels.
+        image.header["descrip"] = SIGNATURE
         nibabel.save(image, path)
 
     def _canonical_affine(self) -> np.ndarray:

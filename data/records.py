@@ -70,7 +70,8 @@ class Records:
                 yield offset, _verified(file.read(length + _FOOTER), offset)
 
     def _scan(self, shard: int) -> dict[str, np.ndarray]:
-        spans, names, labels = [], [], []
+        names: list[bytes] = []
+        spans, labels = [], []
         try:
             for offset, record in self._records(shard):
                 example, unnamed = _parse(record), f"{self.shards[shard].name}#{len(names)}"

@@ -122,9 +122,16 @@ class Source(Part):
         """A decoded image as evaluation gives it to the network."""
         return image if self.windowed else images.resize(image, self.size)
 
+    def read_image(self, file: Path) -> np.ndarray:
+        return images.read_image(file, self.channels)
+
+    def is_prediction(self, path: Path) -> bool:
+        """Whether `predict` wrote this file, and so may replace it."""
+        return images.is_saved_mask(path)
+
     def read_case(self, path: Path) -> Case:
         """Reads a file for `predict`."""
-        image = images.read_image(path, self.channels)
+        image = self.read_image(path)
         return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, image)
 
     def folder(self, layout: str) -> Path:

@@ -100,7 +100,7 @@ class Encoded(Examples):
         tf = tensorflow()
         for index in indices:
             try:
-                _decode(self.source, tf.constant(self.fetch(self.stored[index])), None)
+                _decode(self.source, tf.constant(self.fetch(int(self.stored[index]))), None)
             except tf.errors.InvalidArgumentError:
                 return images.BadFile(f"{self.name(index)}: this image is damaged. Replace it, then resume.")
         return images.BadFile(f"{self.name(indices[0])}: its batch cannot be decoded ({brief(error)})")

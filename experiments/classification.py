@@ -19,6 +19,7 @@ from training.optimizer import Optimizer
 from training.tasks.classification import Classification
 
 VIT_B16 = "google/vit-base-patch16-224"
+_BY_EPOCHS = Train(epochs=5, batch_size=32)
 _MLPERF = MLPerf(random_crop=0.05, centre_crop=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
@@ -54,19 +55,24 @@ def vit_folder() -> Experiment:
         task=Classification(),
         augment=Augment(flip=(1,), crop_area=0.5, brightness=0.2, contrast=0.2),
         optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-6, weight_decay=0.01, clip=1, warmup=0.1),
-        train=Train(epochs=5, batch_size=16),
+        train=Train(steps=300, batch_size=16),
     )
 
 
 def vit_tfds() -> Experiment:
     """Any TFDS image dataset, by --data.name, with a DINOv2-small encoder."""
     base = vit_folder()
-    return replace(base, data=TFDS(random_crop=0.5, centre_crop=0.875), augment=replace(base.augment, crop_area=1))
+    return replace(
+        base,
+        data=TFDS(random_crop=0.5, centre_crop=0.875),
+        augment=replace(base.augment, crop_area=1),
+        train=_BY_EPOCHS,
+    )
 
 
 def vit_hugging_face() -> Experiment:
     """A Hugging Face dataset on disk, read through Grain, with a DINOv2-small encoder."""
-    return replace(vit_folder(), data=HuggingFace())
+    return replace(vit_folder(), data=HuggingFace(), train=_BY_EPOCHS)
 
 
 def vit_food101() -> Experiment:

@@ -77,7 +77,9 @@ def _dispatch(arguments: list[str]) -> int:
         {key: value for key, value in given.items() if key not in known}, module.OPTIONS, rest == "keys"
     )
     options = [flags.take(cls, given) for cls in module.OPTIONS]
-    return module.main(*options, *{"keys": [given], "words": [words], None: []}[rest]) or 0
+    if rest:
+        options.append(given if rest == "keys" else words)
+    return module.main(*options) or 0
 
 
 def main() -> NoReturn:

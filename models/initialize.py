@@ -69,8 +69,10 @@ def blanks(forward: Callable[[jax.Array], jax.Array], shape: tuple[int, ...]) ->
 
     init = hk.transform_with_state(traced).init
     trees = jax.eval_shape(lambda: init(jax.random.key(0), jnp.zeros(shape)))
-    params, state = (hk.data_structures.map(blank, tree) for tree in trees)
-    return dict(params), dict(state), outputs[0]
+    params, state = (
+        {m: {name: blank(m, name, leaf) for name, leaf in tree[m].items()} for m in tree} for tree in trees
+    )
+    return params, state, outputs[0]
 
 
 def draw(tree: Tree, seed: int) -> Tree:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from common.config import Amount, Rate
 from models.base import Mode
-from models.initialize import ONES, ZEROS
+from models.initialize import ONES, ZEROS, Normal
 
 
 def _moments(x: jax.Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[jax.Array, jax.Array]:
@@ -26,7 +26,7 @@ def _moments(x: jax.Array, axes: tuple[int, ...], axis_name: str | None = None) 
     return centre, mean(jnp.square(x - jax.lax.stop_gradient(centre)))
 
 
-def _affine(x: jax.Array, scale_init: object = ONES) -> jax.Array:
+def _affine(x: jax.Array, scale_init: Normal = ONES) -> jax.Array:
     scale = hk.get_parameter("scale", x.shape[-1:], jnp.float32, scale_init)
     return x * scale + hk.get_parameter("offset", x.shape[-1:], jnp.float32, ZEROS)
 
@@ -49,7 +49,7 @@ class BatchNorm:
     statistics: Literal["update", "batch", "frozen"] = "update"
     """In training: use the batch's and update the running ones; use the batch's only; use the running ones."""
 
-    def __call__(self, x: jax.Array, mode: Mode, scale_init: object = ONES) -> jax.Array:
+    def __call__(self, x: jax.Array, mode: Mode, scale_init: Normal = ONES) -> jax.Array:
         """Normalises `x`, with parameters and state in the current Haiku scope."""
         mean = hk.get_state("mean", x.shape[-1:], jnp.float32, ZEROS)
         variance = hk.get_state("variance", x.shape[-1:], jnp.float32, ONES)

@@ -304,3 +304,73 @@ def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_pat
     ok("export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/saved", "--format=saved_model")
     served = tensorflow().saved_model.load(str(tmp_path / "saved"))
     np.testing.assert_array_equal(served.serve(images.read_image(tmp_path / "data" / name)[None])["mask"][0], guess)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_twelve_bit_colour_keeps_its_contrast(order, tmp_path):
+    import tifffile
+
+    deep = np.rint(np.asarray(photo(0)) / 255 * 4095).astype(np.uint16)
+    tifffile.imwrite(
+        tmp_path / "a.tif", deep, photometric="rgb", byteorder=order, compression="zlib" if order == "<" else None
+    )
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 48, 40, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in deep)),
+        b"IEND",
+    ]
+    (tmp_path / "a.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n"
+        + b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    )
+    for name in ("a.tif", "a.png"):
+        np.testing.assert_array_equal(images.read_image(tmp_path / name), photo(0))
+    np.testing.assert_array_equal(images.read_image(tmp_path / "a.png", white=65535), np.rint(deep / 257))
+
+
+@pytest.mark.parametrize("place", ["seg_{split}/{label}", "{label}/{split}", "{split}/{split}/{label}"])
+def test_splits_do_not_pass_for_classes(place, tmp_path):
+    root = classes_folder(
+        tmp_path, lambda c, stem: f"{place.format(label=c, split='test' if stem[-1] == '0' else 'train')}/{stem}.png"
+    )
+    assert "DIR/train/cat/1.jpg" in message("vit_folder", root)
+
+
+def test_what_is_left_out_is_said_and_predictions_are_no_labels(tmp_path, capsys):
+    clean = loaded("vit_folder", classes_folder(tmp_path))
+    (tmp_path / "predictions.csv").write_text("file,label\ncat/c é.0.png,dog\n")
+    (tmp_path / "notes.csv").write_text("file,diagnosis\n")
+    (tmp_path / "cat/phone.HEIC").touch()
+    np.testing.assert_equal(loaded("vit_folder", tmp_path), clean)
+    assert re.search(r"(?s)1 .heic.*notes.csv has no header", capsys.readouterr().err)
+
+
+def test_a_competitions_layout_and_copies_on_one_side(tmp_path, capsys):
+    for i in range(20):
+        save(photo(i // 2), tmp_path / f"train/{i}.png")
+    save(photo(99), tmp_path / "test/0.png")
+    (tmp_path / "train.csv").write_text("id,label\n" + "".join(f"{i},{i // 10}\n" for i in range(20)))
+    (tmp_path / "test.csv").write_text("id\n0\n")
+    assert {split: len(found) for split, found in loaded("vit_folder", tmp_path)[1].items()} == {
+        "eval_train": 16,
+        "valid": 4,
+    }
+    assert "identical" not in (err := capsys.readouterr().err) and "1 images have no row" in err
+
+
+def test_a_folder_of_test_images_alone_can_be_scored(tmp_path):
+    splits = source("vit_folder", dir=classes_folder(tmp_path / "test").parent, size=16, classes="ant,cat,dog").load()
+    assert list(splits.present()) == ["test"] and set(splits.test.labels) == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("encode", "cause"),
+    [
+        (lambda m: m * (255 if m[0, 0] else 1), "0 and 255 where others have 0 and 1"),
+        (lambda m: Image.fromarray(255 * m[::2, ::2]).resize((48, 40), Image.Resampling.BILINEAR), "or a resize"),
+        (lambda m: 0 * m, "No mask marks anything"),
+    ],
+)
+def test_naming_the_classes_switches_no_check_off(encode, cause, tmp_path):
+    for classes in ("", "background,tumour"):
+        assert cause in message("unetr_folder", masks_folder(tmp_path, encode, 2), classes=classes)

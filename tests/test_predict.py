@@ -48,6 +48,17 @@ def test_an_input_is_never_overwritten(given, output, segmenter, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_true_masks_are_never_overwritten(segmenter, tmp_path):
+    image, before = (
+        save(photo(0), tmp_path / "images/a.jpg"),
+        save(photo(1).convert("P"), tmp_path / "masks/a.png").read_bytes(),
+    )
+    assert "masks/a.png" in refused(
+        "predict", f"--workdir={segmenter}", f"--input={image.parent}", f"--output={tmp_path}/masks"
+    )
+    assert (tmp_path / "masks/a.png").read_bytes() == before
+
+
 def test_class_names_go_in_a_csv_as_text(classifier, tmp_path):
     examples = list(everything(FakeLabels(size=(16, 16)).load(), "test").values())[:3]
     for name, (image, _) in zip(["=1+1.png", 'a, "b".png', "é.png"], examples, strict=True):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from data.carve import held_out
+from data.carve import deal, held_out
 from data.dataset import Dataset
 from data.examples import Computed, InMemory
 from data.sampler import Host, Shuffled
@@ -85,6 +85,12 @@ def test_a_carve_is_pinned_stratified_and_ignores_order():
 
 def test_folds_partition_the_groups():
     groups = [f"patient_{i // 3}" for i in range(69)]
-    folds = np.array([held_out(groups, 1 / 5, [i // 3 % 2 for i in range(69)], fold) for fold in range(5)])
+    folds = np.array([deal(groups, 5, [i // 3 % 2 for i in range(69)]) == fold for fold in range(5)])
     assert (folds.sum(0) == 1).all()
     assert (folds.reshape(5, 23, 3).std(-1) == 0).all()
+
+
+def test_small_classes_fill_every_fold_and_a_group_counts_as_its_rarest_class():
+    assert np.bincount(deal(list("abcdefghijkl"), 5, [0, 1, 2] * 4)).tolist() == [3, 3, 2, 2, 2]
+    strata = np.array([int(i % 4 == 0 and i < 12) for i in range(32)])
+    assert strata[deal([str(i // 4) for i in range(32)], 5, strata.tolist()) == 0].sum() == 1

@@ -8,7 +8,6 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-import haiku as hk
 import jax
 import numpy as np
 import optax
@@ -83,4 +82,4 @@ def in_encoder(module: str) -> bool:
 
 
 def _kernels(params: Tree) -> Tree:
-    return dict(hk.data_structures.map(lambda module, name, leaf: name == "w", params))
+    return {module: {name: name == "w" for name in leaves} for module, leaves in params.items()}

@@ -17,7 +17,7 @@ from data.examples import IGNORE
 
 COLOUR = 1 << 24
 _MOST_GUESSED = 64
-HINT = "If the values are meant, list them in class order with --data.mask_values, or give --data.classes."
+HINT = "If the values are meant, list them in class order with --data.mask_values."
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Survey:
     indices: list[int] | None
     """For a palette image, the index behind each code."""
     one_bit: bool
-    lossy: bool
+    smeared: bool
 
 
 def spell(code: int) -> str:
@@ -58,33 +58,39 @@ def _codes(image: Image.Image, path: Path) -> np.ndarray:
         return values.astype(np.int32)
     if image.mode in ("1", "L"):
         return np.asarray(image.convert("L"))
-    codes = _colour_codes(rgba := np.asarray(image.convert("RGBA")))
-    if image.mode == "P" or rgba[..., 3].min() == 255:
+    rgba = np.asarray(image.convert("RGBA"))
+    codes, alpha = _colour_codes(rgba), rgba[..., 3]
+    if image.mode == "P" or alpha.min() == alpha.max():
         return codes
-    # A layer painted over transparency: the transparent part is background, and black paint is not.
-    return (
-        np.where(rgba[..., 3] < 128, 0, codes)
-        if codes[rgba[..., 3] >= 128].any()
-        else np.where(rgba[..., 3] < 128, 0, 255)
-    )
+    # A layer painted over transparency, which is the background. If all the paint is black, it is the foreground.
+    painted = alpha > alpha.max() // 2
+    return np.where(painted, codes if codes[painted].any() else 255, 0)
+
+
+def _has_fringe(codes: np.ndarray, counts: np.ndarray, values: np.ndarray) -> bool:
+    """Whether a 0/255 mask has levels in between that fill no area, as resizing leaves along its edges."""
+    between = values[1:-1]
+    if not (len(between) and values[0] == 0 and values[-1] == 255 and between.max() > 32):
+        return False
+    corner = codes[:-1, :-1]
+    solid = corner[(corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])]
+    return bool(np.isin(solid, between).sum() < 0.1 * counts[1:-1].sum())
 
 
 def survey(path: Path) -> Survey:
     with images.opened(path) as image:
-        indices = None
+        pixels, indices = _codes(image, path), None
         if image.mode == "P":
             indices, first, counts = np.unique(np.asarray(image), return_index=True, return_counts=True)
-            codes = _codes(image, path).ravel()[first]
+            codes = pixels.ravel()[first]
         else:
-            codes, counts = np.unique(_codes(image, path), return_counts=True)
+            codes, counts = np.unique(pixels, return_counts=True)
+        smeared = (image.format == "JPEG" and len(codes) > 2) or (
+            indices is None and _has_fringe(pixels, counts, codes)
+        )
         listed = None if indices is None else indices.tolist()
         return Survey(
-            [image.height, image.width],
-            codes[:300].tolist(),
-            counts[:300].tolist(),
-            listed,
-            image.mode == "1",
-            image.format == "JPEG",
+            list(pixels.shape), codes[:300].tolist(), counts[:300].tolist(), listed, image.mode == "1", smeared
         )
 
 
@@ -123,7 +129,7 @@ class Legend:
         return mask
 
 
-def infer(surveys: dict[Path, Survey], given: Sequence[str], classes: int) -> tuple[Legend, list[str]]:
+def infer(surveys: dict[str, Survey], given: Sequence[str], classes: int) -> tuple[Legend, list[str]]:
     """The legend, and a line for each mask that does not fit it. `classes` is their number, or 0 if unknown."""
     wanted = tuple(map(parse, given))
     others = {code for s in surveys.values() if s.indices is None and not s.one_bit for code in s.codes}
@@ -140,16 +146,13 @@ def infer(surveys: dict[Path, Survey], given: Sequence[str], classes: int) -> tu
     problems = {}
     for path, s in surveys.items():
         rare = sum(count < 1e-3 * np.prod(s.shape) for count in s.counts)
-        if not (wanted or classes) and len(s.codes) > 2 and (s.lossy or (len(s.codes) > 8 and 2 * rare > len(s.codes))):
-            cause = (
-                "JPEG smear; save the masks as PNG"
-                if s.lossy
-                else "smeared edges, from JPEG or resizing, or instance ids"
-            )
+        smeared = s.smeared or (not classes and len(s.codes) > 8 and 2 * rare > len(s.codes))
+        if smeared and not found[path] <= set(wanted):
+            cause = "JPEG smear or a resize; save masks as PNG, and resize them by nearest neighbour"
             problems[path] = f"{path}: its {len(s.codes)} values look like {cause}"
     clean = {path: codes for path, codes in found.items() if path not in problems}
-    if not (wanted or classes):
-        problems |= _ambiguous(clean)
+    if not wanted:
+        problems |= _ambiguous(clean, classes)
     values = wanted or _values(set().union(*(codes for path, codes in clean.items() if path not in problems)), classes)
     for path, codes in clean.items():
         if path not in problems and (strays := sorted(codes - {*values, IGNORE})):
@@ -172,7 +175,7 @@ def _values(codes: set[int], classes: int) -> tuple[int, ...]:
     )
 
 
-def _ambiguous(found: dict[Path, set[int]]) -> dict[Path, str]:
+def _ambiguous(found: dict[str, set[int]], classes: int) -> dict[str, str]:
     """Masks whose values could be classes, but more likely are not."""
     union, sizes = set().union(*found.values()), [len(codes) for codes in found.values()]
     if union == {0, 1, 255} and not any({1, 255} <= codes for codes in found.values()):
@@ -182,7 +185,7 @@ def _ambiguous(found: dict[Path, set[int]]) -> dict[Path, str]:
             if 255 in codes
         }
     counted = all(codes == set(range(len(codes))) for codes in found.values())
-    if len(union) > _MOST_GUESSED or (counted and len(union) > 5 and len(set(sizes)) > 2):
+    if not classes and (len(union) > _MOST_GUESSED or (counted and len(union) > 5 and len(set(sizes)) > 2)):
         usual = min(max(min(sizes), 2), _MOST_GUESSED)
         suspects = {path: codes for path, codes in found.items() if len(codes) > usual} or found
         return {

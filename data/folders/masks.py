@@ -18,7 +18,7 @@ from data.decoded import VERSION, attempt_all, decode_once, hashed, stamps
 from data.examples import Batch, Examples, InMemory
 from data.folders import mask_values
 from data.folders.mask_values import Legend, Survey
-from data.folders.splitting import Entry, Folder, report, split_folders
+from data.folders.splitting import Entry, Folder, pictures_in, report, split_folders
 from data.patches import Store
 from data.source import Splits
 
@@ -53,51 +53,51 @@ class MaskFolder(Folder, kind="mask_folder"):
         key = stamps(path for entry in entries for path in (entry.image, entry.mask))
         looks = _look_once(key, entries)
         problems += [look["problem"] for look in looks if "problem" in look]
-        good = [(entry, look) for entry, look in zip(entries, looks, strict=True) if "survey" in look]
-        entries, surveys, hashes = (
-            [e for e, _ in good],
-            [Survey(**look["survey"]) for _, look in good],
-            [look["hash"] for _, look in good],
-        )
-        legend, misfits = mask_values.infer(
-            {Path(str(e.mask)): s for e, s in zip(entries, surveys, strict=True)}, self.mask_values, len(self.classes)
-        )
+        surveyed = {
+            entry: Survey(**look["survey"]) for entry, look in zip(entries, looks, strict=True) if "survey" in look
+        }
+        entries, hashes = list(surveyed), [look["hash"] for look in looks if "survey" in look]
+        by_file = {str(entry.mask): survey for entry, survey in surveyed.items()}
+        legend, misfits = mask_values.infer(by_file, self.mask_values, len(self.classes))
         unreadable = [look["unreadable"] for look in looks if "unreadable" in look]
         self.usable(problems + misfits, unreadable, mask_values.HINT if misfits else "")
-        classes = self.classes or tuple(f"class_{label}" for label in range(len(legend.values)))
-        if len(classes) != len(legend.values) or len(classes) > 255:
-            raise UserError(
-                f"The masks have {len(legend.values)} classes (at most 255 work), "
-                f"and --data.classes names {len(classes)}."
-            )
 
-        pixels = np.array([legend.counts(survey) for survey in surveys]).reshape(-1, len(classes))
-        present = pixels > 0
-        splits = self.assign(
-            entries, np.where(present, present.sum(0), np.inf).argmin(1), hashes
-        )  # By each image's rarest class.
-        tiles = (
-            bool(np.median([min(survey.shape) for survey in surveys]) > 3 * max(self.size))
-            if self.tiles is None
-            else self.tiles
-        )
-        values = tuple(map(mask_values.spell, legend.values))
-        log.info("Masks:      %s", ", ".join(f"{value} is {name}" for value, name in zip(values, classes, strict=True)))
+        shapes = np.array([survey.shape for survey in surveyed.values()])
+        pixels = np.array([legend.counts(survey) for survey in surveyed.values()])
+        classes, values = self._classes(legend, pixels, shapes), tuple(map(mask_values.spell, legend.values))
+        tiles = bool(np.median(shapes.min(1)) > 3 * max(self.size)) if self.tiles is None else self.tiles
         log.info("Images:     %s %d×%d (--data.tiles)", "cut into crops of" if tiles else "resized to", *self.size)
+        present = pixels > 0
+        rarest = np.where(present, present.sum(0), np.inf).argmin(1)
+        splits = self.assign(entries, rarest, hashes)
         report(entries, classes, present, splits)
-        training, whole = replace(self, tiles=tiles)._examples((key, legend, self.channels), entries, legend)
+        key = [key, legend, self.channels, self.white]
+        training, whole = replace(self, tiles=tiles)._examples(key, entries, legend)
         train, valid, test = splits.values()
-        content, inferred = digest(hashes, pixels.tolist()), {"mask_values": values, "tiles": tiles}
         return Splits(
             training.select(train),
             whole.select(valid),
             whole.select(test),
             classes,
-            content,
-            whole.select(train),
-            pixels[train].sum(0),
-            inferred,
+            content=digest(hashes, pixels.tolist()),
+            eval_train=whole.select(train),
+            counts=pixels[train].sum(0),
+            inferred={"mask_values": values, "tiles": tiles},
         )
+
+    def _classes(self, legend: Legend, pixels: np.ndarray, shapes: np.ndarray) -> tuple[str, ...]:
+        """Names the classes, and says how the masks are read."""
+        classes = self.classes or tuple(f"class_{label}" for label in range(len(legend.values)))
+        if np.count_nonzero(pixels.sum(0) if len(pixels) else 0) < 2 and not self.mask_values:
+            raise UserError("No mask marks anything: together they hold at most one value.")
+        if len(classes) != len(legend.values) or len(classes) > 255:
+            counts = f"The masks have {len(legend.values)} classes, and --data.classes names {len(self.classes)}"
+            raise UserError(f"{counts}. At most 255 work.")
+        meanings = [f"{mask_values.spell(value)} is {name}" for value, name in zip(legend.values, classes, strict=True)]
+        if ignored := 1 - pixels.sum() / shapes.prod(1).sum():
+            meanings.append(f"255 is ignored ({ignored:.1%} of the pixels)")
+        log.info("Masks:      %s", ", ".join(meanings))
+        return classes
 
     def _examples(self, key: object, entries: list[Entry], legend: Legend) -> tuple[Examples, Examples]:
         """The entries in their form for training, and for evaluation."""
@@ -105,7 +105,7 @@ class MaskFolder(Folder, kind="mask_folder"):
 
         def decode(entry: Entry) -> Batch:
             assert entry.mask
-            inputs = self.prepare(images.read_image(entry.image, self.channels))
+            inputs = self.prepare(self.read_image(entry.image))
             return {
                 "inputs": inputs,
                 "mask": images.resize_mask(legend.read(entry.mask), inputs.shape[:2]),
@@ -161,7 +161,14 @@ def _pair(root: Path) -> tuple[list[Entry], list[str]]:
             exact[stem := _stem(mask, masks)].append(mask)
             suffixed[_MASK_SUFFIX.sub("", stem)].append(mask)
         inner = split_folders(pictures)
-        for image in files.walk(pictures, images.SUFFIXES):
+        unlabelled = [
+            path for path, name in inner.items() if name == "test" and name not in split_folders(masks).values()
+        ]
+        for path in unlabelled:
+            log.info("%s has no masks, so it is not scored. `predict` can label it.", path)
+        for image in pictures_in(pictures):
+            if any(map(image.is_relative_to, unlabelled)):
+                continue
             stem = _stem(image, pictures)
             found = exact.get(stem) or suffixed.get(stem) or exact.get(f"{stem}{image.suffix.lower()}", [])
             if len(found) == 1:
@@ -172,7 +179,8 @@ def _pair(root: Path) -> tuple[list[Entry], list[str]]:
                     f"{image}: it has " + (f"several masks: {', '.join(m.name for m in found)}" if found else "no mask")
                 )
         if unused := {mask for found in exact.values() for mask in found} - {entry.mask for entry in entries}:
-            log.warning("%d masks have no image and are left out, such as %s.", len(unused), min(unused))
+            rule = "A mask has its image's name, optionally with an ending such as _mask"
+            log.warning("%d masks have no image and are left out, such as %s. %s.", len(unused), min(unused), rule)
     if not (entries or problems):
         found_names = ", ".join(path.name for path in files.visible(root)[:6]) or "nothing"
         raise UserError(f"--data.dir: {root} has no images with masks. It holds: {found_names}. {_LAYOUT}")

@@ -1,7 +1,7 @@
 """Decides which split each of a user's files is in, and says what was decided."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +14,11 @@ from common.config import Natural, Range
 from common.console import log
 from common.errors import UserError, bullets
 from data import files, images
-from data.carve import held_out
+from data.carve import deal, held_out
 from data.decoded import refuse
 from data.source import Source
 
+_UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".svs", ".psd", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
 SPLITS = ("train", "valid", "test")
 ALIASES = {
     "train": "train",
@@ -59,6 +60,8 @@ class Folder(Source, abstract=True):
     """A regular expression. Files whose paths give one match (or first group) stay in one split: patient_\\d+."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and count them."""
+    white: Annotated[float, Range(1e-9)] | None = None
+    """The value that is white in 16-bit and float images. By default what each image needs: 255, 4095 or 65535."""
 
     def __post_init__(self) -> None:
         if (self.fold or 0) >= self.folds:
@@ -79,29 +82,34 @@ class Folder(Source, abstract=True):
                 [*problems, *([] if self.skip_unreadable else unreadable)], f"Mend or remove them.{skip} {hint}".strip()
             )
 
+    def read_image(self, file: Path) -> np.ndarray:
+        return images.read_image(file, self.channels, white=self.white)
+
     def assign(self, entries: Sequence[Entry], strata: np.ndarray, hashes: Sequence[object]) -> dict[str, np.ndarray]:
         """A mask of the entries for each split."""
-        groups = np.array(self._groups(entries))
+        grouped = self.group_pattern or any(entry.group for entry in entries)
+        groups = self._groups(entries)
+        if not grouped:  # Copies of one file stay together.
+            first: dict[object, str] = {}
+            groups = [first.setdefault(content, group) for content, group in zip(hashes, groups, strict=True)]
         split = np.array([entry.split or "train" for entry in entries], object)
-
-        def carve(name: str, fraction: float, fold: int = 0) -> None:
-            pool = np.flatnonzero(split == "train")
-            split[pool[held_out(groups[pool].tolist(), fraction, strata[pool].tolist(), fold)]] = name
-
         if self.fold is not None:
             split[split == "valid"] = "train"
         if self.test_fraction and "test" not in split:
-            carve("test", self.test_fraction)
-        if "valid" not in split:
-            carve("valid", 1 / self.folds, self.fold or 0)
-        if "valid" not in split:
-            raise UserError(
-                f"There are too few images or groups ({len(set(groups))}) to hold some out. "
-                "Add more, or lower --data.folds."
-            )
+            pool = np.flatnonzero(split == "train")
+            split[pool[held_out([groups[i] for i in pool], self.test_fraction, strata[pool].tolist())]] = "test"
+        if "train" in split and "valid" not in split:
+            pool = np.flatnonzero(split == "train")
+            folds = deal([groups[i] for i in pool], self.folds, strata[pool].tolist())
+            split[pool[folds == (self.fold or 0)]] = "valid"
+            if "valid" not in split:
+                raise UserError(
+                    f"There are too few images or groups to hold some out: {len(set(groups))}, such as {groups[0]!r}. "
+                    "Add more, or lower --data.folds."
+                )
         _warn_of_leaks("These files are identical but lie in different splits", hashes, entries, split)
-        if self.group_pattern or any(entry.group for entry in entries):
-            _warn_of_leaks("These files are of one group but lie in different splits", groups.tolist(), entries, split)
+        if grouped:
+            _warn_of_leaks("These files are of one group but lie in different splits", groups, entries, split)
         return {name: split == name for name in SPLITS}
 
     def _groups(self, entries: Sequence[Entry]) -> list[str]:
@@ -130,13 +138,25 @@ def report(
     counts = {name: present[mask].sum(0) for name, mask in splits.items() if mask.any()}
     rows = [[name, *column] for name, *column in zip(classes, *counts.values(), strict=True)]
     log.info("%s\n", tabulate(rows, ["images with class", *counts], disable_numparse=[0]))
-    if "train" in counts and (untrained := np.flatnonzero(present.any(0) & (counts["train"] == 0))).size:
-        lines = [f"{entries[i].name}: {classes[c]}" for c in untrained for i in np.flatnonzero(present[:, c])]
+    if "train" in counts and (untrained := np.flatnonzero(present.any(0) & (counts["train"] == 0)).tolist()):
+        lines = [f"{entries[i].name}: {classes[c]}" for c in untrained for i in np.flatnonzero(present[:, c]).tolist()]
         names = ", ".join(classes[c] for c in untrained)
         raise UserError(
             f"These classes are only in validation or test: {names}.{bullets(lines)}\n"
             "Add training images of them, or remove these."
         )
+    for name in counts.keys() & {"train", "valid"}:
+        if missing := [label for label, count in zip(classes, counts[name], strict=True) if not count]:
+            log.warning("No %s image has these classes: %s.", name, ", ".join(missing))
+
+
+def pictures_in(folder: Path) -> list[Path]:
+    """The images below `folder`, with a warning of those in formats that are not read."""
+    found = list(files.walk(folder, images.SUFFIXES + _UNREAD))
+    if unread := Counter(suffix for path in found if (suffix := path.suffix.lower()) in _UNREAD):
+        counts = ", ".join(f"{count} {suffix}" for suffix, count in unread.items())
+        log.warning("Leaving out files in formats that are not read: %s. Convert them to JPEG or PNG.", counts)
+    return [path for path in found if path.suffix.lower() not in _UNREAD]
 
 
 def split_folders(root: Path) -> dict[Path, str]:

@@ -4,8 +4,8 @@ import codecs
 import csv
 import io
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from common.errors import UserError
 
@@ -26,11 +26,16 @@ FILE = (
 LABEL = ("label", "class", "classname", "category", "target")
 
 
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: dict[str, str]
-    """By role: file, label, and where the table has them, split and group."""
+class Columns(NamedTuple):
+    """The headings that the user has named."""
+
+    file: str | None
+    label: str | None
+    group: str | None
+
+
+class NoHeader(UserError):
+    """The file is not a table of labels, as far as its headings show."""
 
 
 def _plain(heading: str) -> str:
@@ -45,14 +50,14 @@ def _text(path: Path) -> str:
         return data.decode("cp1252", "replace")
 
 
-def read_table(path: Path, file: str | None, label: str | None, group: str | None) -> list[Row]:
-    """The rows below the header, which is the first line with a file column and a label column."""
-    wanted = {
-        "file": [file] if file else FILE,
-        "label": [label] if label else LABEL,
-        "split": ["split"],
-        "group": [group or "\0"],
-    }
+def read_table(path: Path, named: Columns) -> list[tuple[int, dict[str, str]]]:
+    """Each row's line number, and its file, label and, where the table has them, split and group.
+
+    The header is the first line with a file column and a label column.
+    """
+    wanted = {"file": FILE, "label": LABEL, "split": ("split", "set", "subset"), "group": ()}
+    wanted |= {role: (heading,) for role, heading in named._asdict().items() if heading}
+    group = named.group
     text = _text(path)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -72,10 +77,10 @@ def read_table(path: Path, file: str | None, label: str | None, group: str | Non
             columns = {role: places[0] for role, places in found.items() if places}
             body = [(line, cells) for line, cells in lines[at + 1 :] if any(cells) and cells != header]
             return [
-                Row(line, {role: cells[i] if i < len(cells) else "" for role, i in columns.items()})
+                (line, {role: cells[i] if i < len(cells) else "" for role, i in columns.items()})
                 for line, cells in body
             ]
-    raise UserError(
+    raise NoHeader(
         f"{path} has no header with a file column and a label column. It starts: {text[:80]!r}. "
         "Call them `file` and `label`, or name them with --data.file_column and --data.label_column."
     )

@@ -46,7 +46,9 @@ def main(options: Options, keys: dict[str, str]) -> None:
     if not (total := sum(1 for _ in inputs())):
         raise UserError(f"--input: {given} holds no file that ends in {', '.join(source.suffixes)}.")
     if task.file_each:
-        _protect(inputs(), given, output, source)
+        if given.is_dir() and output.resolve() == given.resolve():
+            raise UserError(f"Predictions could overwrite the inputs in {given}. Choose another --output.")
+        _protect(_named(inputs(), root, source), output, source)
     log.info("Predicting with the %s.", trained.origin)
     problems = []
     try:
@@ -77,27 +79,12 @@ def _named(paths: Iterator[Path], root: Path, source: Source) -> Iterator[tuple[
         yield path, path.parent.relative_to(root) / (stem + source.output_suffix)
 
 
-def _protect(inputs: Iterator[Path], given: Path, output: Path, source: Source) -> None:
-    """Refuses an output folder where a prediction or an overlay could land on an input."""
-    place = output.resolve()
-    for path in inputs:
-        real = path.resolve()
-        if given.is_dir():
-            at_risk = (
-                place == given.resolve() or real.is_relative_to(place) and _reachable(real.relative_to(place), given)
-            )
-        else:
-            name = files.stem(path, source.suffixes) + source.output_suffix
-            at_risk = any(
-                target.exists() and target.samefile(real) for target in (place / name, place / "overlays" / name)
-            )
-        if at_risk:
-            raise UserError(f"Predictions in {output} could overwrite inputs such as {path}. Choose another --output.")
-
-
-def _reachable(below_output: Path, given: Path) -> bool:
-    """Whether an output can have this relative name: outputs mirror the input's folders."""
-    folder = below_output.parent
-    return (given / folder).is_dir() or (
-        folder.parts[:1] == ("overlays",) and given.joinpath(*folder.parts[1:]).is_dir()
-    )
+def _protect(named: Iterator[tuple[Path, Path]], output: Path, source: Source) -> None:
+    """Refuses to replace an input, or anything else but an earlier prediction, such as a true mask."""
+    for path, saved in named:
+        if saved.parts[0] == "overlays" and saved.suffix == ".png":
+            raise UserError(f"{path} is in a folder called overlays, a name that the output needs. Rename it.")
+        existing = [target for target in (output / saved, output / "overlays" / saved) if target.exists()]
+        is_input = path.exists() and any(target.samefile(path) for target in existing)
+        if existing and (is_input or not source.is_prediction(output / saved)):
+            raise UserError(f"Predictions could overwrite {existing[0]}. Choose another --output.")

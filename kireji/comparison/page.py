@@ -48,10 +48,10 @@ def _ticks(low: float, high: float) -> np.ndarray:
 
 def _chart(table: Table, metric: str) -> str:
     lines = [
-        (number, run, np.array(points[:: 1 + len(points) // 500]))
+        (number, run, np.array(logged[:: 1 + len(logged) // 500]))
         for number, group in enumerate(table.groups)
         for run in group.runs
-        if (points := [(row["step"], row[metric]) for row in run.rows if row.get(metric) is not None])
+        if (logged := [(row["step"], row[metric]) for row in run.rows if row.get(metric) is not None])
     ]
     if not lines:
         return ""

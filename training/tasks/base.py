@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from common.config import Amount, Part
+from common.errors import UserError
 from data.examples import Batch
 from data.source import Case, Source, Splits
 
@@ -95,7 +96,7 @@ class Task(Part):
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
         """The prediction for a whole `Case`."""
-        raise NotImplementedError
+        raise UserError(f"The {self.kind} task cannot predict files: it has no `infer` method.")
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
