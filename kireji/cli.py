@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -91,6 +92,10 @@ def main() -> NoReturn:
         warnings.filterwarnings("ignore", module="(jax|orbax|tensorflow|keras|wandb|grain|huggingface_hub)")
     for library in ("absl", "jax", "tensorflow", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
+    logging.getLogger().addFilter(lambda record: "wandb" not in record.pathname)  # It logs to the root.
+    # A failure in one of Orbax's threads is raised again in this one, where it gets a message.
+    threading.excepthook = lambda failure: log.debug("A thread failed.", exc_info=failure.exc_value)
+    sys.unraisablehook = lambda failure: log.debug("A callback failed: %r", failure.exc_value)
     try:
         status = run(sys.argv[1:])
     except BrokenPipeError:  # As in `list | head`.

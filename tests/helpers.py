@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
 import time
@@ -63,6 +64,9 @@ def refused(*arguments):
 def spawned(*arguments, program=(sys.executable, ROOT / "run.py"), **options):
     """Starts `run.py` in a process group of its own, and leaves nothing running."""
     command = [str(part) for part in (*program, *arguments)]
+    if [part for part in command if part.startswith("--devices")][-1:] == ["--devices=1"]:
+        # XLA sizes its thread pool by the devices that exist, so this gives the very program that this process runs.
+        options["env"] = options.get("env", os.environ) | {"JAX_NUM_CPU_DEVICES": "4"}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, start_new_session=True, **pipes, **options) as process:
         try:

@@ -29,7 +29,10 @@ from training.checkpoints import Checkpoints
 
 def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):
     run = shutil.copytree(segmenter, tmp_path / "run")
-    before, flags = contents(run / "checkpoints"), [f"--workdir={run}", "--train.steps=40", "--accept_changes"]
+    before, flags = (
+        contents(run / "checkpoints"),
+        [f"--workdir={run}", "--train.steps=40", "--accept_changes", "--devices=1"],
+    )
     with spawned(*flags) as process:
         while "step 25/40" not in process.stderr.readline():
             assert process.poll() is None
@@ -48,7 +51,7 @@ def test_an_unwritable_workdir(tmp_path):
 
 
 def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_path):
-    outcome = cli(*VIT, f"--workdir={tmp_path}", "--optimizer.learning_rate=1e30", "--train.checkpoint_every=1")
+    outcome = cli(*VIT, f"--workdir={tmp_path}", "--optimizer.learning_rate=3e38", "--train.checkpoint_every=1")
     assert outcome.status == 3 and "not finite at step" in outcome.err and outcome.err.count("fake/train/") == 32
     assert f"--workdir={tmp_path}" in outcome.err.split("JAX_DEBUG_NANS=1")[1]
     for step in saved_steps(tmp_path):
@@ -56,8 +59,8 @@ def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_pa
             np.isfinite(leaf).all() for leaf in Checkpoints(tmp_path).weights(step, ema=False)[0].flat().values()
         )
     assert "diverged" in ok("compare", tmp_path).out
-    replay = in_process_of_its_own(f"--workdir={tmp_path}", env=os.environ | {"JAX_DEBUG_NANS": "1"})
-    assert "invalid value (nan) encountered in" in replay.err and "models/" in replay.err, replay.err
+    replay = in_process_of_its_own(f"--workdir={tmp_path}", "--devices=1", env=os.environ | {"JAX_DEBUG_NANS": "1"})
+    assert "invalid value (nan) encountered in" in replay.err and "training/" in replay.err, replay.err
 
 
 def test_running_out_of_memory_names_the_remedies(tmp_path):

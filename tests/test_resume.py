@@ -97,7 +97,7 @@ def test_a_signal_to_the_whole_group_and_then_a_dead_worker(tmp_path):
         outcome = finish(process)
     assert outcome.status == 143 and "Traceback" not in outcome.err, outcome.err
     (stopped_at,), size = saved_steps(run), (run / "metrics.jsonl").stat().st_size
-    with spawned(f"--workdir={run}") as process:
+    with spawned(f"--workdir={run}", "--devices=1") as process:
         wait_for(lambda: (run / "metrics.jsonl").stat().st_size > size + 1000, process)
         next(
             child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())

@@ -129,7 +129,7 @@ class Loop:
             self._stop, self._save_soon = self._stop or bool(stop), self._save_soon or bool(save)
             metrics = {name: float(value) for name, value in results.items()}
             if not all(map(math.isfinite, metrics.values())):
-                raise self._diverged(step, "The loss" if not math.isfinite(metrics["loss"]) else "The gradient")
+                raise self._diverged(step, "The gradient" if math.isfinite(metrics["loss"]) else "The loss")
             self.meter.add(metrics)
             self.report.advance(step, metrics["loss"])
 
@@ -189,6 +189,6 @@ class Loop:
         return Diverged(
             f"{what} is not finite at step {step}, and nothing non-finite was saved. The batch held:"
             f"{bullets([examples.name(index) for index in rows.indices], 32)}\n"
-            "Try a lower --optimizer.learning_rate, or --optimizer.clip=1. To replay it and find the operation:\n"
+            "Try a lower --optimizer.learning_rate, or --optimizer.clip=1. To replay it and find what made a NaN:\n"
             f"  JAX_DEBUG_NANS=1 {command(f'--workdir={self.workdir}')}"
         )

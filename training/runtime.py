@@ -32,7 +32,7 @@ class Hardware:
 def start(hardware: Hardware = Hardware()) -> Devices:
     """Call it before anything else uses a JAX backend."""
     _use_compilation_cache()
-    if hardware.devices and jax.config.jax_num_cpu_devices != hardware.devices:  # type: ignore[attr-defined]
+    if hardware.devices and jax.config.jax_num_cpu_devices < hardware.devices:  # type: ignore[attr-defined]
         try:
             jax.config.update("jax_num_cpu_devices", hardware.devices)
         except RuntimeError:

@@ -122,6 +122,7 @@ class Tracker:
             if self.mode != "online":
                 raise
             log.warning("W&B cannot be reached (%s), so this run is logged offline.", brief(error))
+            wandb.teardown()  # Until then the failed attempt holds the run's id.
             run = init("offline")
         if not run.offline:
             log.info("W&B:        %s", run.url)
