@@ -39,6 +39,7 @@ def environment(tmp_path_factory):
     os.environ.update(
         {name: str(shared / name.lower()) for name in folders}, WANDB_MODE="disabled", HF_DATASETS_OFFLINE="1"
     )
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
     runtime.start()
 
 

@@ -72,9 +72,8 @@ def test_running_out_of_memory_names_the_remedies(tmp_path):
         "--model.encoder.width=2",
         "--train.batch_size=1",
     ]
-    outcome = in_process_of_its_own(
-        *VIT, *huge, f"--workdir={tmp_path}", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))
-    )
+    limited = ["sh", "-c", 'ulimit -v 67108864 && exec "$@"', "sh", sys.executable, ROOT / "run.py"]
+    outcome = in_process_of_its_own(*VIT, *huge, f"--workdir={tmp_path}", program=limited)
     assert outcome.status == 1 and "Traceback" not in outcome.err, outcome.err
     assert all(flag in outcome.err for flag in ("--train.batch_size", "--train.accumulate", "--model.encoder.remat"))
 

@@ -71,7 +71,10 @@ def test_class_names_go_in_a_csv_as_text(classifier, tmp_path):
 
 
 def test_safetensors_stands_in_for_the_workdir(segmenter, tmp_path):
-    assert "EMA weights of step 24" in ok("export", f"--workdir={segmenter}", f"--output={tmp_path}/export").err
+    assert (
+        "EMA weights of step 24"
+        in in_process_of_its_own("export", f"--workdir={segmenter}", f"--output={tmp_path}/export").err
+    )
     assert "not empty" in refused("export", f"--workdir={segmenter}", f"--output={tmp_path}/export")
     run, export = kireji.load(segmenter), kireji.load(tmp_path / "export")
     np.testing.assert_equal(export.weights.flat(), run.weights.flat())

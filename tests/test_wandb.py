@@ -12,19 +12,36 @@ from tests.helpers import UNETR, VIT, finish, in_process_of_its_own, record, spa
 from training import tracker
 
 
-def leet(view, workdir):
+def leet(view, workdir, *options):
     (run,) = workdir.glob("wandb/offline-run-*")
-    outcome = in_process_of_its_own("-m", "wandb", "leet", view, run, "--json", program=[sys.executable])
+    outcome = in_process_of_its_own("-m", "wandb", "leet", view, run, *options, program=[sys.executable])
     assert outcome.status == 0, outcome.err
-    return outcome.out
+    return [json.loads(line) for line in outcome.out.splitlines()]
 
 
 def test_an_offline_run_reads_back(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
     outcome = in_process_of_its_own(*UNETR, f"--workdir={tmp_path}", "--wandb.tags=a,b", env=environment)
     assert outcome.status == 0 and "wandb:" not in outcome.err and "Warning" not in outcome.err, outcome.err
-    print(leet("summary", tmp_path)[:3000], leet("history", tmp_path)[:1500])
-    raise AssertionError
+
+    (run,), (history,) = leet("summary", tmp_path), leet("history", tmp_path, "--keys", "train/loss")
+    assert run["state"] == "finished" and run["config"]["model.encoder.width"] == 16
+    assert not any(isinstance(value, dict) for value in run["config"].values())
+    assert json.loads((tmp_path / "summary.json").read_text()).items() <= run["summary"].items()
+    assert history["axes"] == {"train/loss": "step"}
+    assert [(r["step"], r["train/loss"]) for r in history["rows"]] == [
+        (r["step"], r["train/loss"]) for r in record(tmp_path)
+    ]
+    header = next(entry["run"] for entry in leet("inspect", tmp_path, "--json") if entry["type"] == "run")
+    assert (header["run_group"], header["job_type"], header["tags"]) == ("unetr_fake", "train", ["a", "b"])
+
+    (media,) = tmp_path.glob("wandb/offline-run-*/files/media")
+    per_class, confusion = (
+        json.loads(next(media.glob(f"table/test/{name}*")).read_text()) for name in ("per_class", "confusion")
+    )
+    assert per_class["data"][0][per_class["columns"].index("iou")] == pytest.approx(run["summary"]["test/iou/pet"])
+    assert sum(count for _, _, count in confusion["data"]) == 64 * 16 * 16
+    assert list(media.glob("images/mask/valid/*.mask.png"))
 
 
 def test_modes(monkeypatch, tmp_path):
