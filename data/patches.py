@@ -1,13 +1,13 @@
 """Large images and volumes: cached whole, trained on in patches, and evaluated whole."""
 
-import hashlib
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from common.cache import cached
+from common.cache import cached, digest
 from data.decoded import VERSION, attempt_all, refuse
 from data.examples import IGNORE, Batch, Threaded
 from data.images import BadFile
@@ -25,28 +25,35 @@ class Store:
         """`decode` gives `inputs`, their `mask`, the `targets` to score against if those differ, and a `hash`."""
 
         def build(folder: Path) -> None:
-            def save(index: int) -> np.ndarray:
+            def save(index: int) -> dict[str, Any]:
                 case = decode(items[index])
+                entry = {"hash": case.pop("hash").item().decode()}
                 for column, value in (case | _spots(case["mask"])).items():
-                    np.save(folder / f"{index}.{column}.npy", value)
-                return case["hash"]
+                    (folder / f"{index}.{column}").write_bytes(np.ascontiguousarray(value).data if value.size else b"")
+                    entry[column] = (value.dtype.str, value.shape)
+                return entry
 
-            results = list(attempt_all(save, range(len(items)), f"Decoding {name}", at_once))
-            refuse([result for result in results if isinstance(result, BadFile)])
-            (folder / "content").write_text(hashlib.sha256(np.array(results).tobytes()).hexdigest())
+            entries = list(attempt_all(save, range(len(items)), f"Decoding {name}", at_once))
+            refuse([entry for entry in entries if isinstance(entry, BadFile)])
+            (folder / "index.json").write_text(json.dumps(entries))
 
-        self.folder = cached(name, (VERSION, key), build)
-        self.content = (self.folder / "content").read_text()
+        self.folder = cached(name, (key, VERSION), build)
+        self.index = json.loads((self.folder / "index.json").read_text())
+        self.content = digest([entry["hash"] for entry in self.index])
 
     def column(self, index: int, name: str) -> np.ndarray:
-        return np.load(self.folder / f"{index}.{name}.npy", mmap_mode="r")
+        # Not `np.load`: it parses its header with `ast`, which some Python releases break when threads share it.
+        dtype, shape = self.index[index][name]
+        return (
+            np.memmap(self.folder / f"{index}.{name}", dtype, "r", 0, tuple(shape)) if all(shape) else np.zeros(shape)
+        )
 
     def counts(self, indices: np.ndarray, classes: int) -> np.ndarray:
         return np.sum([self.column(index, "counts")[:classes] for index in indices], axis=0)
 
     def whole(self, names: Sequence[str]) -> Threaded:
         def make(index: int, _: object) -> Batch:
-            targets = "targets" if (self.folder / f"{index}.targets.npy").exists() else "mask"
+            targets = "targets" if "targets" in self.index[index] else "mask"
             return {"inputs": self.column(index, "inputs"), "targets": self.column(index, targets)}
 
         return Threaded(make, names)

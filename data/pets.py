@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from common.cache import digest
 from common.config import Count
 from common.errors import UserError
 from data import images, tfds_store
@@ -34,17 +35,18 @@ class Pets(Source, kind="pets"):
         return TRIMAP
 
     def load(self) -> Splits:
-        (trainval, seen), (test, unseen) = (self._decode(*listed) for listed in self._list())
+        trainval, test = (self._decode(*listed) for listed in self._list())
+        content = digest(np.sort(trainval["hash"]).tolist(), np.sort(test["hash"]).tolist())  # TFDS shuffles.
         for_training = {"inputs": trainval["inputs"], "targets": trainval["targets"]}
         train, _ = carve(self._by_name(trainval, for_training), 0.1)
         eval_train, valid = carve(self._by_name(trainval), 0.1)
-        return Splits(train, valid, self._by_name(test), TRIMAP, seen + unseen, eval_train)
+        return Splits(train, valid, self._by_name(test), TRIMAP, content, eval_train)
 
     def _by_name(self, decoded: dict[str, np.ndarray], arrays: Any = None) -> InMemory:
         arrays = arrays or {"inputs": decoded["inputs"], "targets": decoded["scored"]}
         return InMemory(arrays, decoded["names"]).select(np.argsort(decoded["names"]))
 
-    def _decode(self, key: object, readers: list[Reader]) -> tuple[dict[str, np.ndarray], str]:
+    def _decode(self, key: object, readers: list[Reader]) -> dict[str, np.ndarray]:
         def decode(read: Reader) -> dict[str, np.ndarray]:
             name, photo, trimap = read()
             with images.opened(trimap, "" if isinstance(trimap, Path) else name) as png:
@@ -62,7 +64,7 @@ class Pets(Source, kind="pets"):
                 "scored": images.resize_mask(mask, SCORED_AT),
             }
 
-        return decode_once("pets", (key, self.size, self.channels, SCORED_AT), readers, decode)
+        return decode_once("pets", (key, self.size, self.channels, SCORED_AT), readers, decode)[0]
 
     def _list(self) -> list[tuple[object, list[Reader]]]:
         """A cache key and the readers, for trainval and for test."""

@@ -1,7 +1,9 @@
 """Finds or downloads a TFDS dataset, and opens its splits for random access."""
 
+import contextlib
 import functools
 import os
+import sys
 import threading
 import urllib.request
 from pathlib import Path
@@ -100,7 +102,7 @@ def _download(builder: Any, manual_dir: str | None) -> None:
         tfds().disable_progress_bar()
     config = tfds().download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)
     cache_root().mkdir(parents=True, exist_ok=True)
-    with exclusively(cache_root() / f"{builder.name}.lock"):
+    with exclusively(cache_root() / f"{builder.name}.lock"), contextlib.redirect_stdout(sys.stderr):
         builder.download_and_prepare(download_config=config)
 
 

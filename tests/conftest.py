@@ -76,5 +76,5 @@ def segmenter(tmp_path_factory):
 @pytest.fixture(scope="session")
 def classifier(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("classifier") / "run"
-    helpers.ok(*helpers.VIT, f"--workdir={workdir}")
+    helpers.ok(*helpers.VIT, "--train.steps=120", "--train.eval_every=60", f"--workdir={workdir}")
     return workdir

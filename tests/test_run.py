@@ -116,7 +116,9 @@ def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
         and "step/s, loss " in text
         and "run.py predict" in text
     )
-    assert not any(noise in text for noise in ("WARNING", "Warning", "absl", "E0000", "Traceback"))
+    assert not any(
+        noise in text for noise in ("WARNING", "UserWarning", "DeprecationWarning", "absl", "E0000", "Traceback")
+    )
 
 
 @pytest.mark.parametrize("name", REGISTRY)

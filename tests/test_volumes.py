@@ -65,6 +65,7 @@ def trained(tmp_path_factory):
         "--model.encoder.patch=2",
         "--model.features=4",
         "--model.norm=batch",
+        "--task.balance_classes=true",
         "--augment.rotate=0",
         "--augment.zoom=0",
     ]

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import psutil
+import pytest
 
 from tests.helpers import UNETR, VIT, finish, in_process_of_its_own, record, spawned, wait_for
 from training import tracker

@@ -140,7 +140,7 @@ def _run(trial: Trial) -> int:
         f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); sys.argv[0] = {sys.argv[0]!r}; "
         "from kireji.cli import main; main()"
     )
-    process = subprocess.Popen([sys.executable, "-P", "-c", start, *trial.arguments], stdout=sys.stderr)
+    process = subprocess.Popen([sys.executable, "-P", "-c", start, *trial.arguments], stdout=sys.__stderr__)
     received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
