@@ -16,7 +16,15 @@ from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 TINY = ["--model.encoder.width=16", "--model.encoder.depth=1", "--model.encoder.heads=2", "--model.encoder.mlp=16"]
-_SHORT = ["--train.steps=24", "--train.batch_size=8", "--train.log_every=5", "--train.eval_every=12", "--devices=1"]
+EXACT = "--train.precision=float32"  # `auto` would make tolerances depend on the CPU.
+_SHORT = [
+    "--train.steps=24",
+    "--train.batch_size=8",
+    "--train.log_every=5",
+    "--train.eval_every=12",
+    "--devices=1",
+    EXACT,
+]
 UNETR = [
     "--experiment=unetr_fake", *TINY, *_SHORT, "--data.size=16", "--model.features=4", "--model.stride=2",
     "--model.encoder.dropout=0.1", "--train.ema=0.5", "--train.eval_batch_size=24",

@@ -8,7 +8,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import kireji
 from data import fastmri, kspace
 from data.dataset import Dataset
-from tests.helpers import TINY, everything, ok, source
+from tests.helpers import EXACT, TINY, everything, ok, source
 from tests.medical import centred, crop, write_fastmri, write_scan
 
 
@@ -61,7 +61,7 @@ def test_inputs_agree_with_numpy_and_masks_are_fixed_only_in_evaluation(coils, t
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("fastmri")
     scans = write_fastmri(root / "data")
-    model = [*TINY, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"]
+    model = [*TINY, EXACT, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"]
     sizes = [
         "--data.size=16",
         "--train.steps=4",

@@ -13,7 +13,7 @@ from sklearn.metrics import jaccard_score
 
 import kireji
 from data import images
-from tests.helpers import TINY, everything, ok, photo, refused, save, source
+from tests.helpers import EXACT, TINY, everything, ok, photo, refused, save, source
 
 NAMES = [(label, f"{label[0]} é.{i}") for label in ("cat", "dog") for i in range(10)]
 
@@ -276,6 +276,7 @@ def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_pat
         f"--data.dir={tmp_path}/data",
         "--model.pretrained=none",
         *TINY,
+        EXACT,
         "--model.encoder.patch=4",
         "--model.features=4",
         "--data.size=16",

@@ -31,9 +31,7 @@ def test_a_workdir_holds_the_whole_run(segmenter):
     assert (summary["test/examples"], summary["weights"]) == (64, "ema")
     config = json.loads((segmenter / "config.json").read_text())
     assert config["format_version"] == 1 and config["data"]["valid"] == 64 and config["versions"]["jax"]
-    assert config["experiment"]["train"]["precision"] != "auto" and config["experiment"]["model"]["encoder"][
-        "grid"
-    ] == [4, 4]
+    assert config["experiment"]["model"]["encoder"]["grid"] == [4, 4]
     assert (segmenter / "images/best_test.png").exists() and "parameters" in (segmenter / "log.txt").read_text()
 
 
@@ -143,6 +141,7 @@ def test_every_experiment_trains_on_fake_data(name, tmp_path):
         f"--workdir={tmp_path}",
     )
     summary = json.loads((tmp_path / "summary.json").read_text())
+    assert json.loads((tmp_path / "config.json").read_text())["experiment"]["train"]["precision"] != "auto"
     assert 0 < summary["test/examples"] <= 64 and np.isfinite(summary[kireji.get(name).best_metric])
 
 

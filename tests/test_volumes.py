@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 import kireji
 from data.dataset import Dataset
 from data.decathlon import Decathlon
-from tests.helpers import TINY, everything, ok, source
+from tests.helpers import EXACT, TINY, everything, ok, source
 from tests.medical import write_decathlon, write_nifti
 
 
@@ -62,6 +62,7 @@ def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("volumes")
     model = [
         *TINY,
+        EXACT,
         "--model.encoder.patch=2",
         "--model.features=4",
         "--model.norm=batch",

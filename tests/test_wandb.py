@@ -9,7 +9,8 @@ import threading
 import psutil
 import pytest
 
-from tests.helpers import UNETR, VIT, finish, in_process_of_its_own, record, spawned, wait_for
+import kireji
+from tests.helpers import ROOT, UNETR, VIT, finish, in_process_of_its_own, ok, record, spawned, wait_for
 from training import tracker
 
 
@@ -92,3 +93,16 @@ def test_a_server_that_refuses_the_key_leaves_an_offline_run(tmp_path):
         server.shutdown()
     assert outcome.status == 0 and "logged offline" in outcome.err, outcome.err
     assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+
+
+def test_the_example_sweep_takes_the_flags_that_an_agent_builds():
+    import yaml
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+
+    sweep = yaml.safe_load((ROOT / "sweeps/norms.yaml").read_text())
+    point = {key: spec.get("value") or spec["values"][-1] for key, spec in sweep["parameters"].items()}
+    point |= {"data.fake": True, "train.steps": None, "optimizer.learning_rate": 1e-5, "data.size": [32, 64]}
+    flags = create_sweep_command_args({"args": {key: {"value": value} for key, value in point.items()}})["args"]
+    shown = ok("show", *flags, "--model.pretrained=none").out.splitlines()
+    assert {f"{key} = {json.dumps(value)}" for key, value in point.items() if key != "experiment"} <= set(shown)
+    assert (ROOT / sweep["program"]).exists() and sweep["metric"]["name"] == kireji.get(point["experiment"]).best_metric
