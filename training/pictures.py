@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from data.images import overlay
 from training.tasks.base import Picture
 
-_HEIGHT, _CAPTION, _GAP, _SHEET_WIDTH = 192, 32, 6, 1250
+_HEIGHT, _CAPTION, _GAP, _SHEET_WIDTH = 192, 32, 6, 1600
 
 
 def _tile(picture: Picture) -> Image.Image:

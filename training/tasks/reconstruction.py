@@ -106,7 +106,7 @@ class Reconstruction(Task, kind="reconstruction"):
             output = prediction * example["std"] + example["mean"]
             panels = {"input": panels["input"], "output": output, "target": panels["target"]}
             panels["error x 4"] = 4 * np.abs(output - panels["target"])
-        strip = np.concatenate(list(panels.values()), axis=1) / max(float(example["targets"].max()), 1e-12)
+        strip = np.concatenate(list(panels.values()), axis=1) / max(np.percentile(example["targets"], 99.5), 1e-12)
         return Picture(displayed((255 * strip.clip(0, 1)).astype(np.uint8)), ", ".join(panels))
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
