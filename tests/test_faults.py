@@ -60,7 +60,7 @@ def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_pa
         )
     assert "diverged" in ok("compare", tmp_path).out
     replay = in_process_of_its_own(f"--workdir={tmp_path}", "--devices=1", env=os.environ | {"JAX_DEBUG_NANS": "1"})
-    assert "invalid value (nan) encountered in" in replay.err and "training/" in replay.err, replay.err
+    assert "invalid value (nan) encountered in" in replay.err.lower() and "log_softmax" in replay.err, replay.err
 
 
 def test_running_out_of_memory_names_the_remedies(tmp_path):

@@ -47,7 +47,7 @@ def _ticks(low: float, high: float) -> np.ndarray:
 
 
 def _chart(table: Table, metric: str) -> str:
-    lines = [
+    lines: list[tuple[int, Result, np.ndarray]] = [
         (number, run, np.array(logged[:: 1 + len(logged) // 500]))
         for number, group in enumerate(table.groups)
         for run in group.runs
