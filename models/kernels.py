@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,39 +30,55 @@ def bfloat16_is_faster() -> bool:
 
 def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
     """`x @ w` over the last axis of `x`, in the precision of `mode`."""
-    if mode.bfloat16 and mode.dtype == jnp.float32:
-        return _mixed_matmul(x.reshape(-1, len(w)), w).reshape(*x.shape[:-1], w.shape[1])
-    return x.astype(mode.dtype) @ w.astype(mode.dtype)
+    if jax.default_backend() != "cpu":
+        return x.astype(mode.dtype) @ w.astype(mode.dtype)
+    rows = x.reshape(-1, len(w)).astype(jnp.float32)
+    return _cpu_matmul(rows, w, jnp.bfloat16 if mode.bfloat16 else jnp.float32).reshape(*x.shape[:-1], w.shape[1])
 
 
-def _mixed(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.einsum(formula, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
-# XLA's CPU backend is fast only from bfloat16 inputs to a float32 output. Autodiff would leave that path.
-_mixed_matmul = jax.custom_vjp(_mixed)
-_mixed_matmul.defvjp(
-    lambda x, w: (_mixed(x, w), (x.astype(jnp.bfloat16), w.astype(jnp.bfloat16))),
-    lambda saved, g: (_mixed(g, saved[1].T), _mixed(saved[0].T, g)),
+# On a CPU, autodiff's kernel gradient costs a slow transposition, and leaves the one fast bfloat16
+# path, which goes from bfloat16 inputs to a float32 output.
+_cpu_matmul = jax.custom_vjp(functools.partial(_product, "ni,io->no"), nondiff_argnums=(2,))
+_cpu_matmul.defvjp(
+    lambda x, w, dtype: (_product("ni,io->no", x, w, dtype), (x.astype(dtype), w.astype(dtype))),
+    lambda dtype, saved, g: (_product("no,io->ni", g, saved[1], dtype), _product("ni,no->io", saved[0], g, dtype)),
 )
 
 
-def plain_conv(x: jax.Array, w: jax.Array) -> jax.Array:
+def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
     space = "DHW"[5 - x.ndim :]
     layout = (f"N{space}C", f"{space}IO", f"N{space}C")
-    return jax.lax.conv_general_dilated(x, w, (1,) * len(space), "SAME", dimension_numbers=layout)
+    return jax.lax.conv_general_dilated(x, w, (1,) * len(space), padding, dimension_numbers=layout)
 
 
 def conv(x: jax.Array, w: jax.Array) -> jax.Array:
     """A stride-1 convolution that keeps the spatial shape."""
-    if x.ndim != 5 or jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu" or x.ndim < 4:
         return plain_conv(x, w)
+    if x.ndim == 4:
+        return _cpu_conv(x, w)
     # A CPU runs 2-D convolutions several times faster, so the depth taps become channels.
     taps, depth = len(w), x.shape[1]
     padded = jnp.pad(x, [(0, 0), ((taps - 1) // 2, taps // 2), (0, 0), (0, 0), (0, 0)])
     slices = jnp.concatenate([padded[:, i : i + depth] for i in range(taps)], axis=-1)
-    y = plain_conv(jax.lax.collapse(slices, 0, 2), jnp.concatenate(list(w), axis=-2))
+    y = _cpu_conv(jax.lax.collapse(slices, 0, 2), jnp.concatenate(list(w), axis=-2))
     return y.reshape(*x.shape[:-1], w.shape[-1])
+
+
+def _conv_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, w = saved
+    margins = [((taps - 1) // 2, taps // 2) for taps in w.shape[:2]]
+    dx = plain_conv(g, w[::-1, ::-1].swapaxes(2, 3), [margin[::-1] for margin in margins])
+    return dx, plain_conv(x.swapaxes(0, 3), jnp.moveaxis(g, 0, 2), margins).transpose(1, 2, 0, 3)
+
+
+# Autodiff's gradients have other layouts. Inside a loop, as in accumulation, a CPU runs those many times slower.
+_cpu_conv = jax.custom_vjp(lambda x, w: plain_conv(x, w))
+_cpu_conv.defvjp(lambda x, w: (plain_conv(x, w), (x, w)), _conv_gradients)
 
 
 def gelu(x: jax.Array, exact: bool) -> jax.Array:

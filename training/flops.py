@@ -52,7 +52,11 @@ def _count(jaxpr: Any) -> int:
     return flops
 
 
+def peak(devices: Devices) -> float | None:
+    """The FLOP/s of all devices together, if they are a known accelerator."""
+    return next((tera * 1e12 * devices.count for kind, tera in _PEAKS.items() if kind in devices.local[0].device_kind), None)
+
+
 def examples_per_second_at_peak(network: Network, devices: Devices) -> float | None:
-    """The speed at an MFU of 1, on a known accelerator."""
-    peak = next((peak for kind, peak in _PEAKS.items() if kind in devices.local[0].device_kind), None)
-    return peak * 1e12 * devices.count / step_flops(network) if peak else None
+    """The speed at an MFU of 1."""
+    return rate / step_flops(network) if (rate := peak(devices)) else None

@@ -1,0 +1,126 @@
+"""Kireji's contenders. The step is the one that training compiles."""
+
+import json
+import sys
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import experiments
+from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY
+from benchmarks.speed.turns import serve
+from data.augment import Augment
+from data.fake import FakeLabels, FakeMasks
+from data.imagenet import ImageNet
+from data.tfds_store import tensorflow
+from models.kernels import bfloat16_is_faster
+from models.unetr import UNETR
+from models.vit import Encoder, ViT
+from training import flops, resolve, runtime
+from training.allocator import keep_freed_memory
+from training.experiment import Experiment, Train
+from training.loop import compile_step, controls
+from training.network import Network, count
+from training.optimizer import Optimizer
+from training.step import initial_state
+from training.tasks.classification import Classification
+from training.tasks.segmentation import Segmentation
+from training.trained import find_pretrained
+
+
+def hardware() -> None:
+    device = jax.local_devices()[0]
+    print(json.dumps({"platform": device.platform, "kind": device.device_kind, "bfloat16": bfloat16_is_faster()}))
+
+
+def matmul() -> None:
+    """FLOP/s of a large matmul, in the precision that training takes."""
+    n = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (n, n), jnp.bfloat16 if bfloat16_is_faster() else jnp.float32)
+    square = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
+
+    def work() -> int:
+        square(x).block_until_ready()
+        return 2 * n**3
+
+    serve(work)
+
+
+def benchmarked(name: str, batch_size: int) -> Experiment:
+    net = NETWORKS[name]
+    data = {"size": (net.size,) * 2, "classes": tuple(map(str, range(net.classes)))}
+    encoder = Encoder(width=net.width, depth=12, heads=net.heads, qkv_bias=net.kind == "vit")
+    if net.kind == "unetr":
+        parts = FakeMasks(**data), UNETR(encoder=encoder, norm="instance"), Segmentation()
+    else:
+        parts = FakeLabels(**data), ViT(encoder=encoder), Classification()
+    optimizer = Optimizer(learning_rate=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    return Experiment(*parts, optimizer=optimizer, train=Train(batch_size=batch_size))
+
+
+def step(name: str, batch_size: str) -> None:
+    _serve_step(benchmarked(name, int(batch_size)))
+
+
+def bare_step(name: str) -> None:
+    """A registered experiment's step with no input, augmentation, logging or checkpoint."""
+    experiment = experiments.get(name)
+    _serve_step(replace(experiment, augment=Augment(), data=replace(experiment.data, fake=True)))
+
+
+def _serve_step(experiment: Experiment) -> None:
+    devices, pretrained = runtime.start(runtime.Hardware(devices=1)), find_pretrained(experiment.model.pretrained)
+    experiment = resolve.with_precision(resolve.with_weights(resolve.checked(experiment), pretrained))
+    experiment, splits = resolve.with_data(experiment)
+    network, size = Network(experiment), experiment.train.batch_size
+    batch = devices.shard(next(resolve.make_dataset(experiment, splits, devices).train()))
+    state = devices.replicate(initial_state(experiment, network.initial(pretrained)))
+    advance, inputs = compile_step(network, devices), controls(devices, 0, np.full(2, LEARNING_RATE, np.float32))
+
+    def work() -> int:
+        nonlocal state
+        state, _ = advance(state, batch, inputs)
+        return size
+
+    def finish() -> float | None:
+        jax.block_until_ready(state)
+        return (devices.local[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+    facts = {"parameters": count(network.blank.params), "flops": flops.step_flops(network), "peak": flops.peak(devices)}
+    serve(work, finish, batch_size=size, **facts)
+
+
+def images(folder: str, batch_size: str) -> None:
+    experiment = replace(experiments.get("vit_imagenet"), train=Train(batch_size=int(batch_size)))
+    splits = replace(experiment.data, dir=folder).load()
+    batches = resolve.make_dataset(experiment, splits, runtime.start()).train()
+    serve(lambda: sum(len(next(batches)["inputs"]) for _ in range(20)))
+
+
+def bare_images(folder: str, batch_size: str) -> None:
+    """The shortest tf.data pipeline that does the same work: no sampler, no resume and JPEGs only."""
+    tf, source = tensorflow(), ImageNet()
+    paths = [path for path in tf.io.gfile.glob(f"{folder}/train/*/*") if tf.io.is_jpeg(tf.io.read_file(path))]
+
+    def decode(path: object) -> object:
+        file = tf.io.read_file(path)
+        begin, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(file),
+            tf.zeros([0, 0, 4]),
+            min_object_covered=0,
+            area_range=(0.08, 1),
+            use_image_if_no_bounding_boxes=True,
+        )
+        image = tf.io.decode_and_crop_jpeg(file, tf.concat([begin[:2], size[:2]], 0), channels=3)
+        return tf.cast(tf.image.resize(image, source.size), tf.uint8)
+
+    files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
+    batches = iter(files.map(decode, tf.data.AUTOTUNE).batch(int(batch_size), drop_remainder=True).prefetch(1))
+    serve(lambda: sum(len(next(batches).numpy()) for _ in range(20)))
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    globals()[sys.argv[1]](*sys.argv[2:])
