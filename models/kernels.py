@@ -61,12 +61,12 @@ def conv(x: jax.Array, w: jax.Array) -> jax.Array:
         return plain_conv(x, w)
     if x.ndim == 4:
         return _cpu_conv(x, w)
-    # A CPU runs 2-D convolutions several times faster, so the depth taps become channels.
+    # A CPU runs 2-D convolutions several times faster, so the depth taps become output channels.
     taps, depth = len(w), x.shape[1]
-    padded = jnp.pad(x, [(0, 0), ((taps - 1) // 2, taps // 2), (0, 0), (0, 0), (0, 0)])
-    slices = jnp.concatenate([padded[:, i : i + depth] for i in range(taps)], axis=-1)
-    y = _cpu_conv(jax.lax.collapse(slices, 0, 2), jnp.concatenate(list(w), axis=-2))
-    return y.reshape(*x.shape[:-1], w.shape[-1])
+    y = _cpu_conv(jax.lax.collapse(x, 0, 2), jnp.concatenate(list(w), axis=-1))
+    y = y.reshape(*x.shape[:-1], y.shape[-1])
+    y = jnp.pad(y, [(0, 0), ((taps - 1) // 2, taps // 2), (0, 0), (0, 0), (0, 0)])
+    return functools.reduce(jnp.add, (part[:, i : i + depth] for i, part in enumerate(jnp.split(y, taps, -1))))
 
 
 def _conv_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -136,17 +136,21 @@ def value_and_gradients(function, *arguments):
     return jax.jit(both)(*arguments)
 
 
-@pytest.mark.parametrize("space", [(5, 6), (4, 5, 6)])
-def test_fast_convolution_equals_scipy_and_the_plain_gradient(space):
-    x, w = noise(2, *space, 3), noise(*(3,) * len(space), 3, 4, seed=1)
+@pytest.mark.parametrize("space, taps", [((5, 6), (3, 3)), ((4, 5, 6), (3, 3, 3)), ((4, 5, 6), (2, 4, 1))])
+def test_fast_convolution_equals_scipy_and_the_plain_gradient(space, taps):
+    x, w = noise(2, *space, 3), noise(*taps, 3, 4, seed=1)
     ours = value_and_gradients(kernels.conv, x, w)
     chex.assert_trees_all_close(ours, value_and_gradients(kernels.plain_conv, x, w), atol=1e-4, rtol=1e-4)
-    expected = sum(ndimage.correlate(x[1, ..., c], w[..., c, 2], mode="constant") for c in range(3))
+    origin = [size % 2 - 1 for size in taps]
+    expected = sum(ndimage.correlate(x[1, ..., c], w[..., c, 2], mode="constant", origin=origin) for c in range(3))
     np.testing.assert_allclose(ours[0][1, ..., 2], expected, atol=1e-4)
 
 
-def test_bfloat16_matmul_is_close_in_value_and_gradient():
+def test_fast_matmul_equals_the_plain_one_and_in_bfloat16_comes_close():
     x, w = noise(2, 5, 16), noise(16, 7, seed=1)
+    with jax.default_matmul_precision("highest"):
+        exact = value_and_gradients(lambda x, w: kernels.matmul(x, w, Mode()), x, w)
+        chex.assert_trees_all_close(exact, value_and_gradients(jnp.matmul, x, w), atol=1e-5)
     mixed = value_and_gradients(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=True)), x, w)
     chex.assert_trees_all_close(mixed, value_and_gradients(jnp.matmul, x, w), atol=0.06)
     assert mixed[0].dtype == jnp.float32 and not np.allclose(mixed[0], x @ w, atol=1e-4)
