@@ -16,13 +16,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import jax
 
+    from training import runtime
+
     config.addinivalue_line("markers", "hub: needs --hub")
     os.environ["JAX_PLATFORMS"] = "cpu"
     # The models here are tiny, so compiling them well would take longer than running them.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.devices()
+    with runtime.xla_flags():
+        jax.devices()
 
 
 @pytest.fixture(scope="session", autouse=True)

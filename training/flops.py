@@ -54,7 +54,9 @@ def _count(jaxpr: Any) -> int:
 
 def peak(devices: Devices) -> float | None:
     """The FLOP/s of all devices together, if they are a known accelerator."""
-    return next((tera * 1e12 * devices.count for kind, tera in _PEAKS.items() if kind in devices.local[0].device_kind), None)
+    return next(
+        (tera * 1e12 * devices.count for kind, tera in _PEAKS.items() if kind in devices.local[0].device_kind), None
+    )
 
 
 def examples_per_second_at_peak(network: Network, devices: Devices) -> float | None:

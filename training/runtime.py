@@ -45,7 +45,7 @@ def start(hardware: Hardware = Hardware()) -> Devices:
             jax.config.update("jax_num_cpu_devices", hardware.devices)
         except RuntimeError:
             log.debug("JAX has started already, so the number of virtual devices stays as it is.")
-    with _xla_flags():
+    with xla_flags():
         if not jax.distributed.is_initialized() and (options := cluster_options(hardware)) is not None:
             _join(options, hardware.connect_timeout)
         devices = Devices(hardware.devices)
@@ -57,7 +57,7 @@ def start(hardware: Hardware = Hardware()) -> Devices:
 
 
 @contextlib.contextmanager
-def _xla_flags() -> Iterator[None]:
+def xla_flags() -> Iterator[None]:
     """XLA reads its flags once, as the backend starts. The user's own come later, and so win.
 
     TensorFlow and libtpu each bring another XLA, which aborts on a flag that it does not know.

@@ -1,0 +1,79 @@
+"""What the CPU tuning and the benchmark rest on. Nothing here is timed."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks.speed import commands, ours, turns
+from tests.helpers import ROOT, UNETR, VIT
+from tests.test_step import prepared
+from training import resolve, runtime
+from training.devices import Devices
+from training.loop import compile_step, controls
+from training.network import Network, count
+from training.step import initial_state
+
+HOLES = """
+import ctypes, time, psutil
+from training.allocator import keep_freed_memory
+keep_freed_memory()
+libc, sizes = ctypes.CDLL(None), []
+libc.malloc.restype = ctypes.c_void_p
+for size in range(200_000_000, 260_000_000, 10_000_000):  # No block fits the hole of the last.
+    block, fence = libc.malloc(size), libc.malloc(size)
+    ctypes.memset(block, 1, size)
+    time.sleep(0.2)
+    libc.free(ctypes.c_void_p(block))
+    sizes.append(psutil.Process().memory_info().rss)
+print(sizes[0], max(sizes))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_the_allocator_keeps_a_freed_block_but_not_every_one():
+    first, most = map(int, subprocess.check_output([sys.executable, "-c", HOLES], cwd=ROOT).split())
+    assert first > 200e6 and most < 800e6  # All six would be 1,350 MB.
+
+
+def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--theirs=1")
+    with runtime.xla_flags():
+        assert re.fullmatch("--xla_cpu.* --theirs=1", os.environ["XLA_FLAGS"])
+    assert os.environ["XLA_FLAGS"] == "--theirs=1"
+    monkeypatch.setenv("XLA_FLAGS", "flags.txt")
+    with runtime.xla_flags():
+        assert os.environ["XLA_FLAGS"] == "flags.txt"
+
+
+def test_convolutions_keep_the_fast_layout_under_accumulation():
+    (network, splits), devices = prepared(UNETR, **{"train.accumulate": 2}), Devices(1)
+    state = devices.replicate(initial_state(network.experiment, network.initial(None)))
+    batch = devices.shard(next(resolve.make_dataset(network.experiment, splits, devices).train()))
+    program = compile_step(network, devices).lower(state, batch, controls(devices, 0, np.float32([1, 1]))).compile()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", program.as_text())) == {"b01f_01io->b01f"}
+
+
+@pytest.mark.parametrize("name, peers", [("unetr_small", 6_574_163), ("unetr_base", 87_708_947), ("vit_s", 22_050_280)])
+def test_benchmarked_networks_have_the_parameters_of_monai_and_timm(name, peers):
+    assert count(Network(resolve.with_weights(ours.benchmarked(name, 1), None)).blank.params) == peers
+
+
+def test_a_race_gives_each_contender_its_own_rate_and_names_one_that_fails():
+    def contender(done):
+        code = f"from benchmarks.speed import turns; turns.SECONDS = 0; turns.serve(lambda: {done}, done={done})"
+        return [sys.executable, "-c", code]
+
+    results = turns.race({"idle": contender(0), "busy": contender(1)}, 2)
+    assert results["idle"]["rate"] == results["idle"]["done"] == 0 < results["busy"]["rate"]
+    with pytest.raises(SystemExit, match="1 / 0"):
+        turns.race({"busy": contender(1), "broken": contender("1 / 0")}, 1)
+
+
+def test_a_timed_run_gives_each_logged_row_once():
+    with commands.logged_rows(*VIT) as rows:
+        assert [row["step"] for _, row in rows] == [5, 10, 12, 15, 20, 24]
