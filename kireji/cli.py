@@ -84,7 +84,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    from training.allocator import keep_freed_memory
+    from training.cpu import keep_freed_memory
 
     keep_freed_memory()
     if not sys.warnoptions:

@@ -16,7 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import jax
 
-    from training import runtime
+    from training import cpu
 
     config.addinivalue_line("markers", "hub: needs --hub")
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -24,7 +24,7 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    with runtime.xla_flags():
+    with cpu.xla_flags():
         jax.devices()
 
 

@@ -101,6 +101,15 @@ def test_runs_are_grouped_over_seeds_ranked_by_validation_and_marked(runs):
     assert "There is no run" in refused("compare", runs / "group/images")
 
 
+def test_unrelated_experiments_go_by_name_and_workdir(segmenter, classifier):
+    header, _, *rows = ok("compare", segmenter, classifier).out.splitlines()
+    assert header.split()[:2] == ["name", "n"] and header.split()[-1] == "workdir"
+    assert [(row.split()[0], row.split()[-1]) for row in rows] == [
+        ("vit_fake", str(classifier)),
+        ("unetr_fake", str(segmenter)),
+    ]
+
+
 def test_latex_and_html_keep_text_as_text(runs):
     ok("compare", runs, f"--output={runs}/table.tex")
     assert r"=\textless{}b\textgreater{}50\%\_\& & group" in (runs / "table.tex").read_text()

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, VIT, in_process_of_its_own, photo, save
+from tests.helpers import ROOT, VIT, in_process_of_its_own, ok, photo, refused, save
 
 PAGE = (ROOT / "docs/own-code.md").read_text()
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
@@ -38,6 +38,31 @@ def test_an_experiment_file_trains_and_its_workdir_outlives_it(name, tmp_path):
             "predict", "--workdir=run", f"--input={save(photo(0), tmp_path / 'a.jpg')}", "--output=out", cwd=tmp_path
         )
         assert (tmp_path / "out/a.png").exists()
+
+
+BRIGHTEST = """
+import dataclasses, kireji
+
+@dataclasses.dataclass(frozen=True)
+class Brightest(kireji.Loss):
+    def __call__(self, outputs, batch):
+        return batch["inputs"].max(AXES)
+
+def experiment():
+    return dataclasses.replace(kireji.get("vit_fake"), task=kireji.Classification(losses=(Brightest(),)))
+"""
+
+
+def test_a_loss_from_its_first_mistake_to_an_edit_after_the_run(tmp_path):
+    file, command = tmp_path / "mine.py", [*VIT, f"--experiment={tmp_path}/mine.py", f"--workdir={tmp_path}/run"]
+    file.write_text(BRIGHTEST.replace("AXES", ""))
+    assert "one value an example" in refused(*command)
+    file.write_text(BRIGHTEST.replace("AXES", "(1, 2, 3)"))
+    ok(*command, "--train.steps=2")  # The failed run trained no step, so it binds no setting.
+    assert 0.5 < json.loads((tmp_path / "run/summary.json").read_text())["valid/loss"] <= 1  # Normalised, not 0 to 255.
+    assert "old code" not in ok(*command, "--train.steps=2").err
+    file.write_text(BRIGHTEST.replace("AXES", "(3, 2, 1)"))
+    assert "old code" in ok(*command, "--train.steps=2").err
 
 
 def test_the_notebook_example(tmp_path, monkeypatch, capsys):

@@ -40,11 +40,14 @@ def test_loss_terms_follow_their_formulas_and_skip_ignored_pixels():
 
 
 def test_segmentation_metrics_agree_with_scikit_learn():
-    found, keep, guess = scored(Segmentation(background=1), FakeMasks(), LOGITS, MASKS), MASKS != 255, LOGITS.argmax(-1)
+    found, keep, guess = scored(Segmentation(), FakeMasks(), LOGITS, MASKS), MASKS != 255, LOGITS.argmax(-1)
     iou = metrics.jaccard_score(MASKS[keep], guess[keep], average=None)
     dice = np.mean([metrics.f1_score(m[k], g[k], average=None) for m, g, k in zip(MASKS, guess, keep, strict=True)], 0)
     assert [found[f"iou/{name}"] for name in FakeMasks().classes] == pytest.approx(iou)
-    assert (found["mean_iou"], found["dice"]) == pytest.approx((iou.mean(), dice[[0, 2]].mean()))
+    assert (found["mean_iou"], found["dice"]) == pytest.approx(
+        (iou.mean(), dice[[0, 2]].mean())
+    )  # 1 is named background.
+    assert scored(Segmentation(background=2), FakeMasks(), LOGITS, MASKS)["dice"] == pytest.approx(dice[:2].mean())
     assert found["pixel_accuracy"] == pytest.approx(metrics.accuracy_score(MASKS[keep], guess[keep]))
     whole = Segmentation().measure_whole(guess[0].astype(np.uint8), MASKS[0], FakeMasks())
     np.testing.assert_array_equal(whole["confusion"], metrics.confusion_matrix(MASKS[0][keep[0]], guess[0][keep[0]]))

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.speed import commands, ours, turns
 from tests.helpers import ROOT, UNETR, VIT
 from tests.test_step import prepared
-from training import resolve, runtime
+from training import cpu, resolve
 from training.devices import Devices
 from training.loop import compile_step, controls
 from training.network import Network, count
@@ -20,7 +20,7 @@ from training.step import initial_state
 
 HOLES = """
 import ctypes, time, psutil
-from training.allocator import keep_freed_memory
+from training.cpu import keep_freed_memory
 keep_freed_memory()
 libc, sizes = ctypes.CDLL(None), []
 libc.malloc.restype = ctypes.c_void_p
@@ -42,11 +42,11 @@ def test_the_allocator_keeps_a_freed_block_but_not_every_one():
 
 def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--theirs=1")
-    with runtime.xla_flags():
+    with cpu.xla_flags():
         assert re.fullmatch("--xla_cpu.* --theirs=1", os.environ["XLA_FLAGS"])
     assert os.environ["XLA_FLAGS"] == "--theirs=1"
     monkeypatch.setenv("XLA_FLAGS", "flags.txt")
-    with runtime.xla_flags():
+    with cpu.xla_flags():
         assert os.environ["XLA_FLAGS"] == "flags.txt"
 
 

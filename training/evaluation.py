@@ -42,6 +42,7 @@ class Evaluator:
 
         def measure(weights: Weights, batch: Batch) -> tuple[dict[str, jax.Array], jax.Array]:
             outputs = network.predict(weights, batch["inputs"])
+            batch = batch | {"inputs": network.normalized(batch["inputs"])}  # As a loss has them in training.
             return task.measure(outputs, batch, source), task.decide(outputs)
 
         self._measure, self._predict = devices.pmap(measure), jax.jit(network.predict)
@@ -65,7 +66,8 @@ class Evaluator:
                 if number in shown:
                     for row in np.flatnonzero(real)[: math.ceil(PICTURES / len(shown))]:
                         example = {key: column[row] for key, column in batch.items()}
-                        pictures.append(task.picture(example, predictions()[row], source))
+                        name = self.dataset.examples(split).name(example["index"])
+                        pictures.append(task.picture(example, predictions()[row], source).of(name))
         stats = self.devices.gather({name: np.concatenate([r[name] for r in rows]) for name in rows[0]} if rows else {})
         order = np.argsort(stats.pop("index"))  # Sums then round alike on any number of hosts.
         stats = {name: values[order] for name, values in stats.items()}

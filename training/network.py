@@ -55,8 +55,10 @@ class Network:
 
     def predict(self, weights: Weights, inputs: jax.Array) -> jax.Array:
         """The outputs for inputs as the source gives them."""
-        x = normalize(to_unit(inputs), self.experiment.data, inputs.dtype == jnp.uint8)
-        return self.apply(weights, None, x, Mode(bfloat16=self.bfloat16))[0]
+        return self.apply(weights, None, self.normalized(inputs), Mode(bfloat16=self.bfloat16))[0]
+
+    def normalized(self, inputs: jax.Array) -> jax.Array:
+        return normalize(to_unit(inputs), self.experiment.data, inputs.dtype == jnp.uint8)
 
     @functools.cached_property
     def blank(self) -> Weights:

@@ -1,6 +1,5 @@
 """Draws a training batch as the network sees it."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,6 +11,7 @@ from data.examples import IGNORE
 from data.source import Splits
 from training.experiment import Experiment
 from training.pictures import save_sheet
+from training.tasks.base import Picture
 
 
 def draw_batch(experiment: Experiment, splits: Splits, path: Path, size: int = 12) -> None:
@@ -27,8 +27,7 @@ def draw_batch(experiment: Experiment, splits: Splits, path: Path, size: int = 1
     pictures = [
         experiment.task.picture({key: column[i] for key, column in batch.items()}, None, source) for i in range(size)
     ]
-    captions = [f"{picture.caption}\n{name[-30:]}".strip() for picture, name in zip(pictures, names, strict=True)]
     try:
-        save_sheet([replace(p, caption=caption) for p, caption in zip(pictures, captions, strict=True)], path)
+        save_sheet(list(map(Picture.of, pictures, names)), source.class_names(), path)
     except OSError as error:
         raise UserError(f"Cannot write --output: {error}") from error

@@ -57,7 +57,7 @@ class Report(Silence):
             left = tqdm.format_interval((self.total - row["step"]) * self.experiment.train.batch_size / speed)
             line += f"  loss {row['train/loss']:.4f}  {speed:.1f} examples/s  {left} left"
         if scores:
-            save_sheet(scores.pictures, self.workdir / "images" / f"valid_{row['step']:07d}.png")
+            self._draw(scores, f"valid_{row['step']:07d}")
             value = row[self.experiment.best_metric]
             log.info("%s  %s %s", line, self.experiment.best_metric, "undefined" if value is None else f"{value:.4f}")
         elif not interactive() and time.monotonic() - self._printed > 5:
@@ -73,9 +73,12 @@ class Report(Silence):
 
     def conclude(self, summary: Row, scores: list[Scores]) -> None:
         for split in scores:
-            save_sheet(split.pictures, self.workdir / "images" / f"best_{split.split}.png")
+            self._draw(split, f"best_{split.split}")
         self.tracker.summarize(summary, scores)
         write_atomically(self.workdir / "summary.json", json.dumps(summary, indent=1) + "\n")
+
+    def _draw(self, scores: Scores, name: str) -> None:
+        save_sheet(scores.pictures, self.experiment.data.class_names(), self.workdir / "images" / f"{name}.png")
 
     def close(self, status: int) -> None:
         self._bar.close()

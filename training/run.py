@@ -13,13 +13,14 @@ from common.console import log
 from common.errors import UserError
 from models.transfer import Pretrained
 from training import endings, manifest, own_code, resolve, resume
+from training.checkpoints import Checkpoints
 from training.devices import Devices
 from training.experiment import Experiment
 from training.loop import Loop
 from training.manifest import Manifest
 from training.meter import Meter
 from training.network import Network, count
-from training.record import Row
+from training.record import Record, Row
 from training.report import Report
 from training.signals import Signals
 from training.step import State, initial_state
@@ -49,10 +50,11 @@ def train(requested: Experiment, workdir: Path | None, devices: Devices, accept_
         found = devices.from_lead(lambda: asdict(Manifest.read(folder)) if (folder / "config.json").exists() else None)
         stored, pretrained, summary = Manifest(**found) if found else None, None, None
         if stored:
+            accept_changes = accept_changes or devices.from_lead(lambda: _never_trained(folder))
             experiment, changed = resume.reconcile(stored, requested, accept_changes)
             summary = None if changed else devices.from_lead(lambda: _read_summary(folder))
             if summary and experiment.data.dir == stored.experiment["data"]["dir"] and not accept_changes:
-                return _finished(folder, summary)
+                return _finished(folder, summary, stored, experiment)
         else:
             pretrained = find_pretrained(requested.model.pretrained)
             experiment = resolve.with_weights(requested, pretrained)
@@ -63,7 +65,7 @@ def train(requested: Experiment, workdir: Path | None, devices: Devices, accept_
         now = manifest.describe(experiment, requested, data=splits.fingerprint(), total_steps=loop.total, run_id=run_id)
         _check_hosts_agree(now, devices)
         if stored and not resume.compare_origins(stored, now, accept_changes) and summary:
-            return _finished(folder, summary)
+            return _finished(folder, summary, stored, experiment)
         _introduce(loop)
         loop.begin(*_first_state(loop, pretrained))
 
@@ -82,8 +84,15 @@ def _read_summary(folder: Path) -> Row | None:
     return json.loads(path.read_text()) if (path := folder / "summary.json").exists() else None
 
 
-def _finished(folder: Path, summary: Row) -> Run:
+def _never_trained(folder: Path) -> bool:
+    """A run that failed before it logged or saved anything has nothing to protect."""
+    return not (Checkpoints(folder).steps() or Record(folder).rows or (folder / "diverged.txt").exists())
+
+
+def _finished(folder: Path, summary: Row, stored: Manifest, experiment: Experiment) -> Run:
     log.info("The run in %s has already finished.", folder)
+    if experiment.code and digest(own_code.text_of(experiment.code)) != stored.code.get("own"):
+        log.warning("%s has changed since, so these are the old code's scores. Use a new --workdir.", experiment.code)
     return Run(folder, summary)
 
 

@@ -1,13 +1,10 @@
 """Starts JAX: virtual devices, the cluster and the compilation cache."""
 
-import contextlib
-import importlib.util
 import logging
 import os
 import platform
 import shutil
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
@@ -17,12 +14,8 @@ from common.config import Count, Natural
 from common.console import log
 from common.errors import UserError, brief
 from models.kernels import cpu_flags
+from training import cpu
 from training.devices import Devices
-
-_CPU_FLAGS = (
-    "--xla_cpu_experimental_ynn_fusion_type=-individual_convolution",  # Eigen's kernel gradients are faster.
-    "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-)
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ def start(hardware: Hardware = Hardware()) -> Devices:
             jax.config.update("jax_num_cpu_devices", hardware.devices)
         except RuntimeError:
             log.debug("JAX has started already, so the number of virtual devices stays as it is.")
-    with xla_flags():
+    with cpu.xla_flags():
         if not jax.distributed.is_initialized() and (options := cluster_options(hardware)) is not None:
             _join(options, hardware.connect_timeout)
         devices = Devices(hardware.devices)
@@ -54,22 +47,6 @@ def start(hardware: Hardware = Hardware()) -> Devices:
     if devices.local[0].platform == "cpu" and _has_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu":
         log.warning('This machine has an NVIDIA GPU, but JAX is using the CPU. Run: pip install "jax[cuda13]"')
     return devices
-
-
-@contextlib.contextmanager
-def xla_flags() -> Iterator[None]:
-    """XLA reads its flags once, as the backend starts. The user's own come later, and so win.
-
-    TensorFlow and libtpu each bring another XLA, which aborts on a flag that it does not know.
-    """
-    theirs = os.environ.get("XLA_FLAGS", "")
-    names_a_file = theirs.strip()[:1] not in ("", "-")
-    if not (names_a_file or importlib.util.find_spec("libtpu")):
-        os.environ["XLA_FLAGS"] = " ".join([*_CPU_FLAGS, theirs])
-    try:
-        yield
-    finally:
-        os.environ["XLA_FLAGS"] = theirs
 
 
 def _has_gpu() -> bool:

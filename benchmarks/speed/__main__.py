@@ -6,6 +6,7 @@ docs/performance.md has the set-up, the method and the figures.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -20,25 +21,29 @@ from benchmarks.speed import commands
 from benchmarks.speed.networks import NETWORKS
 from benchmarks.speed.turns import ROOT, race, side
 
+MODES = ["eager", "compiled"]
 Rows = Iterator[dict[str, str]]
 
 
 def steps(options: argparse.Namespace) -> Rows:
     machine = json.loads(subprocess.check_output(side("ours", "hardware"), cwd=ROOT))
     matmul = race({"matmul": side("ours", "matmul")}, options.rounds)["matmul"]["rate"]
-    print(f"On {machine['kind']}, a large matmul runs at {matmul / 1e9:,.0f} GFLOP/s.\n")
     # Hardware without bfloat16 emulates it, far more slowly than it runs float32.
-    precisions = ["float32"] + ["bfloat16"] * machine["bfloat16"]
-    modes = [("float32", "eager"), *((precisions[-1], mode) for mode in ("eager", "compiled"))]
+    precision, on_cpu = "bfloat16" if machine["bfloat16"] else "float32", machine["platform"] == "cpu"
+    print(f"Ours runs on {machine['kind']} in {precision}, where a large matmul reaches {matmul / 1e9:,.0f} GFLOP/s.\n")
+    allocator = "tuned" if on_cpu else "stock"
+    fast = [(precision, mode, allocator) for mode in options.modes]
+    modes = dict.fromkeys([("float32", "eager", "stock"), ("float32", "eager", allocator), *fast])
     for name in options.networks:
         net = NETWORKS[name]
-        if not (batch := net.cpu_batch if machine["platform"] == "cpu" else net.gpu_batch):
+        if not (batch := options.batch or (net.cpu_batch if on_cpu else net.gpu_batch)):
             continue
         peers = {" ".join(mode): side("peers", "step", name, batch, *mode, python=options.peers) for mode in modes}
         results = race({"ours": side("ours", "step", name, batch)} | peers, options.rounds)
-        if len({result["parameters"] for result in results.values()}) > 1:
-            sys.exit(f"The two sides of {name} differ in their parameters: {results}")
-        ours, plain = results.pop("ours"), results["float32 eager"]
+        if len({(result["parameters"], result["platform"]) for result in results.values()}) > 1:
+            sys.exit(f"The two sides of {name} differ in their parameters or their device: {results}")
+        ours = results.pop("ours")
+        plain = max((results[mode] for mode in results if "float32 eager" in mode), key=lambda result: result["rate"])
         mode, best = max(results.items(), key=lambda item: item[1]["rate"])
         yield {
             "Step": f"{net.title}, batch {batch}",
@@ -74,8 +79,8 @@ def start(options: argparse.Namespace) -> Rows:
     commands.seconds_to_first_step(*_pets_small(options))  # It fills the caches.
     seconds = _median(lambda: commands.seconds_to_first_step(*_pets_small(options)), options)
     yield {"From the command": "To the end of the first step of `unetr_pets_small`", "Seconds": f"{seconds:.1f}"}
-    for words in (["list"], ["--help"], ["--experiment=unetr_pets", "--train.stepz=1"]):
-        seconds = _median(lambda words=words: commands.seconds_to_exit(*words), options)
+    for status, *words in ([0, "list"], [0, "--help"], [2, "--experiment=unetr_pets", "--train.stepz=1"]):
+        seconds = _median(functools.partial(commands.seconds_to_exit, status, *words), options)
         yield {"From the command": f"`{' '.join(words)}`", "Seconds": f"{seconds:.1f}"}
 
 
@@ -87,7 +92,7 @@ def score(options: argparse.Namespace) -> Rows:
 
 
 def _pets_small(options: argparse.Namespace) -> list[str]:
-    return ["--experiment=unetr_pets_small", f"--data.dir={options.pets}", "--devices=1"]
+    return ["--experiment=unetr_pets_small", f"--data.dir={options.pets}", "--devices=1", "--wandb.mode=offline"]
 
 
 def _median(measure: Callable[[], float], options: argparse.Namespace) -> float:
@@ -105,6 +110,10 @@ def main() -> None:
     parser.add_argument("--pets", help="a folder of Oxford-IIIT Pet")
     parser.add_argument("--imagenet", help="a folder with train/<wnid>/")
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--batch", type=int, help="in place of each network's own batch size")
+    parser.add_argument(
+        "--modes", nargs="+", choices=MODES, default=MODES, help="the peer's; `compiled` needs a compiler"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     for flag in ("peers", "pets", "imagenet"):

@@ -1,6 +1,7 @@
 """Times the real command line, from outside."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from benchmarks.speed.turns import ROOT
 RUN = [sys.executable, str(ROOT / "run.py")]
 
 
-def seconds_to_exit(*arguments: str) -> float:
+def seconds_to_exit(status: int, *arguments: str) -> float:
     began = time.perf_counter()
-    subprocess.run([*RUN, *arguments], capture_output=True)
+    if (ended := subprocess.run([*RUN, *arguments], capture_output=True, text=True)).returncode != status:
+        sys.exit(f"This command failed: {' '.join(arguments)}\n{ended.stderr}")
     return time.perf_counter() - began
 
 
@@ -59,6 +61,7 @@ def seconds_to_score(score: float, *flags: str) -> float:
 
 def steps_per_second(*flags: str) -> float:
     """By the wall clock, over 100 steps that log five times and save once."""
-    with logged_rows(*flags, "--train.steps=1000", "--train.log_every=20", "--train.checkpoint_every=70") as rows:
-        times = [next(rows)[0] for _ in range(6)]
-    return 100 / (times[-1] - times[0])
+    every = ["--train.log_every=20", "--train.checkpoint_every=70", "--train.eval_every=1000"]
+    with logged_rows(*flags, "--train.steps=1000", *every) as rows:
+        (began, first), *_, (ended, last) = itertools.islice(rows, 6)
+    return (last["step"] - first["step"]) / (ended - began)

@@ -19,7 +19,7 @@ from models.kernels import bfloat16_is_faster
 from models.unetr import UNETR
 from models.vit import Encoder, ViT
 from training import flops, resolve, runtime
-from training.allocator import keep_freed_memory
+from training.cpu import keep_freed_memory
 from training.experiment import Experiment, Train
 from training.loop import compile_step, controls
 from training.network import Network, count
@@ -84,25 +84,25 @@ def _serve_step(experiment: Experiment) -> None:
         state, _ = advance(state, batch, inputs)
         return size
 
-    def finish() -> float | None:
-        jax.block_until_ready(state)
+    def memory() -> float | None:
         return (devices.local[0].memory_stats() or {}).get("peak_bytes_in_use")
 
     facts = {"parameters": count(network.blank.params), "flops": flops.step_flops(network), "peak": flops.peak(devices)}
-    serve(work, finish, batch_size=size, **facts)
+    facts |= {"batch_size": size, "platform": devices.local[0].platform}
+    serve(work, lambda: jax.block_until_ready(state), memory, **facts)
 
 
 def images(folder: str, batch_size: str) -> None:
     experiment = replace(experiments.get("vit_imagenet"), train=Train(batch_size=int(batch_size)))
     splits = replace(experiment.data, dir=folder).load()
     batches = resolve.make_dataset(experiment, splits, runtime.start()).train()
-    serve(lambda: sum(len(next(batches)["inputs"]) for _ in range(20)))
+    serve(lambda: sum(len(next(batches)["inputs"]) for _ in range(20)), warm_each_turn=True)
 
 
 def bare_images(folder: str, batch_size: str) -> None:
     """The shortest tf.data pipeline that does the same work: no sampler, no resume and JPEGs only."""
     tf, source = tensorflow(), ImageNet()
-    paths = [path for path in tf.io.gfile.glob(f"{folder}/train/*/*") if tf.io.is_jpeg(tf.io.read_file(path))]
+    paths = [path for path in tf.io.gfile.glob(f"{folder}/train/*/*")[:20_000] if tf.io.is_jpeg(tf.io.read_file(path))]
 
     def decode(path: object) -> object:
         file = tf.io.read_file(path)
@@ -118,7 +118,7 @@ def bare_images(folder: str, batch_size: str) -> None:
 
     files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
     batches = iter(files.map(decode, tf.data.AUTOTUNE).batch(int(batch_size), drop_remainder=True).prefetch(1))
-    serve(lambda: sum(len(next(batches).numpy()) for _ in range(20)))
+    serve(lambda: sum(len(next(batches).numpy()) for _ in range(20)), warm_each_turn=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY, Net
 from benchmarks.speed.turns import serve
-from training.allocator import keep_freed_memory
+from training.cpu import keep_freed_memory
 
 
 def _network(net: Net) -> tuple[torch.nn.Module, torch.nn.Module, tuple[int, ...]]:
@@ -27,7 +27,9 @@ def _network(net: Net) -> tuple[torch.nn.Module, torch.nn.Module, tuple[int, ...
     return model, monai.losses.DiceCELoss(to_onehot_y=True, softmax=True, jaccard=True), (1, net.size, net.size)
 
 
-def step(name: str, batch_size: str, precision: str, mode: str) -> None:
+def step(name: str, batch_size: str, precision: str, mode: str, allocator: str = "stock") -> None:
+    if allocator == "tuned":
+        keep_freed_memory()
     net, size, device = NETWORKS[name], int(batch_size), "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     model, criterion, shape = _network(net)
@@ -49,15 +51,18 @@ def step(name: str, batch_size: str, precision: str, mode: str) -> None:
         optimizer.step()
         return size
 
-    def finish() -> float | None:
-        if device == "cpu":
-            return None
-        torch.cuda.synchronize()
+    def rest() -> float:
+        peak = torch.cuda.max_memory_allocated()
         torch.cuda.empty_cache()  # The other contenders need the room.
-        return torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()  # The first peak includes cuDNN's trials.
+        return peak
 
     work()  # MONAI creates parameters that it never uses, and they get no gradient.
-    serve(work, finish, parameters=sum(p.numel() for p in model.parameters() if p.grad is not None))
+    parameters = sum(p.numel() for p in model.parameters() if p.grad is not None)
+    if device == "cpu":
+        serve(work, parameters=parameters, platform="cpu")
+    else:
+        serve(work, torch.cuda.synchronize, rest, warm_each_turn=True, parameters=parameters, platform="gpu")
 
 
 def images(folder: str, batch_size: str) -> None:
@@ -69,9 +74,8 @@ def images(folder: str, batch_size: str) -> None:
     endless = torch.utils.data.RandomSampler(files, num_samples=10**9)
     workers = len(os.sched_getaffinity(0))
     batches = iter(torch.utils.data.DataLoader(files, int(batch_size), sampler=endless, num_workers=workers))
-    serve(lambda: sum(len(next(batches)[0]) for _ in range(20)))
+    serve(lambda: sum(len(next(batches)[0]) for _ in range(20)), warm_each_turn=True)
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
     globals()[sys.argv[1]](*sys.argv[2:])

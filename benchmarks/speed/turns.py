@@ -18,18 +18,32 @@ SECONDS = 4
 Facts = dict[str, Any]
 
 
-def serve(work: Callable[[], int], finish: Callable[[], float | None] = lambda: None, **facts: Any) -> None:
-    """The contender's side. `work` returns how much it did; `finish` waits for the device and gives its peak memory."""
+def serve(
+    work: Callable[[], int],
+    finish: Callable[[], object] = lambda: None,
+    rest: Callable[[], float | None] = lambda: None,
+    warm_each_turn: bool = False,
+    **facts: Any,
+) -> None:
+    """The contender's side. `work` returns how much it did, and `finish` waits for the device.
+
+    `rest` runs off the clock, and gives an accelerator's peak memory. With `warm_each_turn`, untimed work
+    comes first: it drains what was prefetched meanwhile, or takes back what `rest` let go.
+    """
     work(), finish()
     began = time.perf_counter()
     work(), finish()
     repeats = max(round(SECONDS / (time.perf_counter() - began)), 1)
+    rest()
     print(json.dumps(facts), flush=True)
     for _ in sys.stdin:
+        if warm_each_turn:
+            work(), finish()
         began = time.perf_counter()
-        done, memory = sum(work() for _ in range(repeats)), finish()
+        done = sum(work() for _ in range(repeats))
+        finish()
         rate = done / (time.perf_counter() - began)
-        memory = memory or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        memory = rest() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(json.dumps({"rate": rate, "memory": memory / 1e9}), flush=True)
 
 
@@ -55,6 +69,7 @@ def race(commands: dict[str, list[str]], rounds: int) -> dict[str, Facts]:
             facts[name] = answer(name)
         for _ in range(rounds):
             for name, process in running.items():
+                time.sleep(1)  # The last contender may still be prefetching.
                 print(file=process.stdin, flush=True)
                 turns[name].append(answer(name))
     for name, taken in turns.items():

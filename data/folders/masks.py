@@ -66,7 +66,10 @@ class MaskFolder(Folder, kind="mask_folder"):
         pixels = np.array([legend.counts(survey) for survey in surveyed.values()])
         classes, values = self._classes(legend, pixels, shapes), tuple(map(mask_values.spell, legend.values))
         tiles = bool(np.median(shapes.min(1)) > 3 * max(self.size)) if self.tiles is None else self.tiles
-        log.info("Images:     %s %d×%d (--data.tiles)", "cut into crops of" if tiles else "resized to", *self.size)
+        how = "cut into %d×%d crops at their own resolution; --data.tiles=false resizes them instead"
+        log.info(
+            "Images:     " + (how if tiles else "resized to %d×%d; --data.tiles=true crops them instead"), *self.size
+        )
         present = pixels > 0
         rarest = np.where(present, present.sum(0), np.inf).argmin(1)
         splits = self.assign(entries, rarest, hashes)

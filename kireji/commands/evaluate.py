@@ -42,7 +42,10 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
         if experiment.data.classes != trained.experiment.data.classes:
             raise UserError(f"This data has the classes {experiment.data.classes}, which the model was not trained on.")
         if splits.fingerprint() != Manifest.read(Path(options.workdir).expanduser()).data:
-            log.warning("These are not the examples or splits that the run was trained with.")
+            sizes = ", ".join(f"{name} {len(split):,}" for name, split in splits.present().items())
+            log.warning("These are not the examples or splits that the run was trained with. They are: %s.", sizes)
+            if not (splits.test or options.split):
+                log.warning("Only valid is scored. To score all of a folder's files, put them in its test/.")
         weights = trained.weights
         log.info("Scoring the %s.", trained.origin)
     else:

@@ -48,7 +48,7 @@ def main(options: Options) -> None:
                 path.rename(output / path.name)
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error
-    log.info("Exported the %s to %s.", trained.origin, options.output)
+    log.info("Wrote %s, with the %s.", options.output, trained.origin)
 
 
 def _write_safetensors(trained: Trained, workdir: Path, folder: Path) -> None:

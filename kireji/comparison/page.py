@@ -97,14 +97,17 @@ def _predictions(run: Result, caption: str) -> str:
 
 
 def page(table: Table) -> str:
-    header, *rows = table.cells()
+    header, *rows = table.located()
     head = "<th></th>" + "".join(f"<th>{escape(cell)}</th>" for cell in header)
     body = "".join(
         f"<tr><td>{_dot(i)}</td>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>"
         for i, row in enumerate(rows)
     )
     curves = [metric for metric in table.metrics if metric.startswith("valid/")] + ["train/loss", "valid/loss"]
-    labels = [", ".join(map("=".join, zip(table.keys, table.settings(group), strict=True))) for group in table.groups]
+    labels = [
+        ", ".join(f"{key}={value}" for key, value in zip(table.keys, table.settings(g), strict=True) if value != "-")
+        for g in table.groups
+    ]
     pictures = (_predictions(group.runs[0], f"{_dot(i)} {escape(labels[i])}") for i, group in enumerate(table.groups))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

@@ -16,6 +16,7 @@ _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "*": "{*}",
 }  # fmt: skip
+_MOST_KEYS = 6
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,25 @@ class Table:
 
         keys = differing([run.settings for run in firsts])
         # What merely follows from a setting, such as a width from a size, would crowd it out.
-        asked = {*differing([flatten(run.manifest.requested) for run in firsts]), "train.precision", "code"}
-        brief = [key for key in keys if key in asked]
-        if len(groups) == len({json.dumps([run.status, *map(run.settings.get, brief)]) for run in firsts}):
-            keys = brief
+        asked = {
+            *differing([flatten(run.manifest.requested) for run in firsts]),
+            "train.precision",
+            "data.tiles",
+            "code",
+        }
+        # Unrelated experiments differ in nearly everything, and their names say it better.
+        by_name = [
+            [run.settings for run in firsts if run.settings["name"] == other.settings["name"]] for other in firsts
+        ]
+        varied = {"name", *(key for configs in by_name for key in differing(configs))}
+
+        def narrowed(keys: list[str], kept: set[str]) -> list[str]:
+            """Those of `keys` in `kept`, if they tell as many rows apart."""
+            choices = [key for key in keys if key in kept], keys
+            return max(choices, key=lambda c: len({json.dumps([r.status, *map(r.settings.get, c)]) for r in firsts}))
+
+        keys = narrowed(keys, asked)
+        keys = narrowed(keys, varied) if len(keys) > _MOST_KEYS else keys
         names = [run.manifest.best_metric.removeprefix("valid/") for run in firsts] + [
             m.removeprefix("valid/").removeprefix("test/") for m in extra
         ]
@@ -75,8 +91,13 @@ class Table:
         width = None if any(row[-1] for row in rows) else -1
         return [row[:width] for row in [[*self.keys, "n", *self.metrics, "note"], *rows]]
 
+    def located(self) -> list[list[str]]:
+        """`cells`, with where each row's runs are."""
+        places = [str(g.runs[0].folder) + f" and {len(g.runs) - 1} more" * (len(g.runs) > 1) for g in self.groups]
+        return [[*row, place] for row, place in zip(self.cells(), ["workdir", *places], strict=True)]
+
     def text(self) -> str:
-        header, *rows = self.cells()
+        header, *rows = self.located()
         return tabulate(rows, header, disable_numparse=True)
 
     def csv(self) -> str:

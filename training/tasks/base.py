@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -41,6 +41,10 @@ class Picture:
     caption: str = ""
     masks: dict[str, np.ndarray] = field(default_factory=dict)
 
+    def of(self, name: str) -> "Picture":
+        """With the example's name added to the caption."""
+        return replace(self, caption=f"{self.caption}\n{name}".strip())
+
 
 @dataclass(frozen=True)
 class Task(Part):
@@ -68,7 +72,7 @@ class Task(Part):
         terms = {term.kind: term(outputs, batch) for term in used}
         for kind, values in terms.items():
             if values.shape != outputs.shape[:1]:
-                raise ValueError(f"The loss term {kind} must give one value an example, not the shape {values.shape}.")
+                raise UserError(f"The loss term {kind} must give one value an example, not the shape {values.shape}.")
         return {"loss": sum((term.weight * terms[term.kind] for term in used), 0 * batch["weights"]), **terms}
 
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:

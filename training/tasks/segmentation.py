@@ -27,8 +27,8 @@ class Segmentation(ClassTask, kind="segmentation"):
     """IoU comes from one confusion matrix over the split. Dice is taken by case, then averaged."""
 
     losses: tuple[Loss, ...] = (CrossEntropy(), Jaccard())
-    background: Natural = 0
-    """The class that the mean Dice leaves out."""
+    background: Natural | None = None
+    """The class that the mean Dice leaves out. By default the one named background, or else the first."""
     overlap: Annotated[float, Range(0, 0.9)] = 0.5
     """The share by which sliding windows overlap."""
 
@@ -58,13 +58,17 @@ class Segmentation(ClassTask, kind="segmentation"):
         dice = mean_of_present(class_scores(stats["confusion"].astype(np.int64))["dice"], axis=0)
         metrics = {
             "mean_iou": mean_of_present(overall["iou"]),
-            "dice": mean_of_present(dice[np.arange(len(dice)) != self.background]),
+            "dice": mean_of_present(dice[np.arange(len(dice)) != self._background(source)]),
             "pixel_accuracy": ratio(confusion.trace(), confusion.sum()),
             "balanced_accuracy": mean_of_present(overall["recall"]),
         }
         for score, values in {"iou": overall["iou"], "dice": dice}.items():
             metrics |= {f"{score}/{name}": value for name, value in zip(source.classes, values, strict=True)}
         return {name: float(value) for name, value in metrics.items()}
+
+    def _background(self, source: Source) -> int:
+        named = (label for label, name in enumerate(source.classes) if name.casefold() == "background")
+        return next(named, 0) if self.background is None else self.background
 
     def decide(self, outputs: jax.Array) -> jax.Array:
         return outputs.argmax(-1).astype(jnp.uint8)
@@ -75,7 +79,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         masks = {name: images.resize_mask(mask, image.shape[:-1]) for name, mask in masks.items()}
         if source.rank == 3:  # Show the slice with the most to see.
             truth = masks["truth"]
-            at = int(((truth != self.background) & (truth != IGNORE)).sum((1, 2)).argmax())
+            at = int(((truth != self._background(source)) & (truth != IGNORE)).sum((1, 2)).argmax())
             image, masks = np.rot90(image[at]), {name: np.rot90(mask[at]) for name, mask in masks.items()}
         return Picture(displayed(image), masks=masks)
 
