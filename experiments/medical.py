@@ -18,11 +18,11 @@ def unetr_hippocampus() -> Experiment:
     """The Decathlon's Task04_Hippocampus, with a small 3-D UNETR."""
     return Experiment(
         data=Decathlon(size=(32, 48, 32), foreground=0.5, classes=("background", "Anterior", "Posterior")),
-        model=UNETR(encoder=Encoder(patch=8, width=96, depth=3, heads=3, mlp=192), features=8),
+        model=UNETR(encoder=Encoder(patch=8, width=96, depth=3, heads=3, mlp=192)),
         task=_BY_DICE,
-        augment=Augment(rotate=8, zoom=0.08, brightness=0.1, contrast=0.15),
+        augment=Augment(flip=(0,), rotate=8, zoom=0.08, brightness=0.1, contrast=0.15),
         optimizer=Optimizer(learning_rate=1e-2, encoder_learning_rate=1e-3, weight_decay=0.01, clip=1, beta2=0.99),
-        train=Train(steps=1200, batch_size=2, best_metric="dice", log_every=50),
+        train=Train(steps=2400, batch_size=2, best_metric="dice", log_every=50, eval_every=800),
     )
 
 

@@ -45,7 +45,7 @@ def unetr_pets_small() -> Experiment:
     return replace(
         base,
         data=Pets(size=(192, 192)),
-        train=Train(steps=150, batch_size=4, eval_every=75),
+        train=Train(steps=180, batch_size=4, eval_every=60),
     )
 
 
