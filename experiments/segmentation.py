@@ -28,23 +28,24 @@ def unetr_fake() -> Experiment:
 
 
 def unetr_pets() -> Experiment:
-    """Oxford-IIIT Pet at 256×256: a frozen DINOv2-small encoder and a batch-norm decoder."""
+    """Oxford-IIIT Pet at 256×256: a fine-tuned DINOv2-small encoder and a batch-norm decoder."""
     return Experiment(
         data=Pets(),
         model=UNETR(pretrained=DINOV2, stride=2),
         task=Segmentation(background=1),
         augment=Augment(flip=(1,), rotate=15, zoom=0.2, shift=0.08, brightness=0.2, contrast=0.2, saturation=0.2),
-        optimizer=Optimizer(learning_rate=1e-2, encoder_learning_rate=0, weight_decay=0.01, clip=1),
-        train=Train(epochs=10, batch_size=4),
+        optimizer=Optimizer(learning_rate=7e-3, encoder_learning_rate=2e-5, weight_decay=0.01, clip=1),
+        train=Train(epochs=12, batch_size=4),
     )
 
 
 def unetr_pets_small() -> Experiment:
-    """The same for a laptop: smaller inputs and a fixed number of steps."""
+    """The same for a laptop: smaller inputs, a frozen encoder and a fixed number of steps."""
     base = unetr_pets()
     return replace(
         base,
         data=Pets(size=(192, 192)),
+        optimizer=replace(base.optimizer, learning_rate=1e-2, encoder_learning_rate=0),
         train=Train(steps=180, batch_size=4, eval_every=60),
     )
 
@@ -63,5 +64,5 @@ def unetr_pets_scratch() -> Experiment:
 
 def unetr_folder() -> Experiment:
     """Your own images/ and masks/, with a DINOv2-small encoder."""
-    base = unetr_pets()
+    base = unetr_pets_small()
     return replace(base, data=MaskFolder(), task=Segmentation(), train=Train(steps=500, batch_size=4))
