@@ -7,10 +7,13 @@ The undisturbed run has 10,000 steps, so it also shows whether host memory stays
 
 import json
 import random
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import psutil
 
 STEPS = 10_000
 COMMAND = [
@@ -20,7 +23,6 @@ COMMAND = [
     "--train.batch_size=4", "--train.eval_batch_size=64", "--train.log_every=70", "--train.checkpoint_every=100",
     "--train.eval_every=500", "--wandb.mode=disabled",
 ]  # fmt: skip
-MEMORY = "train/peak_host_memory_gb"
 
 
 def rows(workdir: Path) -> list[dict]:
@@ -28,7 +30,7 @@ def rows(workdir: Path) -> list[dict]:
 
 
 def outcome(workdir: Path) -> tuple:
-    timed = (MEMORY, "train/examples_per_second", "train/input_wait")
+    timed = ("train/peak_host_memory_gb", "train/examples_per_second", "train/input_wait")
     record = [{key: value for key, value in row.items() if key not in timed} for row in rows(workdir)]
     progress = json.loads((workdir / f"checkpoints/{STEPS}/progress/metadata").read_text())
     return record, progress["checksums"], (workdir / "summary.json").read_text()
@@ -45,13 +47,19 @@ def kill_once(workdir: Path, rng: random.Random) -> None:
         process.kill()
 
 
+def run_calmly(workdir: Path) -> None:
+    """Prints resident memory along the way. The logged peak would not do: compilation sets it."""
+    with subprocess.Popen([*COMMAND, f"--workdir={workdir}"], stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr:
+            if "valid/" in line and (step := re.match(r"step (\d+000)/", line)):
+                print(f"step {step[1]}: {psutil.Process(process.pid).memory_info().rss / 1e9:.3f} GB", flush=True)
+    if process.returncode:
+        sys.exit(f"The undisturbed run failed: see {workdir / 'log.txt'}.")
+
+
 def main(folder: Path, kills: int) -> None:
     calm, killed, rng, mid_save = folder / "calm", folder / "killed", random.Random(0), 0
-    subprocess.run([*COMMAND, f"--workdir={calm}"], check=True, capture_output=True)
-    memory = [next(row[MEMORY] for row in rows(calm) if row["step"] >= step) for step in (1000, 5000, STEPS)]
-    print(
-        "Peak host memory at steps 1,000, 5,000 and 10,000: " + ", ".join(f"{gb:.3f} GB" for gb in memory), flush=True
-    )
+    run_calmly(calm)
     for _ in range(kills):
         kill_once(killed, rng)
         mid_save += any(killed.glob("checkpoints/*tmp*"))

@@ -43,7 +43,7 @@ def vit_mnist() -> Experiment:
         task=Classification(),
         augment=Augment(rotate=10, zoom=0.1, shift=0.05, label_smoothing=0.1),
         optimizer=Optimizer(learning_rate=3e-3, weight_decay=0.05, clip=1, warmup=0.1, beta2=0.99),
-        train=Train(steps=2000, batch_size=64, eval_batch_size=256, log_every=100),
+        train=Train(steps=5000, batch_size=64, eval_batch_size=256, log_every=100),
     )
 
 
