@@ -285,7 +285,7 @@ def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_pat
     assert Image.open(tmp_path / "batch.png").width > 1000
     rare = ["--task.balance_classes=true", "--task.losses.focal.weight=1"]
     assert (
-        "cut into crops"
+        "cut into 16×16 crops"
         in ok(
             *flags, *rare, "--train.steps=60", "--train.eval_every=60", "--devices=1", f"--workdir={tmp_path}/run"
         ).err

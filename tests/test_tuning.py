@@ -36,6 +36,7 @@ print(sizes[0], max(sizes))
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_the_allocator_keeps_a_freed_block_but_not_every_one():
+    np.ones(1_500_000_000, np.uint8)  # The parent's peak must not pass for the child's.
     first, most = map(int, subprocess.check_output([sys.executable, "-c", HOLES], cwd=ROOT).split())
     assert first > 200e6 and most < 800e6  # All six would be 1,350 MB.
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
-_GROWTH_KB = 32_000
+_GROWTH = 32e6
 _FLAGS = (
     "--xla_cpu_experimental_ynn_fusion_type=-individual_convolution",  # Eigen's kernel gradients are faster.
     "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
@@ -42,6 +42,14 @@ def xla_flags() -> Iterator[None]:
         os.environ["XLA_FLAGS"] = theirs
 
 
+def peak_memory() -> int:
+    """This process's most resident bytes so far. On Linux, `getrusage` would count the parent's peak too."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        if found := re.search(rb"VmHWM:\s*(\d+)", status.read()):
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def keep_freed_memory() -> None:
     """Each step asks for one large block. Stops glibc from returning it to the kernel, only to fault it in again."""
     chosen = any(name.startswith("MALLOC_") for name in os.environ)
@@ -66,6 +74,6 @@ def _follow_heap(libc: ctypes.CDLL) -> None:
         if (end := libc.sbrk(0)) != advised:
             libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
             advised = end
-        if (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > trimmed_at + _GROWTH_KB:
+        if (peak := peak_memory()) > trimmed_at + _GROWTH:
             libc.malloc_trim(0)
             trimmed_at = peak

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from models.base import Mode
 from training.devices import Devices
@@ -26,7 +27,8 @@ def step_flops(network: Network) -> int:
         x = jnp.zeros((1, *data.size, data.channels))
         return network.apply(Weights(trained | frozen, state), None, x, Mode())[0].sum()
 
-    return _count(jax.make_jaxpr(jax.grad(total))(*optimizer.partition(weights.params), weights.state).jaxpr)
+    traced = jax.make_jaxpr(jax.value_and_grad(total))(*optimizer.partition(weights.params), weights.state).jaxpr
+    return _count(dce_jaxpr(traced, True)[0])  # A custom gradient also traces the image's, which nothing uses.
 
 
 def _count(jaxpr: Any) -> int:

@@ -1,11 +1,10 @@
 """What the steps since the last log add up to: mean losses, speed, waiting and memory."""
 
-import resource
-import sys
 import time
 from collections import Counter
 from typing import Any
 
+from training.cpu import peak_memory
 from training.record import Row
 
 
@@ -45,8 +44,7 @@ class Meter:
 
 def memory(device: Any) -> Row:
     """Peak use so far, in GB."""
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     on_device = (device.memory_stats() or {}).get("peak_bytes_in_use")
-    return {"train/peak_host_memory_gb": host / 1e9} | (
+    return {"train/peak_host_memory_gb": peak_memory() / 1e9} | (
         {"train/peak_device_memory_gb": on_device / 1e9} if on_device else {}
     )

@@ -42,6 +42,9 @@ def start(hardware: Hardware = Hardware()) -> Devices:
         if not jax.distributed.is_initialized() and (options := cluster_options(hardware)) is not None:
             _join(options, hardware.connect_timeout)
         devices = Devices(hardware.devices)
+    if devices.host.total > 1 and devices.local[0].platform == "cpu":
+        # Only process 0 would load its step, and on JAX 0.12 that deadlocks with the steps that the others compile.
+        jax.config.update("jax_enable_compilation_cache", False)
     if not devices.lead:
         log.setLevel(logging.ERROR)
     if devices.local[0].platform == "cpu" and _has_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu":
