@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -10,6 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from training.cpu import peak_memory
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 4
@@ -43,7 +44,7 @@ def serve(
         done = sum(work() for _ in range(repeats))
         finish()
         rate = done / (time.perf_counter() - began)
-        memory = rest() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        memory = rest() or peak_memory()
         print(json.dumps({"rate": rate, "memory": memory / 1e9}), flush=True)
 
 
