@@ -27,6 +27,8 @@ class Devices:
         self.host = Host(jax.process_index(), jax.process_count())
         self.lead = self.host.number == 0
         self.count = len(self.local) * self.host.total
+        # How many steps the host may run ahead. On a CPU each would bring its own block of temporaries.
+        self.lag = 0 if self.local[0].platform == "cpu" else 2
         if limit and len(self.local) < limit:
             raise UserError(f"--devices={limit}, but JAX sees only {len(self.local)} here.")
         self._sharding = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec(AXIS))

@@ -29,9 +29,6 @@ from training.report import Silence
 from training.signals import Signals, Stopped
 from training.step import Controls, Metrics, State, train_step
 
-LAG = 2
-"""How many steps the host may run ahead of the device."""
-
 
 class Diverged(Fault):
     """The loss or the state is no longer finite."""
@@ -118,7 +115,7 @@ class Loop:
         self.state, metrics = self._train_step(self.state, batch, inputs)
         self.step += 1
         self._running.append((self.step, metrics))
-        self._catch_up(0 if self.step == self._start + 1 else LAG)
+        self._catch_up(0 if self.step == self._start + 1 else self.devices.lag)
 
     def _catch_up(self, lag: int = 0) -> None:
         """Reads the results of all but the last `lag` steps, waiting for them if need be."""

@@ -82,6 +82,8 @@ def _serve_step(experiment: Experiment) -> None:
     def work() -> int:
         nonlocal state
         state, _ = advance(state, batch, inputs)
+        if not devices.lag:  # As in the loop.
+            jax.block_until_ready(state)
         return size
 
     def memory() -> float | None:
