@@ -27,8 +27,6 @@ class Devices:
         self.host = Host(jax.process_index(), jax.process_count())
         self.lead = self.host.number == 0
         self.count = len(self.local) * self.host.total
-        # How many steps the host may run ahead. On a CPU each would bring its own block of temporaries.
-        self.lag = 0 if self.local[0].platform == "cpu" else 2
         if limit and len(self.local) < limit:
             raise UserError(f"--devices={limit}, but JAX sees only {len(self.local)} here.")
         self._sharding = NamedSharding(Mesh(np.array(self.local), (AXIS,)), PartitionSpec(AXIS))
@@ -36,6 +34,11 @@ class Devices:
     def __str__(self) -> str:
         hosts = f" on {self.host.total} hosts" if self.host.total > 1 else ""
         return f"{self.count} × {self.local[0].device_kind}{hosts}"
+
+    @property
+    def lag(self) -> int:
+        """How many steps the host may run ahead. On a CPU each would bring its own block of temporaries."""
+        return 0 if self.local[0].platform == "cpu" else 2
 
     def pmap(self, function: Callable[..., T], donate: int | tuple[int, ...] = ()) -> Callable[..., T]:
         devices = [d for host in range(self.host.total) for d in jax.local_devices(host)[: len(self.local)]]
