@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import shutil
 import subprocess
 import sys
 import termios
@@ -9,9 +8,7 @@ import termios
 import numpy as np
 import pytest
 
-import kireji
-from experiments import REGISTRY
-from tests.helpers import ROOT, TINY, UNETR, VIT, contents, ok, record, refused, saved_steps, write_idx, write_imagenet
+from tests.helpers import ROOT, TINY, VIT, contents, ok, record, refused, saved_steps, write_idx, write_imagenet
 from training import runtime, workdir
 from training.record import Record
 
@@ -94,6 +91,11 @@ def test_a_dataset_smaller_than_a_batch_and_a_run_shorter_than_eval_every(tmp_pa
     assert list(run.glob("profile/**/*.xplane.pb"))
 
 
+def test_the_precision_is_stored_as_it_was_decided(tmp_path):
+    ok(*VIT, "--train.steps=1", "--train.precision=auto", f"--workdir={tmp_path}")
+    assert json.loads((tmp_path / "config.json").read_text())["experiment"]["train"]["precision"] != "auto"
+
+
 def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
@@ -117,32 +119,6 @@ def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
     assert not any(
         noise in text for noise in ("WARNING", "UserWarning", "DeprecationWarning", "absl", "E0000", "Traceback")
     )
-
-
-@pytest.mark.parametrize("name", REGISTRY)
-def test_every_experiment_trains_on_fake_data(name, tmp_path):
-    model = kireji.get(name).model
-    shrunk = {"resnet": ["--model.blocks=1,1,1,1"], "vit": [*TINY, "--model.encoder.patch=8"]}.get(model.kind)
-    shrunk = shrunk or [*TINY, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"]
-    sizes = [
-        "--data.size=16",
-        "--train.steps=2",
-        "--train.batch_size=2",
-        "--train.eval_batch_size=32",
-        "--train.eval_every=2",
-    ]
-    ok(
-        f"--experiment={name}",
-        "--data.fake=true",
-        "--model.pretrained=none",
-        *shrunk,
-        *sizes,
-        "--devices=1",
-        f"--workdir={tmp_path}",
-    )
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert json.loads((tmp_path / "config.json").read_text())["experiment"]["train"]["precision"] != "auto"
-    assert 0 < summary["test/examples"] <= 64 and np.isfinite(summary[kireji.get(name).best_metric])
 
 
 def test_generated_data_can_be_learned(classifier, segmenter):
@@ -172,21 +148,3 @@ def test_prepare_fills_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KIREJI_CACHE", str(tmp_path / "cache"))
     assert "train 12, valid 12" in ok("prepare", "--experiment=vit_imagenet", f"--data.dir={tmp_path}/data").err
     assert len(list(tmp_path.glob("cache/listings/*/names.npy"))) == 2
-
-
-def test_a_format_1_workdir_opens_evaluates_and_resumes(tmp_path):
-    """The fixture was stopped at step 4 of 8. It must never be written again."""
-    run = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
-    stored = next(row for row in record(run) if "valid/loss" in row)
-    scores = json.loads(ok("evaluate", f"--workdir={run}", "--split=valid", "--devices=1").out)
-    assert scores["valid/loss"] == pytest.approx(stored["valid/loss"], rel=1e-4)
-    assert "Resuming from step 4" in ok(f"--workdir={run}", "--devices=1").err
-    expected = json.loads((ROOT / "tests/fixtures/format_1_summary.json").read_text())
-    assert json.loads((run / "summary.json").read_text())["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
-    assert kireji.load(ROOT / "tests/fixtures/format_1_export")(np.zeros((1, 8, 8, 3), np.uint8)).shape == (1, 8, 8, 3)
-
-
-def test_a_newer_format_is_refused(segmenter, tmp_path):
-    config = json.loads((segmenter / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
-    assert "Upgrade Kireji" in refused(*UNETR, f"--workdir={tmp_path}")

@@ -1,0 +1,77 @@
+"""What the first release wrote and did. Its fixtures must never be written again."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import kireji
+from common.config import flatten, to_dict
+from experiments import REGISTRY
+from tests.helpers import EXACT, ROOT, TINY, UNETR, ok, record, refused
+
+FIXTURES = ROOT / "tests/fixtures"
+RELEASED = json.loads((FIXTURES / "format_1_experiments.json").read_text())
+"""Each experiment's recipe, and the first two steps of its shrunken form."""
+
+
+def assert_holds(found, expected):
+    """Later releases may log more. Scores that count pixels can differ by a tie."""
+    for key, value in expected.items():
+        counted = not key.startswith("train/") and not key.endswith("loss")
+        assert found[key] == pytest.approx(value, rel=2e-4, abs=0.02 if counted else 0), key
+
+
+@pytest.mark.parametrize("by_command", [False, True])
+@pytest.mark.parametrize("name", ["own_code", "masks", "labels", "volumes"])
+def test_an_unfinished_run_goes_on_with_the_losses_of_the_release(name, by_command, tmp_path):
+    case = shutil.copytree(FIXTURES / "format_1_runs" / name, tmp_path / name)
+    expected = json.loads((case / "expected.json").read_text())
+    flags = [flag.format(case=case) for flag in expected["flags"] if by_command or flag.startswith("--data.dir")]
+    assert "Resuming from step 3" in ok(*flags, f"--workdir={case}/run", "--devices=1").err
+    for row, released in zip(record(case / "run"), expected["rows"], strict=True):
+        assert_holds(row, released)
+    assert_holds(json.loads((case / "run/summary.json").read_text()), expected["summary"])
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_experiment_keeps_its_recipe(name):
+    assert flatten(RELEASED[name]["recipe"]).items() <= flatten(to_dict(kireji.get(name))).items()
+
+
+@pytest.mark.parametrize("name", REGISTRY)
+def test_every_experiment_trains_on_fake_data_and_keeps_its_random_streams(name, tmp_path):
+    shrunk = {
+        "resnet": ["--model.blocks=1,1,1,1"],
+        "vit": [*TINY, "--model.encoder.patch=8"],
+        "unetr": [*TINY, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"],
+    }[kireji.get(name).model.kind]
+    data = ["--data.fake=true", "--data.size=16", "--train.batch_size=2", "--train.eval_batch_size=32"]
+    length = ["--train.steps=2", "--train.eval_every=2", "--train.log_every=1"]
+    hardware = [EXACT, "--devices=1", f"--workdir={tmp_path}"]
+    ok(f"--experiment={name}", "--model.pretrained=none", *shrunk, *data, *length, *hardware)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert 0 < summary["test/examples"] <= 64 and np.isfinite(summary[kireji.get(name).best_metric])
+    # Batch norm over two single pixels magnifies rounding, so only ResNet's first step repeats across CPUs.
+    steps = RELEASED.get(name, {}).get("steps", [])[: 1 if name == "resnet_mlperf" else 2]
+    for row, released in zip(record(tmp_path), steps, strict=False):
+        assert_holds(row, released)
+
+
+def test_a_format_1_workdir_opens_evaluates_and_resumes(tmp_path):
+    """The fixture was stopped at step 4 of 8. It must never be written again."""
+    run = shutil.copytree(FIXTURES / "format_1", tmp_path / "run")
+    stored = next(row for row in record(run) if "valid/loss" in row)
+    scores = json.loads(ok("evaluate", f"--workdir={run}", "--split=valid", "--devices=1").out)
+    assert scores["valid/loss"] == pytest.approx(stored["valid/loss"], rel=1e-4)
+    assert "Resuming from step 4" in ok(f"--workdir={run}", "--devices=1").err
+    expected = json.loads((FIXTURES / "format_1_summary.json").read_text())
+    assert json.loads((run / "summary.json").read_text())["test/loss"] == pytest.approx(expected["test/loss"], rel=1e-3)
+    assert kireji.load(FIXTURES / "format_1_export")(np.zeros((1, 8, 8, 3), np.uint8)).shape == (1, 8, 8, 3)
+
+
+def test_a_newer_format_is_refused(segmenter, tmp_path):
+    config = json.loads((segmenter / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    assert "Upgrade Kireji" in refused(*UNETR, f"--workdir={tmp_path}")
