@@ -10,8 +10,8 @@ import numpy as np
 
 from common.config import Count, Part, Range
 from common.errors import UserError
-from data import images
 from data.examples import Examples
+from data.formats import images
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Source(Part):
 
     def generate(self) -> Splits:
         """What `--data.fake` gives in place of `load`."""
-        from data.fake import shapes
+        from data.sources.fake import shapes
 
         return shapes(self)
 

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from data.augment import Augment
-from data.fake import FakeLabels
+from data.augment.pipeline import Augment
 from data.folders.labels import LabelFolder
-from data.food101 import Food101
-from data.imagenet import ImageNet
-from data.indexed import HuggingFace
-from data.mlperf import MLPerf
-from data.mnist import MNIST
-from data.tfds import TFDS
+from data.sources.fake import FakeLabels
+from data.sources.food101 import Food101
+from data.sources.imagenet import ImageNet
+from data.sources.indexed import HuggingFace
+from data.sources.mlperf import MLPerf
+from data.sources.mnist import MNIST
+from data.sources.tfds import TFDS
 from experiments.segmentation import DINOV2
 from models.resnet import ResNet
 from models.vit import Encoder, ViT

@@ -1,8 +1,8 @@
 """UNETRs on MRI and CT. docs/experiments.md has what each scores."""
 
-from data.augment import Augment
-from data.decathlon import Decathlon
-from data.fastmri import FastMRI
+from data.augment.pipeline import Augment
+from data.sources.decathlon import Decathlon
+from data.sources.fastmri import FastMRI
 from models.unetr import UNETR
 from models.vit import Encoder
 from training.experiment import Experiment, Train

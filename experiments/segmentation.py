@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from data.augment import Augment
-from data.fake import FakeMasks
+from data.augment.pipeline import Augment
 from data.folders.masks import MaskFolder
-from data.pets import Pets
+from data.sources.fake import FakeMasks
+from data.sources.pets import Pets
 from models.unetr import UNETR
 from models.vit import Encoder
 from training.experiment import Experiment, Train

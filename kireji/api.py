@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from data.augment import Augment
+from data.augment.pipeline import Augment
 from data.examples import Computed, InMemory
-from data.indexed import Indexed
 from data.source import Source, Splits
+from data.sources.indexed import Indexed
 from experiments import get
 from kireji import flags
 from models.base import Mode, Model

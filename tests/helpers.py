@@ -157,7 +157,7 @@ def save(image, path, *args, **options):
 
 def write_imagenet(root, classes=(0, 1, 7), each=4):
     """Raw folders with a flat val/. Returns the validation labels by file name."""
-    from data.imagenet import synsets
+    from data.sources.imagenet import synsets
 
     labels = {}
     for label in classes:
@@ -194,7 +194,7 @@ def prepare_tfds(name, data_dir, downloaded=None, manual_dir=None, **options):
     """Has TFDS's own builder prepare a dataset, handing it `downloaded` in place of a download."""
     from unittest import mock
 
-    from data.tfds_store import tensorflow, tfds
+    from data.formats.tfds_store import tensorflow, tfds
 
     tensorflow()
     config = tfds().download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)

@@ -6,10 +6,10 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 from scipy import ndimage
 
-from data import colour, geometry, mixing
-from data.augment import Augment
-from data.fake import FakeLabels, FakeMasks
-from data.randaugment import randaugment
+from data.augment import colour, geometry, mixing
+from data.augment.pipeline import Augment
+from data.augment.randaugment import randaugment
+from data.sources.fake import FakeLabels, FakeMasks
 from tests.helpers import photo, source
 
 KEY = jax.random.key(0)

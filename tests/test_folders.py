@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import kireji
-from data import images
+from data.formats import images
 from tests.helpers import EXACT, TINY, everything, ok, photo, refused, save, source
 
 NAMES = [(label, f"{label[0]} é.{i}") for label in ("cat", "dog") for i in range(10)]
@@ -261,7 +261,7 @@ def test_a_wrong_layout_shows_the_right_one(tmp_path):
 
 
 def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_path):
-    from data.tfds_store import tensorflow
+    from data.formats.tfds_store import tensorflow
 
     for i in range(5):
         labels = np.zeros((60 + i, 70), np.uint8)

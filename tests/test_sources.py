@@ -12,11 +12,12 @@ import pytest
 from PIL import Image
 
 import kireji
-from data import imagenet, images, records
 from data.dataset import Dataset
-from data.imagenet import synsets
+from data.formats import images, records
+from data.formats.tfds_store import tensorflow, tfds
 from data.sampler import Host
-from data.tfds_store import tensorflow, tfds
+from data.sources import imagenet
+from data.sources.imagenet import synsets
 from tests import helpers
 from tests.helpers import everything, ok, photo, prepare_tfds, save, source, write_imagenet
 

@@ -5,9 +5,9 @@ from scipy import ndimage, special
 from sklearn import metrics
 
 from data.examples import InMemory
-from data.fake import FakeLabels, FakeMasks
-from data.resample import best_class, resample
+from data.formats.resample import best_class, resample
 from data.source import Splits
+from data.sources.fake import FakeLabels, FakeMasks
 from training.tasks.classes import CrossEntropy, Dice, Focal, Jaccard
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation

@@ -12,7 +12,7 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError
-from data.augment import normalize, to_unit
+from data.augment.pipeline import normalize, to_unit
 from models.base import Mode, Tree
 from models.initialize import blanks, draw
 from models.transfer import Pretrained, describe, transfer

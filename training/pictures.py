@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from data.examples import IGNORE
-from data.images import PALETTE, overlay
+from data.formats.images import PALETTE, overlay
 from training.tasks.base import Picture
 
 _HEIGHT, _LINE, _GAP, _SHEET_WIDTH = 192, 15, 6, 1600

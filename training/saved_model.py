@@ -13,13 +13,13 @@ import numpy as np
 
 from common.config import override
 from common.console import log
-from data.decathlon import Decathlon
-from data.fastmri import FastMRI
-from data.kspace import CLIP
-from data.labelled import Labelled
+from data.formats.kspace import CLIP
+from data.formats.tfds_store import tensorflow
 from data.source import Source
-from data.streaming import centre_box
-from data.tfds_store import tensorflow
+from data.sources.decathlon import Decathlon
+from data.sources.fastmri import FastMRI
+from data.sources.labelled import Labelled
+from data.sources.streamed import centre_box
 from training.network import Network, Weights
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation

@@ -11,10 +11,10 @@ import numpy as np
 import experiments
 from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY
 from benchmarks.speed.turns import serve
-from data.augment import Augment
-from data.fake import FakeLabels, FakeMasks
-from data.imagenet import ImageNet
-from data.tfds_store import tensorflow
+from data.augment.pipeline import Augment
+from data.formats.tfds_store import tensorflow
+from data.sources.fake import FakeLabels, FakeMasks
+from data.sources.imagenet import ImageNet
 from models.kernels import bfloat16_is_faster
 from models.unetr import UNETR
 from models.vit import Encoder, ViT

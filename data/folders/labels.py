@@ -9,12 +9,13 @@ import numpy as np
 from common.config import Range
 from common.console import log
 from common.errors import UserError, suggest
-from data import files, images
-from data.decoded import decode_once, hashed, stamps
+from data import files
+from data.cache.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
 from data.folders.listing import LAYOUT, list_entries
 from data.folders.splitting import Entry, Folder, report
 from data.folders.table import Columns
+from data.formats import images
 from data.source import Splits
 
 

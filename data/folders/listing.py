@@ -6,9 +6,10 @@ from pathlib import Path
 
 from common.console import log
 from common.errors import UserError
-from data import files, images
+from data import files
 from data.folders.splitting import ALIASES, Entry, pictures_in, split_folders
 from data.folders.table import Columns, NoHeader, read_table
+from data.formats import images
 
 LAYOUT = """It must be laid out in one of these ways:
   DIR/cat/1.jpg          DIR/train/cat/1.jpg       DIR/labels.csv, with the columns

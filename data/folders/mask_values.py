@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from common.errors import UserError
-from data import images
 from data.examples import IGNORE
+from data.formats import images
 
 COLOUR = 1 << 24
 _MOST_GUESSED = 64

@@ -13,13 +13,14 @@ from common.cache import cached, digest
 from common.config import Count, Fraction
 from common.console import log
 from common.errors import UserError
-from data import files, images
-from data.decoded import VERSION, attempt_all, decode_once, hashed, stamps
+from data import files
+from data.cache.decoded import VERSION, attempt_all, decode_once, hashed, stamps
+from data.cache.patches import Store
 from data.examples import Batch, Examples, InMemory
 from data.folders import mask_values
 from data.folders.mask_values import Legend, Survey
 from data.folders.splitting import Entry, Folder, pictures_in, report, split_folders
-from data.patches import Store
+from data.formats import images
 from data.source import Splits
 
 _LAYOUT = """It must be laid out in one of these ways:

@@ -13,10 +13,11 @@ from tabulate import tabulate
 from common.config import Natural, Range
 from common.console import log
 from common.errors import UserError, bullets
-from data import files, images
-from data.carve import deal, held_out
-from data.decoded import refuse
+from data import files
+from data.cache.decoded import refuse
+from data.formats import images
 from data.source import Source
+from data.splitting import deal, held_out
 
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".svs", ".psd", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
 SPLITS = ("train", "valid", "test")

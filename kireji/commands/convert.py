@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common.console import log
 from common.errors import UserError
-from data.mlperf import convert
+from data.sources.mlperf import convert
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from common.console import log, progress
 from common.errors import UserError, bullets
 from data import files
-from data.images import BadFile
+from data.formats.images import BadFile
 from data.source import Source
 from training import runtime
 from training.trained import load

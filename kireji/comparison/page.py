@@ -8,7 +8,7 @@ from html import escape
 import numpy as np
 from PIL import Image
 
-from data.images import PALETTE
+from data.formats.images import PALETTE
 from kireji.comparison.runs import Result
 from kireji.comparison.table import Table
 

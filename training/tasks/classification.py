@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.text import csv_text
-from data.augment import encode
+from data.augment.pipeline import encode
 from data.examples import Batch
 from data.source import Case, Source
 from training.tasks.base import Forward, Picture, Stats, Write, displayed, made

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from data.examples import Batch
-from data.kspace import CLIP
+from data.formats.kspace import CLIP
 from data.source import Source
 from training.tasks.base import Forward, Loss, Picture, Stats, Task, displayed
 from training.tasks.classes import mean_of_present, ratio

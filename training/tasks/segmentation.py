@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from common.config import Natural, Range
-from data import images
-from data.augment import encode
+from data.augment.pipeline import encode
 from data.examples import IGNORE, Batch
-from data.resample import best_class
+from data.formats import images
+from data.formats.resample import best_class
 from data.source import Case, Source
 from training.tasks.base import Forward, Loss, Picture, Stats, Task, Write, displayed, made
 from training.tasks.classes import ClassTask, CrossEntropy, Jaccard, class_scores, mean_of_present, ratio

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from common.config import Amount, Fraction, Natural, Range
 from common.errors import UserError
-from data import colour, geometry, mixing
+from data.augment import colour, geometry, mixing
+from data.augment.randaugment import FILL, randaugment
 from data.examples import IGNORE, Batch
-from data.randaugment import FILL, randaugment
 from data.source import Source
 
 

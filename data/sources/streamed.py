@@ -12,12 +12,12 @@ import numpy as np
 from common.cache import cached
 from common.config import Range
 from common.errors import brief
-from data import images
 from data.examples import Batch, Examples
-from data.labelled import Labelled
-from data.records import Records
+from data.formats import images
+from data.formats.records import Records
+from data.formats.tfds_store import open_split, tensorflow
 from data.sampler import Plan, Shuffled
-from data.tfds_store import open_split, tensorflow
+from data.sources.labelled import Labelled
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from common.cache import cache_root, exclusively
 from common.console import interactive, log
 from common.errors import UserError, brief
-from data.records import Records, raise_open_file_limit
+from data.formats.records import Records, raise_open_file_limit
 
 _OTHERWISE = "Pass --data.dir=FOLDER if you have the data, or --data.fake=true to try without it."
 

@@ -10,12 +10,12 @@ import numpy as np
 from common.cache import digest
 from common.config import Count
 from common.errors import UserError
-from data import images, tfds_store
-from data.carve import carve
-from data.decoded import decode_once, hashed, stamps
+from data.cache.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
-from data.fake import TRIMAP
+from data.formats import images, tfds_store
 from data.source import Source, Splits
+from data.sources.fake import TRIMAP
+from data.splitting import carve
 
 SCORED_AT = (256, 256)
 _LAYOUT = "It must hold images/ and annotations/, or be a TFDS directory with oxford_iiit_pet."

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from common.cache import cached, digest
-from data.decoded import VERSION, attempt_all, refuse
+from data.cache.decoded import VERSION, attempt_all, refuse
 from data.examples import IGNORE, Batch, Threaded
-from data.images import BadFile
+from data.formats.images import BadFile
 
 T = TypeVar("T")
 _SPOTS = 2000

@@ -10,15 +10,16 @@ import numpy as np
 
 from common.config import Count, Fraction, Range
 from common.errors import UserError
-from data import files, nifti
-from data.carve import held_out
-from data.decoded import attempt_all, hashed, refuse, stamps
+from data import files
+from data.cache.decoded import attempt_all, hashed, refuse, stamps
+from data.cache.patches import Store
 from data.examples import Batch
-from data.fake import shapes
-from data.images import BadFile, resize_mask
-from data.patches import Store
-from data.resample import resample
+from data.formats import nifti
+from data.formats.images import BadFile, resize_mask
+from data.formats.resample import resample
 from data.source import Case, Source, Splits
+from data.sources.fake import shapes
+from data.splitting import held_out
 
 _LAYOUT = "It must hold dataset.json, with the imagesTr/ and labelsTr/ files that this lists."
 

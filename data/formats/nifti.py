@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import brief
-from data.images import BadFile
+from data.formats.images import BadFile
 
 SUFFIXES = (".nii.gz", ".nii")
 SIGNATURE = b"Predicted by Kireji"

@@ -15,12 +15,14 @@ from common.cache import cached, digest
 from common.config import Count, Fraction, Range
 from common.console import log
 from common.errors import UserError, brief
-from data import fake, files, kspace
-from data.carve import held_out
-from data.decoded import attempt_all, refuse, stamps
+from data import files
+from data.cache.decoded import attempt_all, refuse, stamps
 from data.examples import Batch, Computed, Threaded
-from data.images import BadFile
+from data.formats import kspace
+from data.formats.images import BadFile
 from data.source import Case, Source, Splits
+from data.sources import fake
+from data.splitting import held_out
 
 _LAYOUT = "It must hold singlecoil_train/ and singlecoil_val/, or their multicoil_ twins, with fastMRI's .h5 files."
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from common.errors import UserError, bullets
-from data import files, images, tfds_store
-from data.decoded import stamps
+from data import files
+from data.cache.decoded import stamps
+from data.formats import images, tfds_store
 from data.source import Splits
-from data.streaming import Encoded, Streamed
+from data.sources.streamed import Encoded, Streamed
 
 LAYOUT = (
     "ImageNet needs a manual download, from image-net.org. The folder must hold train/<wnid>/ and val/, or be a "

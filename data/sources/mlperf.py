@@ -11,11 +11,11 @@ import numpy as np
 
 from common.console import progress
 from common.errors import UserError, bullets
-from data import images, tfds_store
-from data.imagenet import ImageNet, synsets
-from data.records import Records
+from data.formats import images, tfds_store
+from data.formats.records import Records
 from data.source import Splits
-from data.streaming import Encoded
+from data.sources.imagenet import ImageNet, synsets
+from data.sources.streamed import Encoded
 
 SHARDS = {"train": 1024, "validation": 128}
 _LAYOUT = (

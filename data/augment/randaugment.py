@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from data import colour, geometry
+from data.augment import colour, geometry
 
 FILL = 128 / 255
 _COLOUR_OPERATIONS, _OPERATIONS = 11, 16

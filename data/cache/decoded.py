@@ -13,7 +13,7 @@ import numpy as np
 from common.cache import cached
 from common.console import progress
 from common.errors import UserError, bullets
-from data.images import BadFile
+from data.formats.images import BadFile
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -11,12 +11,13 @@ import numpy as np
 
 from common.config import Count, Range
 from common.errors import UserError, brief
-from data import files, images, tfds_store
-from data.carve import carve
-from data.decoded import decode_once, hashed
+from data import files
+from data.cache.decoded import decode_once, hashed
 from data.examples import InMemory
-from data.labelled import Labelled
+from data.formats import images, tfds_store
 from data.source import Splits
+from data.sources.labelled import Labelled
+from data.splitting import carve
 
 _LAYOUT = "It must hold IDX files such as train-images-idx3-ubyte.gz, or be a TFDS directory with mnist."
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from common.errors import UserError
-from data import tfds_store
+from data.formats import tfds_store
 from data.source import Splits
-from data.streaming import Encoded, Streamed
+from data.sources.streamed import Encoded, Streamed
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from PIL import Image
 
 from common.config import Natural
 from common.errors import Fault, UserError, brief
-from data import images
 from data.examples import Batch, Computed
-from data.labelled import Labelled
+from data.formats import images
 from data.sampler import Plan
 from data.source import Splits
+from data.sources.labelled import Labelled
 
 _SPLITS = (("train",), ("valid", "validation", "val"), ("test",))
 _WORTH_WORKERS = 64  # Batches. Starting the workers takes seconds.

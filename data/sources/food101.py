@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from common.errors import UserError
-from data import tfds_store
-from data.decoded import stamps
+from data.cache.decoded import stamps
+from data.formats import tfds_store
 from data.source import Splits
-from data.streaming import Encoded, Streamed
+from data.sources.streamed import Encoded, Streamed
 
 _LAYOUT = "It must hold images/ and meta/, or be a TFDS directory with food101."
 

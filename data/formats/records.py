@@ -11,8 +11,8 @@ import numpy as np
 
 from common.cache import cached
 from common.errors import brief
-from data.decoded import attempt_all, refuse, stamps
-from data.images import BadFile
+from data.cache.decoded import attempt_all, refuse, stamps
+from data.formats.images import BadFile
 
 _HEADER, _FOOTER = 12, 4
 _NAME_KEYS = ("file_name", "image/filename", "id")

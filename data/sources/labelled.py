@@ -7,11 +7,11 @@ import numpy as np
 
 from common.config import Range
 from common.errors import UserError, suggest
-from data import images
-from data.carve import carve
 from data.examples import Examples
-from data.resample import resample
+from data.formats import images
+from data.formats.resample import resample
 from data.source import Source, Splits
+from data.splitting import carve
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Examples that are decoded once and then read by memory map."""

@@ -1,0 +1,1 @@
+"""One file a dataset, and the bases that they share."""
