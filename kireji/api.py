@@ -13,7 +13,7 @@ from data.sources.indexed import Indexed
 from experiments import get
 from kireji import flags
 from models.base import Mode, Model
-from models.layers import conv, dense, dropout
+from models.layers.linear import conv, dense, dropout
 from models.unetr import UNETR, Block
 from models.vit import Encoder, ViT
 from training import run, runtime

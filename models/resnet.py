@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from common.config import Count
 from common.errors import UserError
 from models.base import Mode, Model
-from models.initialize import ONES, ZEROS, Normal
-from models.norms import BatchNorm
+from models.layers.initialize import ONES, ZEROS, Normal
+from models.layers.norms import BatchNorm
 
 
 @dataclass(frozen=True)

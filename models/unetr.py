@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from common.config import Count, Part
 from common.errors import UserError
 from models.base import Mode, Model
-from models.layers import conv, dense, patchify, upsample
-from models.norms import BatchNorm, group_norm, instance_norm
+from models.layers.linear import conv, dense, patchify, upsample
+from models.layers.norms import BatchNorm, group_norm, instance_norm
 from models.vit import Encoder
 
 Norm = Callable[[jax.Array, str], jax.Array]

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 
 from common.config import Amount, Count, Rate
 from common.errors import UserError
-from models import kernels
 from models.base import Mode, Model
-from models.initialize import Normal
-from models.layers import dense, dropout, embed_patches, parameter
-from models.norms import layer_norm
-from models.positions import resize_grid, sincos
+from models.layers import kernels
+from models.layers.initialize import Normal
+from models.layers.linear import dense, dropout, embed_patches, parameter
+from models.layers.norms import layer_norm
+from models.layers.positions import resize_grid, sincos
 
 SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}
 _FIXED_BY_WEIGHTS = ("width", "heads", "mlp", "class_token", "positions", "layer_scale", "qkv_bias", "gelu", "epsilon")

@@ -9,10 +9,11 @@ import pytest
 from scipy import ndimage, special
 
 import kireji
-from models import kernels, layers, norms
 from models.base import Mode
-from models.initialize import blanks, draw
-from models.positions import sincos
+from models.layers import kernels, norms
+from models.layers import linear as layers
+from models.layers.initialize import blanks, draw
+from models.layers.positions import sincos
 from models.resnet import ResNet
 from models.unetr import UNETR
 from models.vit import Encoder, ViT

@@ -6,8 +6,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import kireji
-from models.hub import REVISIONS
-from models.positions import cubic_matrix
+from models.layers.positions import cubic_matrix
+from models.pretrained.hub import REVISIONS
 from tests.helpers import UNETR, ok, refused
 from training import resolve
 from training.network import Network

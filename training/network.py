@@ -14,8 +14,8 @@ from common.console import log
 from common.errors import UserError
 from data.augment.pipeline import normalize, to_unit
 from models.base import Mode, Tree
-from models.initialize import blanks, draw
-from models.transfer import Pretrained, describe, transfer
+from models.layers.initialize import blanks, draw
+from models.pretrained.transfer import Pretrained, describe, transfer
 from training.experiment import Experiment
 
 

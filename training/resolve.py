@@ -7,8 +7,8 @@ from common.config import override
 from common.errors import UserError, suggest
 from data.dataset import Dataset
 from data.source import Splits
-from models.kernels import bfloat16_is_faster
-from models.transfer import Pretrained
+from models.layers.kernels import bfloat16_is_faster
+from models.pretrained.transfer import Pretrained
 from training.devices import Devices
 from training.experiment import Experiment
 

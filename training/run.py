@@ -11,7 +11,7 @@ from typing import Any
 from common.cache import digest, write_atomically
 from common.console import log
 from common.errors import UserError
-from models.transfer import Pretrained
+from models.pretrained.transfer import Pretrained
 from training import endings, manifest, own_code, resolve, resume
 from training.checkpoints import Checkpoints
 from training.devices import Devices

@@ -13,7 +13,7 @@ from common.cache import cache_root, digest
 from common.config import Count, Natural
 from common.console import log
 from common.errors import UserError, brief
-from models.kernels import cpu_flags
+from models.layers.kernels import cpu_flags
 from training import cpu
 from training.devices import Devices
 

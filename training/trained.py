@@ -13,8 +13,8 @@ from common.config import override
 from common.console import log
 from common.errors import UserError, brief
 from data.source import Case
-from models.hub import open_pretrained
-from models.transfer import Pretrained
+from models.pretrained.hub import open_pretrained
+from models.pretrained.transfer import Pretrained
 from training import own_code
 from training.checkpoints import Checkpoints, Damaged, check_fit
 from training.experiment import Experiment

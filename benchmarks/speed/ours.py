@@ -15,7 +15,7 @@ from data.augment.pipeline import Augment
 from data.formats.tfds_store import tensorflow
 from data.sources.fake import FakeLabels, FakeMasks
 from data.sources.imagenet import ImageNet
-from models.kernels import bfloat16_is_faster
+from models.layers.kernels import bfloat16_is_faster
 from models.unetr import UNETR
 from models.vit import Encoder, ViT
 from training import flops, resolve, runtime

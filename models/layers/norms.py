@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from common.config import Amount, Rate
 from models.base import Mode
-from models.initialize import ONES, ZEROS, Normal
+from models.layers.initialize import ONES, ZEROS, Normal
 
 
 def _moments(x: jax.Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[jax.Array, jax.Array]:

@@ -7,9 +7,9 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from models import kernels
 from models.base import Mode
-from models.initialize import ZEROS, Normal
+from models.layers import kernels
+from models.layers.initialize import ZEROS, Normal
 
 
 def parameter(scope: str, name: str, shape: tuple[int, ...], init: Any) -> jax.Array:

@@ -10,7 +10,7 @@ import numpy as np
 from common.console import log
 from common.errors import UserError, brief, bullets
 from models.base import Tree
-from models.transfer import Pretrained
+from models.pretrained.transfer import Pretrained
 from models.vit import Encoder
 
 REVISIONS = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from common.errors import UserError, bullets
 from models.base import Tree
-from models.positions import along, cubic_matrix, resize_grid
+from models.layers.positions import along, cubic_matrix, resize_grid
 from models.vit import Encoder
 
 _HEADS = ("head", "pre_head", "logits")

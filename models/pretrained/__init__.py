@@ -1,0 +1,1 @@
+"""Weights from elsewhere: fetching, converting and fitting them."""
