@@ -8,7 +8,7 @@ from pathlib import Path
 from common.errors import UserError, suggest
 from experiments import classification, medical, segmentation
 from training.experiment import Experiment
-from training.own_code import run_file
+from training.workdir.own_code import run_file
 
 REGISTRY: dict[str, Callable[[], Experiment]] = {
     name: function

@@ -7,7 +7,7 @@ from models.unetr import UNETR
 from models.vit import Encoder
 from training.experiment import Experiment, Train
 from training.optimizer import Optimizer
-from training.tasks.classes import CrossEntropy, Dice
+from training.tasks.by_class import CrossEntropy, Dice
 from training.tasks.reconstruction import Reconstruction
 from training.tasks.segmentation import Segmentation
 

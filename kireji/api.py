@@ -16,15 +16,16 @@ from models.base import Mode, Model
 from models.layers.linear import conv, dense, dropout
 from models.unetr import UNETR, Block
 from models.vit import Encoder, ViT
-from training import run, runtime
+from training import run
 from training.experiment import Experiment, Train
+from training.hardware import runtime
+from training.hardware.signals import Stopped
+from training.inference.trained import Trained, load
 from training.optimizer import Optimizer
 from training.run import Run
-from training.signals import Stopped
 from training.tasks.base import Loss, Picture, Task
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
-from training.trained import Trained, load
 
 __all__ = [
     "get", "override", "train", "load", "Run", "Trained", "UserError",

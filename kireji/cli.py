@@ -15,7 +15,7 @@ from typing import NoReturn
 from common.console import command, log
 from common.errors import Fault, UserError, suggest
 from kireji import flags
-from training.signals import Stopped
+from training.hardware.signals import Stopped
 
 VERBS = {
     "train": "train an experiment, or resume a workdir (the default)",
@@ -84,7 +84,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    from training.cpu import keep_freed_memory
+    from training.hardware.cpu import keep_freed_memory
 
     keep_freed_memory()
     if not sys.warnoptions:

@@ -109,7 +109,7 @@ def record(workdir):
 
 
 def saved_steps(workdir):
-    from training.checkpoints import Checkpoints
+    from training.workdir.checkpoints import Checkpoints
 
     return Checkpoints(workdir).steps()
 

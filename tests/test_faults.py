@@ -23,8 +23,8 @@ from tests.helpers import (
     saved_steps,
     spawned,
 )
-from training import workdir
-from training.checkpoints import Checkpoints
+from training.workdir import lock as workdir
+from training.workdir.checkpoints import Checkpoints
 
 
 def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):

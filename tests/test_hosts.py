@@ -8,8 +8,8 @@ import chex
 import pytest
 
 from tests.helpers import UNETR, finish, in_process_of_its_own, ok, record, saved_steps, spawned, wait_for
-from training.checkpoints import Checkpoints
-from training.runtime import Hardware, cluster_options
+from training.hardware.runtime import Hardware, cluster_options
+from training.workdir.checkpoints import Checkpoints
 
 # 64 examples in batches of 56 leave the second host none in the last batch.
 TEN = [*UNETR, "--train.steps=10", "--train.log_every=1", "--train.eval_every=5", "--train.eval_batch_size=56"]

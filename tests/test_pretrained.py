@@ -10,8 +10,8 @@ from models.layers.positions import cubic_matrix
 from models.pretrained.hub import REVISIONS
 from tests.helpers import UNETR, ok, refused
 from training import resolve
+from training.inference.trained import find_pretrained
 from training.network import Network
-from training.trained import find_pretrained
 
 
 @pytest.fixture

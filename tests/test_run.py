@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, TINY, VIT, contents, ok, record, refused, saved_steps, write_idx, write_imagenet
-from training import runtime, workdir
-from training.record import Record
+from training.hardware import runtime
+from training.workdir import lock as workdir
+from training.workdir.history import Record
 
 
 def test_a_workdir_holds_the_whole_run(segmenter):

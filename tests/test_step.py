@@ -7,8 +7,9 @@ import pytest
 import kireji
 from kireji import flags
 from tests.helpers import UNETR, VIT
-from training import flops, resolve
-from training.devices import Devices
+from training import resolve
+from training.hardware import flops
+from training.hardware.devices import Devices
 from training.loop import compile_step, controls
 from training.network import Network
 from training.optimizer import Optimizer

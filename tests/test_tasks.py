@@ -8,10 +8,10 @@ from data.examples import InMemory
 from data.formats.resample import best_class, resample
 from data.source import Splits
 from data.sources.fake import FakeLabels, FakeMasks
-from training.tasks.classes import CrossEntropy, Dice, Focal, Jaccard
+from training.inference.windows import sliding_window
+from training.tasks.by_class import CrossEntropy, Dice, Focal, Jaccard
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
-from training.windows import sliding_window
 
 RNG = np.random.default_rng(0)
 LOGITS, MASKS = RNG.normal(size=(3, 6, 7, 3)).astype(np.float32), RNG.choice(np.uint8([0, 1, 2, 255]), (3, 6, 7))

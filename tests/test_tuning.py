@@ -12,15 +12,16 @@ import pytest
 from benchmarks.speed import commands, ours, turns
 from tests.helpers import ROOT, UNETR, VIT
 from tests.test_step import prepared
-from training import cpu, resolve
-from training.devices import Devices
+from training import resolve
+from training.hardware import cpu
+from training.hardware.devices import Devices
 from training.loop import compile_step, controls
 from training.network import Network, count
 from training.step import initial_state
 
 HOLES = """
 import ctypes, time, psutil
-from training.cpu import keep_freed_memory
+from training.hardware.cpu import keep_freed_memory
 keep_freed_memory()
 libc, sizes = ctypes.CDLL(None), []
 libc.malloc.restype = ctypes.c_void_p

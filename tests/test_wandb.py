@@ -11,7 +11,7 @@ import pytest
 
 import kireji
 from tests.helpers import ROOT, UNETR, VIT, finish, in_process_of_its_own, ok, record, spawned, wait_for
-from training import tracker
+from training.reporting import tracker
 
 
 def leet(view, workdir, *options):

@@ -10,11 +10,11 @@ import jax
 from common.cache import write_atomically
 from common.console import command, log
 from common.errors import Fault, brief
-from training.checkpoints import Checkpoints
-from training.devices import Devices
+from training.hardware.devices import Devices
+from training.hardware.signals import Stopped
 from training.loop import Diverged
-from training.report import Silence
-from training.signals import Stopped
+from training.reporting.report import Silence
+from training.workdir.checkpoints import Checkpoints
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EACCES)
 

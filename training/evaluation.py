@@ -11,9 +11,9 @@ import numpy as np
 from common.console import progress
 from data.dataset import Dataset
 from data.examples import Batch
-from training.devices import Devices
+from training.hardware.devices import Devices
+from training.hardware.prefetch import prefetch
 from training.network import Network, Weights
-from training.prefetch import prefetch
 from training.tasks.base import Picture, Stats
 
 PICTURES = 8

@@ -17,17 +17,17 @@ from common.errors import Fault, bullets
 from data.dataset import Dataset
 from data.examples import Batch
 from data.sampler import Host
-from training import flops
-from training.checkpoints import Checkpoints
-from training.devices import AXIS, Devices
 from training.evaluation import Evaluator, Interrupted, Scores
-from training.meter import Meter, memory
+from training.hardware import flops
+from training.hardware.devices import AXIS, Devices
+from training.hardware.prefetch import prefetch
+from training.hardware.signals import Signals, Stopped
 from training.network import Network, Weights
-from training.prefetch import prefetch
-from training.record import Record
-from training.report import Silence
-from training.signals import Signals, Stopped
+from training.reporting.meter import Meter, memory
+from training.reporting.report import Silence
 from training.step import Controls, Metrics, State, train_step
+from training.workdir.checkpoints import Checkpoints
+from training.workdir.history import Record
 
 
 class Diverged(Fault):

@@ -9,8 +9,8 @@ from data.dataset import Dataset
 from data.source import Splits
 from models.layers.kernels import bfloat16_is_faster
 from models.pretrained.transfer import Pretrained
-from training.devices import Devices
 from training.experiment import Experiment
+from training.hardware.devices import Devices
 
 
 def checked(experiment: Experiment) -> Experiment:

@@ -12,20 +12,21 @@ from common.cache import digest, write_atomically
 from common.console import log
 from common.errors import UserError
 from models.pretrained.transfer import Pretrained
-from training import endings, manifest, own_code, resolve, resume
-from training.checkpoints import Checkpoints
-from training.devices import Devices
+from training import endings, resolve
 from training.experiment import Experiment
+from training.hardware.devices import Devices
+from training.hardware.signals import Signals
+from training.inference.trained import WEIGHTS_FILE, find_pretrained, read_checkpoint
 from training.loop import Loop
-from training.manifest import Manifest
-from training.meter import Meter
 from training.network import Network, count
-from training.record import Record, Row
-from training.report import Report
-from training.signals import Signals
+from training.reporting.meter import Meter
+from training.reporting.report import Report
 from training.step import State, initial_state
-from training.trained import WEIGHTS_FILE, find_pretrained, read_checkpoint
-from training.workdir import Logbook, claim
+from training.workdir import manifest, own_code, resume
+from training.workdir.checkpoints import Checkpoints
+from training.workdir.history import Record, Row
+from training.workdir.lock import Logbook, claim
+from training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,17 @@ from data.sources.imagenet import ImageNet
 from models.layers.kernels import bfloat16_is_faster
 from models.unetr import UNETR
 from models.vit import Encoder, ViT
-from training import flops, resolve, runtime
-from training.cpu import keep_freed_memory
+from training import resolve
 from training.experiment import Experiment, Train
+from training.hardware import flops, runtime
+from training.hardware.cpu import keep_freed_memory
+from training.inference.trained import find_pretrained
 from training.loop import compile_step, controls
 from training.network import Network, count
 from training.optimizer import Optimizer
 from training.step import initial_state
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
-from training.trained import find_pretrained
 
 
 def hardware() -> None:

@@ -9,11 +9,12 @@ import experiments
 from common.console import log
 from common.errors import UserError
 from kireji import flags
-from training import resolve, runtime
+from training import resolve
 from training.evaluation import Evaluator
-from training.manifest import Manifest
+from training.hardware import runtime
+from training.inference.trained import find_pretrained, load
 from training.network import Network
-from training.trained import find_pretrained, load
+from training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError
-from training import own_code, runtime
-from training.manifest import Manifest
-from training.saved_model import write_saved_model
-from training.trained import WEIGHTS_FILE, Trained, load
+from training.hardware import runtime
+from training.inference.saved_model import write_saved_model
+from training.inference.trained import WEIGHTS_FILE, Trained, load
+from training.workdir import own_code
+from training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)

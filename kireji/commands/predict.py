@@ -11,8 +11,8 @@ from common.errors import UserError, bullets
 from data import files
 from data.formats.images import BadFile
 from data.source import Source
-from training import runtime
-from training.trained import load
+from training.hardware import runtime
+from training.inference.trained import load
 
 
 @dataclass(frozen=True)

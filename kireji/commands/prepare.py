@@ -7,7 +7,7 @@ from common.cache import cache_root
 from common.console import log
 from kireji import flags
 from training import resolve
-from training.trained import find_pretrained
+from training.inference.trained import find_pretrained
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from common.config import flatten, to_dict
 from common.console import log
 from common.errors import UserError
 from kireji import flags
-from training import resolve, runtime
+from training import resolve
+from training.hardware import runtime
+from training.inference.trained import find_pretrained
 from training.network import Network, count
-from training.preview import draw_batch
-from training.trained import find_pretrained
+from training.reporting.preview import draw_batch
 
 
 @dataclass(frozen=True)

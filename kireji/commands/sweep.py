@@ -19,10 +19,10 @@ from common.config import Count, Natural, flatten, to_dict
 from common.console import command, log
 from common.errors import UserError, brief, bullets
 from kireji import flags
-from training.manifest import Manifest
+from training.hardware.signals import SIGNALS, Stopped
 from training.resolve import checked
-from training.resume import reconcile
-from training.signals import SIGNALS, Stopped
+from training.workdir.manifest import Manifest
+from training.workdir.resume import reconcile
 
 
 @dataclass(frozen=True)

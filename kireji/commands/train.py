@@ -10,12 +10,12 @@ from common.config import from_dict
 from common.console import command, log
 from common.errors import UserError
 from kireji import flags
-from training import runtime
 from training.experiment import Experiment
-from training.manifest import Manifest
-from training.record import Row
+from training.hardware import runtime
 from training.resolve import checked
 from training.run import train
+from training.workdir.history import Row
+from training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)

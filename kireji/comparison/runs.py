@@ -11,9 +11,9 @@ from typing import Any
 from common.config import flatten
 from common.errors import UserError, suggest
 from data import files
-from training.manifest import Manifest
-from training.record import Record, Row
-from training.resume import is_harmless
+from training.workdir.history import Record, Row
+from training.workdir.manifest import Manifest
+from training.workdir.resume import is_harmless
 
 SPEED = "examples/s"
 

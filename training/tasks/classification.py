@@ -16,7 +16,7 @@ from data.augment.pipeline import encode
 from data.examples import Batch
 from data.source import Case, Source
 from training.tasks.base import Forward, Picture, Stats, Write, displayed, made
-from training.tasks.classes import ClassTask, class_scores, mean_of_present
+from training.tasks.by_class import ClassTask, class_scores, mean_of_present
 
 
 @dataclass(frozen=True)

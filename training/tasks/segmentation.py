@@ -17,9 +17,9 @@ from data.examples import IGNORE, Batch
 from data.formats import images
 from data.formats.resample import best_class
 from data.source import Case, Source
+from training.inference.windows import sliding_window
 from training.tasks.base import Forward, Loss, Picture, Stats, Task, Write, displayed, made
-from training.tasks.classes import ClassTask, CrossEntropy, Jaccard, class_scores, mean_of_present, ratio
-from training.windows import sliding_window
+from training.tasks.by_class import ClassTask, CrossEntropy, Jaccard, class_scores, mean_of_present, ratio
 
 
 @dataclass(frozen=True)

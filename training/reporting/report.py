@@ -10,9 +10,9 @@ from common.cache import write_atomically
 from common.console import interactive, log
 from training.evaluation import Scores
 from training.experiment import Experiment
-from training.pictures import save_sheet
-from training.record import Record, Row
-from training.tracker import Tracker
+from training.reporting.pictures import save_sheet
+from training.reporting.tracker import Tracker
+from training.workdir.history import Record, Row
 
 
 class Silence:

@@ -14,8 +14,8 @@ from common.config import Count, Natural
 from common.console import log
 from common.errors import UserError, brief
 from models.layers.kernels import cpu_flags
-from training import cpu
-from training.devices import Devices
+from training.hardware import cpu
+from training.hardware.devices import Devices
 
 
 @dataclass(frozen=True)

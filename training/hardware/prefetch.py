@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
-from training.signals import SIGNALS
+from training.hardware.signals import SIGNALS
 
 T = TypeVar("T")
 

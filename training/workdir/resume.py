@@ -6,7 +6,7 @@ from common.config import flatten, from_dict, override, to_dict
 from common.console import log
 from common.errors import UserError, bullets
 from training.experiment import Experiment
-from training.manifest import Manifest
+from training.workdir.manifest import Manifest
 
 # Keys, or their beginnings, that leave the weights as they would have been.
 _HARMLESS = (

@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from typing import Any
 
-from training.cpu import peak_memory
-from training.record import Row
+from training.hardware.cpu import peak_memory
+from training.workdir.history import Row
 
 
 class Meter:

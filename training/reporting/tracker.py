@@ -16,9 +16,9 @@ from common.console import log
 from common.errors import brief
 from training.evaluation import Scores
 from training.experiment import Experiment
-from training.record import Row
 from training.tasks.base import Picture
-from training.tasks.classes import class_scores
+from training.tasks.by_class import class_scores
+from training.workdir.history import Row
 
 _MOST_CELLS = 10_000
 

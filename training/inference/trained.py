@@ -15,13 +15,13 @@ from common.errors import UserError, brief
 from data.source import Case
 from models.pretrained.hub import open_pretrained
 from models.pretrained.transfer import Pretrained
-from training import own_code
-from training.checkpoints import Checkpoints, Damaged, check_fit
 from training.experiment import Experiment
-from training.manifest import Manifest
 from training.network import Network, Weights
-from training.record import Record
 from training.resolve import checked, with_precision
+from training.workdir import own_code
+from training.workdir.checkpoints import Checkpoints, Damaged, check_fit
+from training.workdir.history import Record
+from training.workdir.manifest import Manifest
 
 WEIGHTS_FILE = "weights.safetensors"
 

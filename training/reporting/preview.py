@@ -10,7 +10,7 @@ from data.dataset import Dataset
 from data.examples import IGNORE
 from data.source import Splits
 from training.experiment import Experiment
-from training.pictures import save_sheet
+from training.reporting.pictures import save_sheet
 from training.tasks.base import Picture
 
 

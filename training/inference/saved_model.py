@@ -20,11 +20,11 @@ from data.sources.decathlon import Decathlon
 from data.sources.fastmri import FastMRI
 from data.sources.labelled import Labelled
 from data.sources.streamed import centre_box
+from training.inference.trained import Trained
+from training.inference.windows import window_weight
 from training.network import Network, Weights
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
-from training.trained import Trained
-from training.windows import window_weight
 
 Tensor = Any
 
@@ -132,7 +132,7 @@ def _reconstruct(network: Callable[[Tensor], Tensor], images: Tensor, size: tupl
 def _sliding_window(
     network: Callable[[Tensor], Tensor], x: Tensor, window: tuple[int, ...], overlap: float, classes: int
 ) -> Tensor:
-    """The weighted sum over the windows that `training.windows` visits. Its argmax needs no division."""
+    """The weighted sum over the windows that `training.inference.windows` visits. Its argmax needs no division."""
     tf = tensorflow()
     x, cut = _centred(x, window)
     shape, starts = tf.shape(x)[1:-1], []

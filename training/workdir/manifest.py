@@ -13,8 +13,8 @@ from typing import Any
 from common.cache import digest, write_atomically
 from common.config import from_dict, to_dict
 from common.errors import UserError
-from training import own_code
 from training.experiment import Experiment
+from training.workdir import own_code
 
 FORMAT_VERSION = 1
 _PACKAGES = (
@@ -29,7 +29,7 @@ _PACKAGES = (
     "tensorflow",
     "grain",
 )
-_ROOT = Path(__file__).parent.parent
+_ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from models.base import Mode
-from training.devices import Devices
+from training.hardware.devices import Devices
 from training.network import Network, Weights
 
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.

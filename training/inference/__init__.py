@@ -1,0 +1,1 @@
+"""Using trained weights: in scores, predictions, Python and exports."""
