@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.speed import commands, ours, turns
 from tests.helpers import ROOT, UNETR, VIT
-from tests.test_step import prepared
+from tests.training.test_step import prepared
 from training import resolve
 from training.hardware import cpu
 from training.hardware.devices import Devices
