@@ -1,4 +1,4 @@
-"""The one cache root, and files that appear whole or not at all."""
+"""The one cache root. An entry appears whole or not at all."""
 
 import contextlib
 import fcntl
@@ -61,12 +61,3 @@ def exclusively(lock: Path) -> Iterator[bool]:
         except OSError:
             held = False
         yield held
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

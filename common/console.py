@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from common.wording import worded
+
 T = TypeVar("T")
 
 
@@ -17,7 +19,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         with contextlib.suppress(OSError):  # After a hang-up the terminal is gone, and the run still has to save.
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + worded(record.getMessage()), file=sys.stderr)
 
 
 log = logging.getLogger("kireji")

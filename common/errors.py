@@ -3,12 +3,21 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from common.wording import worded
 
-class UserError(Exception):
+
+class Explained(Exception):
+    """An error whose message is meant for the user."""
+
+    def __str__(self) -> str:
+        return worded(super().__str__())
+
+
+class UserError(Explained):
     """The user's input is wrong. The message names cause and remedy; the exit status is 2."""
 
 
-class Fault(Exception):
+class Fault(Explained):
     """The run cannot go on, for a known reason such as a full disk. The message says what to do."""
 
     status = 1

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from common.console import command, log
 from common.errors import Fault, UserError, suggest
+from common.wording import command_line
 from kireji import flags
 from training.hardware.signals import Stopped
 
@@ -31,6 +32,7 @@ VERBS = {
 }
 
 
+@command_line()
 def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
     try:

@@ -103,7 +103,7 @@ def print_help(program: str, description: str, options: Sequence[type], experime
 def _metavar(hint: Any) -> str | None:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Literal:
-        return "|".join(args)
+        return "|".join(map(_spelled, args))
     if origin is tuple:
         return (inner := _metavar(args[0])) and f"{inner},{'...' if args[-1] is Ellipsis else inner}"
     if args:

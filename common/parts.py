@@ -1,0 +1,88 @@
+"""Parts: the pieces of an experiment that can be swapped, each stored under a stable `kind`."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+from common.errors import UserError
+
+_RESERVED = {
+    "Source": "fake_labels fake_masks pets food101 imagenet mlperf mnist tfds hugging_face decathlon fastmri "
+    "label_folder mask_folder",
+    "Model": "unetr vit resnet",
+    "Block": "residual",
+    "Task": "classification segmentation reconstruction",
+    "Loss": "cross_entropy focal jaccard dice l1 ssim",
+}
+"""The first release's kinds. The list never grows: a user's file may already have taken any other name."""
+_OUR_PACKAGES = ("data", "models", "training")
+
+
+class Part:
+    """A frozen dataclass whose fields are flags, and whose class survives `config.json`.
+
+    A direct subclass founds a family (models, sources, ...), and with a `kind` is its first member.
+    `class Mine(Model, kind="mine")` joins one; without `kind`, the class name in snake case serves.
+    """
+
+    kind: ClassVar[str]
+    family: ClassVar[dict[str, type]]
+    _reserved: ClassVar[list[str]]
+
+    def __init_subclass__(cls, kind: str | None = None, abstract: bool = False) -> None:
+        if Part in cls.__bases__:
+            cls.family = {}
+            cls._reserved = _RESERVED.get(cls.__name__, "").split()
+            abstract = kind is None
+        if abstract:
+            return
+        cls.kind = kind or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+        is_ours = cls.__module__.partition(".")[0] in _OUR_PACKAGES
+        if cls.kind in cls._reserved and not is_ours:
+            raise UserError(f"The kind {cls.kind!r} is built in. Give {cls.__name__} another.")
+        cls.family[cls.kind] = cls
+
+
+def configs_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """`value`, if it is a config, and every config inside it, each with its dotted key."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from configs_in(item, f"{key}.{item.kind}" if isinstance(item, Part) else key)
+    elif dataclasses.is_dataclass(value):
+        yield key, value
+        for field in dataclasses.fields(value):
+            yield from configs_in(getattr(value, field.name), f"{key}.{field.name}".removeprefix("."))
+
+
+def additions(cls: type, base: type) -> list[str]:
+    """The fields that `cls` adds to `base`, and the methods that it replaces. Other defaults do not count."""
+    inherited = {field.name for field in dataclasses.fields(base)}
+    new_fields = [field.name for field in dataclasses.fields(cls) if field.name not in inherited]
+    methods = [name for name in dir(base) if name not in (*inherited, "kind") and not name.startswith("__")]
+    methods += ["__call__", "__post_init__"]
+    return new_fields + [name for name in methods if _definition(cls, name) is not _definition(base, name)]
+
+
+def _definition(cls: type, name: str) -> object:
+    return next((vars(owner)[name] for owner in cls.__mro__ if name in vars(owner)), None)
+
+
+def changed_fields(config: Any) -> list[str]:
+    """The fields that are not at their default."""
+    return [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
+
+
+def fields_read(config: Any, use: Callable[[Any], object]) -> set[str]:
+    """The fields of `config` that `use` looks at."""
+    seen = set()
+
+    class Watched(type(config), abstract=True):  # type: ignore[misc, call-arg]
+        def __getattribute__(self, name: str) -> Any:
+            seen.add(name)
+            return super().__getattribute__(name)
+
+    watched = object.__new__(Watched)
+    vars(watched).update(vars(config))
+    use(watched)
+    return seen & {field.name for field in dataclasses.fields(config)}
