@@ -1,6 +1,7 @@
 """Random-access examples: the one thing a source has to provide for each split."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -15,6 +16,7 @@ Batch = dict[str, Any]
 
 IGNORE = 255
 """The mask value of a position that counts for neither loss nor score."""
+_HASHED_BYTES, _HASHED_EXAMPLES = 2**28, 32
 
 
 class Examples:
@@ -48,6 +50,14 @@ class Examples:
         """`read` for each batch of `plan`. A subclass can read ahead instead."""
         return (self.read(plan[batch]) for batch in range(len(plan)))
 
+    def some_targets(self) -> list[np.ndarray]:
+        """Targets other than labels, for the fingerprint: as many as can be had in a moment."""
+        return []
+
+    def _spread(self, most: int) -> np.ndarray:
+        """The stored places of at most `most` examples from all over the split."""
+        return self.stored[:: math.ceil(len(self) / max(most, 1))]
+
 
 class InMemory(Examples):
     """Any pytree of arrays, or of memory maps, whose first axis counts examples."""
@@ -67,6 +77,10 @@ class InMemory(Examples):
 
     def read(self, rows: Rows) -> Any:
         return jax.tree.map(lambda leaf: np.asarray(leaf[self.stored[rows.indices]]), self.arrays)
+
+    def some_targets(self) -> list[np.ndarray]:
+        leaves = jax.tree.leaves(self.arrays.get("targets")) if isinstance(self.arrays, dict) else []
+        return [np.asarray(leaf[self._spread(_HASHED_BYTES // np.asarray(leaf[0]).nbytes)]) for leaf in leaves]
 
     def epoch(self, batch_size: int, seed: int | None = None, drop_remainder: bool = False) -> InOrder:
         """One pass, shuffled if there is a seed. `read(epoch[i])` is its i-th batch."""
@@ -95,6 +109,17 @@ class Computed(Examples):
 
     def read(self, rows: Rows) -> Batch:
         return stack([self.one(rows, row) for row in range(len(rows.indices))])
+
+    def some_targets(self) -> list[np.ndarray]:
+        examples = (self.make(int(index), None) for index in self._spread(_HASHED_EXAMPLES))
+        return [np.asarray(leaf) for example in examples for leaf in jax.tree.leaves(example.get("targets"))]
+
+
+class Generated(Computed):
+    """`Computed` examples that follow from their names, which therefore identify them."""
+
+    def some_targets(self) -> list[np.ndarray]:
+        return []
 
 
 class Threaded(Computed):

@@ -2,16 +2,23 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 
 from common.config import Count, Part, Range
-from common.errors import UserError
-from data.examples import Examples
+from common.console import log
+from common.errors import UserError, suggest
+from data.examples import Examples, InMemory
 from data.formats import images
+from data.preparation import AsGiven, Preparation, Resized
+from data.shapes import generated
+from data.splitting import carve
+from data.targets import TARGETS, Target
+
+_CARVED = 0.1
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,8 @@ class Splits:
     """A source's examples. A split that the files do not hold is None."""
 
     train: Examples | None
-    valid: Examples | None
+    valid: Examples | None = None
+    """If it is None, a tenth of `train` is held out."""
     test: Examples | None = None
     classes: tuple[str, ...] = ()
     content: str = ""
@@ -34,8 +42,26 @@ class Splits:
     def present(self) -> dict[str, Examples]:
         return {name: split for name in ("train", "valid", "test") if (split := getattr(self, name))}
 
+    def with_validation(self) -> "Splits":
+        """These splits, with `valid` carved from the training examples if there is none."""
+        if self.valid or not self.train:
+            return self
+        train, _ = carve(self.train, _CARVED)
+        eval_train, valid = carve(self.eval_train or self.train, _CARVED)
+        return replace(self, train=train, valid=valid, eval_train=eval_train)
+
+    def sizes(self) -> str:
+        return ", ".join(f"{name} {len(split):,}" for name, split in self.present().items())
+
     def fingerprint(self) -> dict[str, object]:
-        """Split sizes and one hash of names, labels and content. Moving the files keeps it."""
+        """Split sizes, and hashes of names, labels and content. Moving the files keeps it."""
+        sizes: dict[str, object] = {name: len(split) for name, split in self.present().items()}
+        fingerprint = sizes | {"hash": self._identity()}
+        if not self.content and (targets := self._some_targets()):
+            fingerprint["targets"] = hashlib.sha256(b"".join(array.tobytes() for array in targets)).hexdigest()[:20]
+        return fingerprint
+
+    def _identity(self) -> str:
         digest = hashlib.sha256(self.content.encode())
         for split in self.present().values():
             for start in range(0, len(split), 65_536):
@@ -43,7 +69,12 @@ class Splits:
                 digest.update(b"\0".join(n if isinstance(n, bytes) else ascii(n).encode() for n in names))
             if split.labels is not None:
                 digest.update(split.labels.astype("<i8").tobytes())
-        return {name: len(split) for name, split in self.present().items()} | {"hash": digest.hexdigest()[:20]}
+        return digest.hexdigest()[:20]
+
+    def _some_targets(self) -> list[np.ndarray]:
+        # Computed training examples may be random, so only those that are evaluated can be compared.
+        fixed = [split for split in self.present().values() if split is not self.train or isinstance(split, InMemory)]
+        return [array for split in fixed if split.labels is None for array in split.some_targets()]
 
 
 @dataclass(frozen=True)
@@ -83,10 +114,18 @@ class Source(Part):
     target: ClassVar[Literal["label", "mask", "image", "values"]] = "label"
     """Labels and masks hold class indices. An image has the input's shape, and values have none."""
     pixels: ClassVar[bool] = True
-    """Whether `inputs` are uint8 pixels. If not, they are floats that the source has standardised."""
+    """Whether `inputs` are whole numbers from 0 to 255, to be normalised. If not, they are taken as they are."""
     rank: ClassVar[int] = 2
     suffixes: ClassVar[tuple[str, ...]] = images.SUFFIXES
     output_suffix: ClassVar[str] = ".png"
+    not_augmentable: ClassVar[str] = ""
+    """Why augmentation would be wrong for this data, if it would."""
+
+    @property
+    def target_type(self) -> Target:
+        if self.target not in TARGETS:
+            raise UserError(f"The target of {self.kind} data is {self.target!r}. {suggest(self.target, TARGETS)}")
+        return TARGETS[self.target]
 
     @property
     def windowed(self) -> bool:
@@ -95,7 +134,7 @@ class Source(Part):
 
     @property
     def has_classes(self) -> bool:
-        return self.target in ("label", "mask")
+        return self.target_type.has_classes
 
     def load(self) -> Splits:
         raise NotImplementedError
@@ -112,11 +151,36 @@ class Source(Part):
         """Offers the class names of a pretrained head to a source that has only codes."""
         return self
 
+    def head_rows(self, names: tuple[str, ...]) -> list[int] | None:
+        """For each class, its row in a pretrained head with these class names. None if the head cannot serve."""
+        ours = self.class_names()
+        if names == ours:
+            return list(range(len(ours)))
+        if not set(ours) <= set(names):
+            # ImageNet's classes go by several names.
+            return list(range(1000)) if len(names) == len(ours) == 1000 else None
+        if repeated := [name for name in ours if names.count(name) > 1]:
+            log.warning("The pretrained head has several classes called %r, so it is not used.", repeated[0])
+            return None
+        return [names.index(name) for name in ours]
+
     def generate(self) -> Splits:
         """What `--data.fake` gives in place of `load`."""
-        from data.sources.fake import shapes
+        if not (self.has_classes or self.target_type.dense):
+            raise UserError(f"--data.fake cannot make up the targets of {self.kind} data. Give it a `generate` method.")
+        classes = self.default_classes()
+        train, valid, test = generated(self.size, self.channels, classes, self.target_type)
+        return Splits(train, valid, test, classes)
 
-        return shapes(self)
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that can have no effect, each with the reason."""
+        return {} if self.pixels else dict.fromkeys(("mean", "std"), "this source does not give pixels")
+
+    def preparation(self) -> Preparation:
+        """What `prepare` does, for an export to repeat."""
+        if not self.pixels or type(self).prepare is not Source.prepare:
+            return AsGiven(in_python=True)
+        return AsGiven() if self.windowed else Resized()
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         """A decoded image as evaluation gives it to the network."""

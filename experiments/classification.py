@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from data.augment.pipeline import Augment
+from data.augment import Augment
 from data.folders.labels import LabelFolder
 from data.sources.fake import FakeLabels
 from data.sources.food101 import Food101

@@ -1,13 +1,13 @@
 """UNETRs on MRI and CT. docs/experiments.md has what each scores."""
 
-from data.augment.pipeline import Augment
+from data.augment import Augment
 from data.sources.decathlon import Decathlon
 from data.sources.fastmri import FastMRI
 from models.unetr import UNETR
 from models.vit import Encoder
 from training.experiment import Experiment, Train
 from training.optimizer import Optimizer
-from training.tasks.by_class import CrossEntropy, Dice
+from training.tasks.losses import CrossEntropy, Dice
 from training.tasks.reconstruction import Reconstruction
 from training.tasks.segmentation import Segmentation
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from data.augment.pipeline import Augment
+from data.augment import Augment
 from data.folders.masks import MaskFolder
 from data.sources.fake import FakeMasks
 from data.sources.pets import Pets

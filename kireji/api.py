@@ -6,15 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
-from data.augment.pipeline import Augment
+from data.augment import Augment
+from data.augment.sample import Sample
 from data.examples import Computed, InMemory
+from data.folders.labels import LabelFolder
+from data.folders.masks import MaskFolder
 from data.source import Source, Splits
-from data.sources.indexed import Indexed
+from data.sources.decathlon import Decathlon
+from data.sources.fake import FakeLabels, FakeMasks
+from data.sources.fastmri import FastMRI
+from data.sources.food101 import Food101
+from data.sources.imagenet import ImageNet
+from data.sources.indexed import HuggingFace, Indexed
+from data.sources.mlperf import MLPerf
+from data.sources.mnist import MNIST
+from data.sources.pets import Pets
+from data.sources.tfds import TFDS
 from experiments import get
 from kireji import flags
 from models.base import Mode, Model
 from models.layers.linear import conv, dense, dropout
-from models.unetr import UNETR, Block
+from models.layers.norms import BatchNorm
+from models.resnet import ResNet
+from models.unetr import UNETR, Block, Residual
 from models.vit import Encoder, ViT
 from training import run
 from training.experiment import Experiment, Train
@@ -25,14 +39,20 @@ from training.optimizer import Optimizer
 from training.run import Run
 from training.tasks.base import Loss, Picture, Task
 from training.tasks.classification import Classification
+from training.tasks.losses import CrossEntropy, Dice, Focal, Jaccard
+from training.tasks.reconstruction import L1, SSIM, Reconstruction
 from training.tasks.segmentation import Segmentation
 
 __all__ = [
     "get", "override", "train", "load", "Run", "Trained", "UserError",
-    "Experiment", "Train", "Optimizer", "Augment",
+    "Experiment", "Train", "Optimizer", "Augment", "Sample",
     "Source", "Splits", "InMemory", "Computed", "Indexed",
-    "Model", "Mode", "UNETR", "ViT", "Encoder", "Block", "conv", "dense", "dropout",
-    "Task", "Loss", "Picture", "Classification", "Segmentation",
+    "Model", "Mode", "UNETR", "ViT", "ResNet", "Encoder", "Block", "Residual", "BatchNorm",
+    "conv", "dense", "dropout",
+    "Task", "Loss", "Picture", "Classification", "Segmentation", "Reconstruction",
+    "CrossEntropy", "Focal", "Jaccard", "Dice", "L1", "SSIM",
+    "FakeLabels", "FakeMasks", "Pets", "Food101", "ImageNet", "MLPerf", "MNIST", "TFDS", "HuggingFace",
+    "LabelFolder", "MaskFolder", "Decathlon", "FastMRI",
 ]  # fmt: skip
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jax
 
-from common.cache import write_atomically
 from common.console import command, log
 from common.errors import Fault, brief
+from common.files import write_atomically
 from training.hardware.devices import Devices
 from training.hardware.signals import Stopped
 from training.loop import Diverged

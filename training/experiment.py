@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from common.config import Amount, Count, Natural, Range, Rate
-from data.augment.pipeline import Augment
+from data.augment import Augment
 from data.source import Source
 from models.base import Model
 from training.optimizer import Optimizer

@@ -12,7 +12,7 @@ import numpy as np
 
 from common.console import log
 from common.errors import UserError
-from data.augment.pipeline import normalize, to_unit
+from data.augment.encoding import network_inputs
 from models.base import Mode, Tree
 from models.layers.initialize import blanks, draw
 from models.pretrained.transfer import Pretrained, describe, transfer
@@ -58,7 +58,7 @@ class Network:
         return self.apply(weights, None, self.normalized(inputs), Mode(bfloat16=self.bfloat16))[0]
 
     def normalized(self, inputs: jax.Array) -> jax.Array:
-        return normalize(to_unit(inputs), self.experiment.data, inputs.dtype == jnp.uint8)
+        return network_inputs(inputs, self.experiment.data)
 
     @functools.cached_property
     def blank(self) -> Weights:

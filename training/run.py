@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from common.cache import digest, write_atomically
+from common.cache import digest
 from common.console import log
 from common.errors import UserError
+from common.files import write_atomically
 from models.pretrained.transfer import Pretrained
 from training import endings, resolve
 from training.experiment import Experiment

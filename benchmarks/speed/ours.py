@@ -11,7 +11,7 @@ import numpy as np
 import experiments
 from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY
 from benchmarks.speed.turns import serve
-from data.augment.pipeline import Augment
+from data.augment import Augment
 from data.formats.tfds_store import tensorflow
 from data.sources.fake import FakeLabels, FakeMasks
 from data.sources.imagenet import ImageNet

@@ -3,6 +3,7 @@
 A map is a homogeneous matrix from output to input positions, both measured from the centre.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,14 +34,23 @@ def compose(*maps: jax.Array) -> jax.Array:
     return jnp.linalg.multi_dot(maps, precision="highest") if len(maps) > 1 else maps[0]
 
 
-def warp(array: jax.Array, matrix: jax.Array, fill: float, *, nearest: bool = False) -> jax.Array:
-    """Resamples `[*space, channels]`. Positions that fall outside it get `fill`."""
-    shape = array.shape[:-1]
+def positions(matrix: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    """Where each output pixel reads from: one array of pixel coordinates for each axis."""
+    centre = [(n - 1) / 2 for n in shape]
     axes = jnp.meshgrid(*(jnp.arange(n) - (n - 1) / 2 for n in shape), indexing="ij", sparse=True)
-    at = [
-        sum(matrix[i, j] * axis for j, axis in enumerate(axes)) + matrix[i, -1] + (n - 1) / 2
-        for i, n in enumerate(shape)
+    return [
+        sum(matrix[i, j] * axis for j, axis in enumerate(axes)) + matrix[i, -1] + centre[i] for i in range(len(shape))
     ]
-    inside = jnp.stack([(x >= -0.5) & (x <= n - 0.5) for x, n in zip(at, shape, strict=True)]).all(0)
-    sample = jax.vmap(lambda plane: map_coordinates(plane, at, 0 if nearest else 1, "nearest"), -1, -1)
-    return jnp.where(inside[..., None], sample(array), fill)
+
+
+def sample_at(
+    array: jax.Array, at: Sequence[jax.Array] | jax.Array, fill: float, *, nearest: bool = False
+) -> jax.Array:
+    """Reads `[*space, channels]` at pixel coordinates. Those outside it get `fill`."""
+    inside = jnp.stack([(x >= -0.5) & (x <= n - 0.5) for x, n in zip(at, array.shape[:-1], strict=True)]).all(0)
+    read = jax.vmap(lambda plane: map_coordinates(plane, list(at), 0 if nearest else 1, "nearest"), -1, -1)
+    return jnp.where(inside[..., None], read(array), fill)
+
+
+def warp(array: jax.Array, matrix: jax.Array, fill: float, *, nearest: bool = False) -> jax.Array:
+    return sample_at(array, positions(matrix, array.shape[:-1]), fill, nearest=nearest)

@@ -34,13 +34,17 @@ def mixup(
     return blend(inputs), blend(targets)
 
 
-def cutmix(key: jax.Array, inputs: jax.Array, targets: jax.Array, alpha: float, axis_name: str | None) -> Pair:
-    """Pastes a box from the example before. Labels mix by the box's true area; masks are pasted too."""
+def cutmix(
+    key: jax.Array, inputs: jax.Array, targets: jax.Array, alpha: float, axis_name: str | None, dense: bool = False
+) -> Pair:
+    """Pastes a box from the example before. `dense` targets are pasted too, and others mix by the box's true area."""
     share_key, centre_key = jax.random.split(key)
     shape = inputs.shape[1:-1]
     side = jax.random.beta(share_key, alpha, alpha) ** (1 / len(shape))
     centre = jax.random.uniform(centre_key, (len(shape),))
     spans = [jnp.abs((jnp.arange(n) + 0.5) / n - centre[i]) < side / 2 for i, n in enumerate(shape)]
     box = jnp.stack(jnp.meshgrid(*spans, indexing="ij")).all(0)[..., None]
-    share = box.mean() if targets.ndim == 2 else box
+    share = box.mean()
+    if dense:
+        share = box if targets.ndim == inputs.ndim else box[..., 0]
     return jnp.where(box, roll(inputs, axis_name), inputs), (1.0 - share) * targets + share * roll(targets, axis_name)

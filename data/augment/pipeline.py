@@ -2,35 +2,60 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from common.config import Amount, Fraction, Natural, Range
+from common.config import Amount, Fraction, Natural, Part, Range
 from common.errors import UserError
 from data.augment import colour, geometry, mixing
+from data.augment.encoding import are_pixels, encode, normalize, to_unit
 from data.augment.randaugment import FILL, randaugment
-from data.examples import IGNORE, Batch
+from data.augment.sample import Sample
+from data.examples import Batch
 from data.source import Source
 
 
-def to_unit(inputs: jax.Array) -> jax.Array:
-    """Pixels go to [0, 1]. Floats are taken as already standardised by their source."""
-    return inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs.astype(jnp.float32)
+class Draws(NamedTuple):
+    """One example's random numbers, each uniform in [−1, 1]."""
 
+    flips: jax.Array
+    brightness: jax.Array
+    contrast: jax.Array
+    saturation: jax.Array
+    hue: jax.Array
+    noise: jax.Array
+    area: jax.Array
+    aspect: jax.Array
+    place: jax.Array
+    angles: jax.Array
+    zoom: jax.Array
+    shift: jax.Array
 
-def normalize(inputs: jax.Array, source: Source, pixels: bool) -> jax.Array:
-    return (inputs - jnp.array(source.mean or 0.5)) / jnp.array(source.std or 0.5) if pixels else inputs
-
-
-def encode(targets: jax.Array, source: Source) -> jax.Array:
-    """Classes become one-hot. An ignored position has no class, so its row is all zero."""
-    return jax.nn.one_hot(targets, len(source.classes)) if source.has_classes else targets
+    @classmethod
+    def of(cls, key: jax.Array) -> "Draws":
+        """Runs repeat by these places, so a new draw takes a key of its own."""
+        drawn = jax.random.uniform(key, (24,), minval=-1)
+        return cls(
+            flips=drawn[0:4],
+            brightness=drawn[4],
+            contrast=drawn[5],
+            saturation=drawn[6],
+            hue=drawn[7],
+            noise=drawn[9],
+            area=drawn[10],
+            aspect=drawn[11],
+            place=drawn[12:15],
+            angles=drawn[15:18],
+            zoom=drawn[18],
+            shift=drawn[19:22],
+        )
 
 
 @dataclass(frozen=True)
-class Augment:
+class Augment(Part, kind="standard"):
     """Random changes to training examples. Zero switches one off. A mask moves with its image."""
 
     flip: tuple[Natural, ...] = ()
@@ -61,87 +86,111 @@ class Augment:
     """CutMix's α. With mixup on too, each step takes one of the two."""
     label_smoothing: Fraction = 0.0
 
-    def check(self, source: Source) -> None:
-        if any(axis >= source.rank for axis in self.flip):
-            raise UserError(f"--augment.flip takes axes from 0 to {source.rank - 1}.")
-        if self.randaugment and source.rank != 2:
-            raise UserError("--augment.randaugment works on photographs only.")
-        if source.target == "image" and self != Augment():
-            raise UserError("Reconstruction takes no --augment keys: its masks are its augmentation.")
-        if self.label_smoothing and not source.has_classes:
-            raise UserError("--augment.label_smoothing needs classes.")
-
     def __call__(self, key: jax.Array, batch: Batch, rows: jax.Array, source: Source, axis_name: str | None) -> Batch:
         """`key` is the step's and `rows` are global, so the result ignores how the batch is sharded."""
         example_key, mix_key = jax.random.split(key)
+        pixels = are_pixels(batch["inputs"], source)
 
         def one(row: jax.Array, image: jax.Array, target: jax.Array) -> mixing.Pair:
-            return self._example(jax.random.fold_in(example_key, row), image, target, source)
+            sample = Sample(to_unit(image, source), target, source.target_type, pixels)
+            sample = self.example(jax.random.fold_in(example_key, row), sample)
+            return sample.image, sample.target
 
         inputs, targets = jax.vmap(one)(rows, batch["inputs"], batch["targets"])
-        inputs, targets = self._mix(mix_key, inputs, encode(targets, source), axis_name)
+        if source.target_type.dense:
+            chex.assert_equal_shape_prefix([inputs, targets], 1 + source.rank)
+        inputs, targets = self._mix(mix_key, inputs, encode(targets, source), source, axis_name)
         if self.label_smoothing:
             targets += self.label_smoothing * (targets.mean(-1, keepdims=True) - targets)
-        return batch | {"inputs": normalize(inputs, source, batch["inputs"].dtype == jnp.uint8), "targets": targets}
+        return batch | {"inputs": normalize(inputs, source) if pixels else inputs, "targets": targets}
 
-    def _example(self, key: jax.Array, image: jax.Array, target: jax.Array, source: Source) -> mixing.Pair:
-        pixels, image, dense = image.dtype == jnp.uint8, to_unit(image), source.target == "mask"
+    def example(self, key: jax.Array, sample: Sample) -> Sample:
+        """Changes one example: flips, colour, one warp, noise. A subclass adds its own changes here."""
         draw_key, noise_key, policy_key = jax.random.split(key, 3)
-        flips, jitter, moves = jnp.split(jax.random.uniform(draw_key, (24,), minval=-1), [4, 10])
+        draws = Draws.of(draw_key)
         for axis in self.flip:
-            image = jnp.where(flips[axis] > 0, jnp.flip(image, axis), image)
-            target = jnp.where(flips[axis] > 0, jnp.flip(target, axis), target) if dense else target
-        image = self._recolour(jitter, image, pixels)
-        maps = self._maps(moves, image.shape[:-1])
+            sample = _flipped(sample, axis, draws.flips[axis] > 0)
+        sample = sample.recoloured(self._jitter(sample, draws))
+        maps = self._maps(sample.shape, draws)
         if self.randaugment:
-            image, matrix = randaugment(policy_key, image, self.randaugment, self.randaugment_magnitude)
+            image, matrix = randaugment(policy_key, sample.image, self.randaugment, self.randaugment_magnitude)
+            sample = sample.recoloured(image)
             maps.append(matrix)
         if maps:
-            matrix = geometry.compose(*maps)
-            image = geometry.warp(image, matrix, FILL if self.randaugment else 0.0)
-            if dense:
-                target = geometry.warp(target[..., None], matrix, IGNORE, nearest=True)[..., 0]
+            positions = geometry.positions(geometry.compose(*maps), sample.shape)
+            sample = sample.resampled(positions, FILL if self.randaugment else 0.0)
         if self.noise:
-            image += self.noise * jnp.abs(jitter[-1]) * jax.random.normal(noise_key, image.shape)
-        return image, target
+            noise = self.noise * jnp.abs(draws.noise) * jax.random.normal(noise_key, sample.image.shape)
+            sample = sample.recoloured(sample.image + noise)
+        return sample
 
-    def _recolour(self, draws: jax.Array, image: jax.Array, pixels: bool) -> jax.Array:
-        if not pixels:
-            return image * (1 + self.contrast * draws[1]) + self.brightness * draws[0]
-        changes = {
-            colour.brightness: self.brightness,
-            colour.contrast: self.contrast,
-            colour.saturation: self.saturation,
-        }
-        for i, (change, amount) in enumerate(changes.items()):
-            image = change(image, 1 + amount * draws[i]) if amount else image
-        return colour.hue(image, self.hue * draws[3]) if self.hue else image
+    def _jitter(self, sample: Sample, draws: Draws) -> jax.Array:
+        image = sample.image
+        if not sample.pixels:
+            return image * (1 + self.contrast * draws.contrast) + self.brightness * draws.brightness
+        if self.brightness:
+            image = colour.brightness(image, 1 + self.brightness * draws.brightness)
+        if self.contrast:
+            image = colour.contrast(image, 1 + self.contrast * draws.contrast)
+        if self.saturation:
+            image = colour.saturation(image, 1 + self.saturation * draws.saturation)
+        if self.hue:
+            image = colour.hue(image, self.hue * draws.hue)
+        return image
 
-    def _maps(self, draws: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
-        """`draws` are uniform in [−1, 1]."""
-        rank, size, maps = len(shape), jnp.array(shape), []
-        area, aspect, place, angles, zoom, shift = jnp.split(draws, [1, 2, 5, 8, 9])
+    def _maps(self, shape: tuple[int, ...], draws: Draws) -> list[jax.Array]:
+        rank, size = len(shape), jnp.array(shape)
+        maps = []
         if self.crop_area < 1:
-            side = (1 - (1 - self.crop_area) * jnp.abs(area)) ** (1 / rank)
-            sides = jnp.minimum(side * (4 / 3) ** (aspect * jnp.array([0.5, -0.5, 0])[:rank]), 1)
-            maps += [geometry.translation(place[:rank] * size * (1 - sides) / 2), geometry.scaling(sides)]
+            area = 1 - (1 - self.crop_area) * jnp.abs(draws.area)
+            stretch = (4 / 3) ** (draws.aspect * jnp.array([0.5, -0.5, 0])[:rank])
+            sides = jnp.minimum(area ** (1 / rank) * stretch, 1)
+            maps.append(geometry.translation(draws.place[:rank] * size * (1 - sides) / 2))
+            maps.append(geometry.scaling(sides))
         if self.rotate:
-            planes = itertools.combinations(range(rank), 2)
-            maps += [geometry.rotation(self.rotate * angles[i], rank, plane) for i, plane in enumerate(planes)]
+            for number, plane in enumerate(itertools.combinations(range(rank), 2)):
+                maps.append(geometry.rotation(self.rotate * draws.angles[number], rank, plane))
         if self.zoom:
-            maps.append(geometry.scaling(jnp.repeat(1 + self.zoom * zoom, rank)))
+            maps.append(geometry.scaling(jnp.repeat(1 + self.zoom * draws.zoom, rank)))
         if self.shift:
-            maps.append(geometry.translation(self.shift * size * shift[:rank]))
+            maps.append(geometry.translation(self.shift * size * draws.shift[:rank]))
         return maps
 
-    def _mix(self, key: jax.Array, inputs: jax.Array, targets: jax.Array, axis_name: str | None) -> mixing.Pair:
+    def _mix(
+        self, key: jax.Array, inputs: jax.Array, targets: jax.Array, source: Source, axis_name: str | None
+    ) -> mixing.Pair:
         mixup_key, cutmix_key, choice_key = jax.random.split(key, 3)
         results = []
         if self.mixup:
             results.append(mixing.mixup(mixup_key, inputs, targets, self.mixup, self.mixup_count, axis_name))
         if self.cutmix:
-            results.append(mixing.cutmix(cutmix_key, inputs, targets, self.cutmix, axis_name))
+            results.append(mixing.cutmix(cutmix_key, inputs, targets, self.cutmix, axis_name, source.target_type.dense))
         if len(results) == 2:
-            first = jax.random.bernoulli(choice_key)
-            return jax.tree.map(lambda a, b: jnp.where(first, a, b), *results)
+            take_mixup = jax.random.bernoulli(choice_key)
+            return jax.tree.map(lambda blended, pasted: jnp.where(take_mixup, blended, pasted), *results)
         return results[0] if results else (inputs, targets)
+
+    def check(self, source: Source) -> None:
+        if any(axis >= source.rank for axis in self.flip):
+            raise UserError(f"--augment.flip takes axes from 0 to {source.rank - 1}.")
+        if self.randaugment and source.rank != 2:
+            raise UserError("--augment.randaugment works on photographs only.")
+        if source.not_augmentable and self != Augment():
+            raise UserError(f"{source.kind} data takes no --augment keys: {source.not_augmentable}.")
+        if self.label_smoothing and not source.has_classes:
+            raise UserError("--augment.label_smoothing needs classes.")
+
+    def idle_keys(self, source: Source) -> dict[str, str]:
+        """The keys that can have no effect, each with the reason."""
+        idle = {}
+        if not (source.pixels and source.channels == 3):
+            idle |= dict.fromkeys(("saturation", "hue"), "the inputs are not RGB pixels")
+        if not self.randaugment:
+            idle["randaugment_magnitude"] = "--augment.randaugment is 0"
+        if not self.mixup:
+            idle["mixup_count"] = "--augment.mixup is 0"
+        return idle
+
+
+def _flipped(sample: Sample, axis: int, chosen: jax.Array) -> Sample:
+    return sample.rearranged(lambda array: jnp.where(chosen, jnp.flip(array, axis), array))

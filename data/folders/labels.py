@@ -13,14 +13,15 @@ from data import files
 from data.cache.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
 from data.folders.listing import LAYOUT, list_entries
-from data.folders.splitting import Entry, Folder, report
+from data.folders.pixels import PictureFolder
+from data.folders.splitting import Entry, report
 from data.folders.table import Columns
 from data.formats import images
 from data.source import Splits
 
 
 @dataclass(frozen=True)
-class LabelFolder(Folder, kind="label_folder"):
+class LabelFolder(PictureFolder, kind="label_folder"):
     """Your own labelled images."""
 
     num_classes: Annotated[int, Range(2)] | None = None

@@ -19,7 +19,8 @@ from data.cache.patches import Store
 from data.examples import Batch, Examples, InMemory
 from data.folders import mask_values
 from data.folders.mask_values import Legend, Survey
-from data.folders.splitting import Entry, Folder, pictures_in, report, split_folders
+from data.folders.pixels import PictureFolder
+from data.folders.splitting import Entry, pictures_in, report, split_folders
 from data.formats import images
 from data.source import Splits
 
@@ -32,7 +33,7 @@ _MASK_SUFFIX = re.compile(r"[ ._-](masks?|seg|segmentation|labels?|gt|anno|annot
 
 
 @dataclass(frozen=True)
-class MaskFolder(Folder, kind="mask_folder"):
+class MaskFolder(PictureFolder, kind="mask_folder"):
     """Your own images with masks."""
 
     size: tuple[Count, ...] = (256, 256)

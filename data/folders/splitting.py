@@ -61,8 +61,6 @@ class Folder(Source, abstract=True):
     """A regular expression. Files whose paths give one match (or first group) stay in one split: patient_\\d+."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and count them."""
-    white: Annotated[float, Range(1e-9)] | None = None
-    """The value that is white in 16-bit and float images. By default what each image needs: 255, 4095 or 65535."""
 
     def __post_init__(self) -> None:
         if (self.fold or 0) >= self.folds:
@@ -82,9 +80,6 @@ class Folder(Source, abstract=True):
             refuse(
                 [*problems, *([] if self.skip_unreadable else unreadable)], f"Mend or remove them.{skip} {hint}".strip()
             )
-
-    def read_image(self, file: Path) -> np.ndarray:
-        return images.read_image(file, self.channels, white=self.white)
 
     def assign(self, entries: Sequence[Entry], strata: np.ndarray, hashes: Sequence[object]) -> dict[str, np.ndarray]:
         """A mask of the entries for each split."""

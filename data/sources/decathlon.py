@@ -17,8 +17,9 @@ from data.examples import Batch
 from data.formats import nifti
 from data.formats.images import BadFile, resize_mask
 from data.formats.resample import resample
+from data.preparation import Preparation, Standardized
+from data.shapes import generated
 from data.source import Case, Source, Splits
-from data.sources.fake import shapes
 from data.splitting import held_out
 
 _LAYOUT = "It must hold dataset.json, with the imagesTr/ and labelsTr/ files that this lists."
@@ -91,9 +92,15 @@ class Decathlon(Source, kind="decathlon"):
         )  # type: ignore[arg-type]
 
     def generate(self) -> Splits:
-        return shapes(
-            self, {"train": 256, "valid": 2, "test": 2}, lambda pixels: self.standardize(pixels.astype(np.float32))
-        )
+        def convert(pixels: np.ndarray) -> np.ndarray:
+            return self.standardize(pixels.astype(np.float32))
+
+        classes, sizes = self.default_classes(), {"train": 256, "valid": 2, "test": 2}
+        train, valid, test = generated(self.size, self.channels, classes, self.target_type, sizes, convert)
+        return Splits(train, valid, test, classes)
+
+    def preparation(self) -> Preparation:
+        return Standardized(tuple(self.window if self.is_ct(channel) else None for channel in range(self.channels)))
 
     def is_ct(self, channel: int) -> bool:
         return bool(self.modalities) and self.modalities[channel].upper() == "CT"

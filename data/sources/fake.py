@@ -1,75 +1,11 @@
-"""Generated data that can be learned: textured shapes on a smooth background."""
+"""Sources of generated shapes, which need no files."""
 
-import colorsys
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from common.config import Count
-from data.examples import Batch, Computed
+from data.shapes import TRIMAP
 from data.source import Source, Splits
-
-SIZES = {"train": 2048, "valid": 64, "test": 64}
-TRIMAP = ("pet", "background", "border")
-
-
-def _blob(rng: np.random.Generator, grid: Sequence[np.ndarray], radius: tuple[float, float]) -> np.ndarray:
-    """The distance from a random centre, scaled so that 1 is the outline of a lobed ellipse."""
-    offsets = [(axis - rng.uniform(0.3, 0.7)) / rng.uniform(*radius) for axis in grid]
-    lobes = np.sin(int(rng.integers(2, 5)) * np.arctan2(offsets[0], offsets[1]) + rng.uniform(0, 7))
-    return np.sqrt(sum(offset**2 for offset in offsets)) * (1 + 0.12 * lobes)
-
-
-def _stripes(rng: np.random.Generator, grid: Sequence[np.ndarray], label: int, channels: int) -> np.ndarray:
-    """A texture whose colour gives away `label`."""
-    colour = colorsys.hsv_to_rgb((label * 0.618034 + rng.uniform(-0.04, 0.04)) % 1, 0.85, 1)
-    tint = np.resize(colour if channels >= 3 else 0.6 + 0.4 * (label * 0.618034 % 1), channels).astype(np.float32)
-    waves = np.sin(sum(rng.uniform(20, 40) * axis for axis in grid))
-    return (0.85 + 0.15 * waves)[..., None] * tint
-
-
-def draw(
-    rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], label: int | None = None
-) -> Batch:
-    """One example of the class `label`, or without one, an example with a mask."""
-    masks = label is None
-    grid = np.meshgrid(*(np.linspace(0, 1, n, dtype=np.float32) for n in shape), indexing="ij", sparse=True)
-    shade = np.sin(sum(rng.uniform(-6, 6) * axis for axis in grid) + rng.uniform(0, 7))
-    image = rng.uniform(0.2, 0.4, channels).astype(np.float32) + 0.1 * shade[..., None]
-    if classes == TRIMAP or not masks:
-        label = int(rng.integers(3)) if label is None else label
-        distance = _blob(rng, grid, (0.22, 0.36))
-        image = np.where(distance[..., None] < 1, _stripes(rng, grid, label, channels), image)
-        targets = np.array([0, 2, 1], np.uint8)[np.digitize(distance, [0.85, 1.15])] if masks else np.int32(label)
-    else:
-        targets = np.zeros(shape, np.uint8)
-        for label in map(int, rng.permutation(np.arange(1, len(classes)))[:3]):
-            inside = _blob(rng, grid, (0.12, 0.25)) < 1
-            image = np.where(inside[..., None], _stripes(rng, grid, label, channels), image)
-            targets[inside] = label
-    image += 0.06 * rng.random(image.shape, np.float32) - 0.03
-    return {"inputs": (255 * image.clip(0, 1)).astype(np.uint8), "targets": targets}
-
-
-def shapes(
-    source: Source, sizes: dict[str, int] = SIZES, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
-) -> Splits:
-    """Splits with the shapes and classes of `source`. They are the same in every run."""
-    classes = source.default_classes()
-
-    def split(number: int, name: str) -> Computed:
-        def make(index: int, _: object) -> Batch:
-            rng = np.random.default_rng([number, index])
-            example = draw(rng, source.size, source.channels, classes, None if labels is None else labels[index])
-            return example | {"inputs": convert(example["inputs"])}
-
-        labels = np.arange(sizes[name], dtype=np.int32) % len(classes) if source.target == "label" else None
-        return Computed(make, [f"fake/{name}/{index}" for index in range(sizes[name])], labels)
-
-    train, valid, test = (split(number, name) for number, name in enumerate(sizes))
-    return Splits(train, valid, test, classes)
 
 
 @dataclass(frozen=True)
@@ -80,7 +16,7 @@ class FakeLabels(Source, kind="fake_labels"):
     classes: tuple[str, ...] = ("red", "blue", "lime", "magenta")
 
     def load(self) -> Splits:
-        return shapes(self)
+        return self.generate()
 
 
 @dataclass(frozen=True)

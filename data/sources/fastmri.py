@@ -15,13 +15,13 @@ from common.cache import cached, digest
 from common.config import Count, Fraction, Range
 from common.console import log
 from common.errors import UserError, brief
-from data import files
+from data import files, shapes
 from data.cache.decoded import attempt_all, refuse, stamps
-from data.examples import Batch, Computed, Threaded
+from data.examples import Batch, Generated, Threaded
 from data.formats import kspace
 from data.formats.images import BadFile
+from data.preparation import Preparation, Slices
 from data.source import Case, Source, Splits
-from data.sources import fake
 from data.splitting import held_out
 
 _LAYOUT = "It must hold singlecoil_train/ and singlecoil_val/, or their multicoil_ twins, with fastMRI's .h5 files."
@@ -45,6 +45,7 @@ class FastMRI(Source, kind="fastmri"):
     pixels: ClassVar = False
     suffixes: ClassVar = (".h5", ".hdf5")
     output_suffix: ClassVar = ".h5"
+    not_augmentable: ClassVar = "its masks are its augmentation"
 
     def __post_init__(self) -> None:
         if self.centre_fraction * self.acceleration > 1:
@@ -54,6 +55,9 @@ class FastMRI(Source, kind="fastmri"):
 
     def default_classes(self) -> tuple[str, ...]:
         return ()
+
+    def preparation(self) -> Preparation:
+        return Slices(kspace.CLIP)
 
     def load(self) -> Splits:
         root = self.folder(_LAYOUT)
@@ -102,16 +106,16 @@ class FastMRI(Source, kind="fastmri"):
         return kspace.column_mask(rng, data.shape[-1], self.acceleration, self.centre_fraction, self.mask)
 
     def generate(self) -> Splits:
-        def split(number: int, name: str, count: int) -> Computed:
+        def split(number: int, name: str, count: int) -> Generated:
             def make(index: int, rng: np.random.Generator | None) -> Batch:
-                drawn = fake.draw(np.random.default_rng([number, index]), self.size, 1, tuple("abcd"))
+                drawn = shapes.draw(np.random.default_rng([number, index]), self.size, 1, tuple("abcd"))
                 target = drawn["inputs"][..., 0] / np.float32(255)
                 data = np.fft.fftshift(np.fft.fft2(np.fft.ifftshift(target), norm="ortho"))
                 return self._example(data, target, 1.0, index // 8, rng or _fixed(str(index // 8)))
 
-            return Computed(make, [f"fake/{name}/{index}" for index in range(count)])
+            return Generated(make, [f"fake/{name}/{index}" for index in range(count)])
 
-        train, valid, test = (split(number, *entry) for number, entry in enumerate(fake.SIZES.items()))
+        train, valid, test = (split(number, *entry) for number, entry in enumerate(shapes.SIZES.items()))
         return Splits(train, valid, test)
 
     def is_prediction(self, path: Path) -> bool:

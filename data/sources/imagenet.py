@@ -53,6 +53,13 @@ class ImageNet(Streamed, kind="imagenet"):
     def named_by(self, names: tuple[str, ...]) -> Self:
         return replace(self, words=names) if len(names) == 1000 and not self.words else self
 
+    def head_rows(self, names: tuple[str, ...]) -> list[int] | None:
+        """A head of 1,000 classes is in synset order, whatever it calls them: two are cranes, and two maillots."""
+        numbers = _numbers()
+        if len(names) == 1000 and all(wnid in numbers for wnid in self.classes):
+            return [numbers[wnid] for wnid in self.classes]
+        return super().head_rows(names)
+
     def load(self) -> Splits:
         root = Path(self.dir) if self.dir and os.path.isdir(self.dir) else None
         file = root and files.child(root, "synset_words.txt", "loc_synset_mapping.txt")

@@ -10,6 +10,7 @@ from common.errors import UserError, suggest
 from data.examples import Examples
 from data.formats import images
 from data.formats.resample import resample
+from data.preparation import AsGiven, Preparation, Resized
 from data.source import Source, Splits
 from data.splitting import carve
 
@@ -59,6 +60,11 @@ class Labelled(Source, abstract=True):
         if train and not valid:
             train, valid = carve(train, self.valid_fraction)
         return Splits(train, valid, test, classes, found.content)
+
+    def preparation(self) -> Preparation:
+        if type(self).prepare is not Labelled.prepare:
+            return AsGiven(in_python=True)
+        return Resized(self.centre_crop, self.antialias)
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         top, left, height, width = images.centre_box(image.shape[0], image.shape[1], self.centre_crop)

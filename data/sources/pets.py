@@ -13,8 +13,8 @@ from common.errors import UserError
 from data.cache.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
 from data.formats import images, tfds_store
+from data.shapes import TRIMAP
 from data.source import Source, Splits
-from data.sources.fake import TRIMAP
 from data.splitting import carve
 
 SCORED_AT = (256, 256)

@@ -1,1 +1,5 @@
 """What networks are built from."""
+
+from models.layers.linear import conv, dense, dropout, embed_patches, parameter, patchify, unpatchify, upsample
+
+__all__ = ["conv", "dense", "dropout", "embed_patches", "parameter", "patchify", "unpatchify", "upsample"]

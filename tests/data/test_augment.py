@@ -6,8 +6,7 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 from scipy import ndimage
 
-from data.augment import colour, geometry, mixing
-from data.augment.pipeline import Augment
+from data.augment import Augment, colour, geometry, mixing
 from data.augment.randaugment import randaugment
 from data.sources.fake import FakeLabels, FakeMasks
 from tests.helpers import photo, source

@@ -20,7 +20,8 @@ def assert_holds(found, expected):
     """Later releases may log more. Scores that count pixels can differ by a tie."""
     for key, value in expected.items():
         counted = not key.startswith("train/") and not key.endswith("loss")
-        assert found[key] == pytest.approx(value, rel=2e-4, abs=0.02 if counted else 0), key
+        close = pytest.approx(value, rel=2e-4, abs=0.02 if counted else 0) if isinstance(value, float) else value
+        assert found[key] == close, key
 
 
 @pytest.mark.parametrize("by_command", [False, True])

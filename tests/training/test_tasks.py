@@ -9,8 +9,8 @@ from data.formats.resample import best_class, resample
 from data.source import Splits
 from data.sources.fake import FakeLabels, FakeMasks
 from training.inference.windows import sliding_window
-from training.tasks.by_class import CrossEntropy, Dice, Focal, Jaccard
 from training.tasks.classification import Classification
+from training.tasks.losses import CrossEntropy, Dice, Focal, Jaccard
 from training.tasks.segmentation import Segmentation
 
 RNG = np.random.default_rng(0)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from common.cache import write_atomically
 from common.console import interactive, log
+from common.files import write_atomically
 from training.evaluation import Scores
 from training.experiment import Experiment
 from training.reporting.pictures import save_sheet

@@ -17,7 +17,7 @@ from common.errors import brief
 from training.evaluation import Scores
 from training.experiment import Experiment
 from training.tasks.base import Picture
-from training.tasks.by_class import class_scores
+from training.tasks.metrics import class_scores
 from training.workdir.history import Row
 
 _MOST_CELLS = 10_000

@@ -6,20 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
+import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from common.config import Amount, Part
 from common.errors import UserError
 from data.examples import Batch
-from data.source import Case, Source, Splits
+from data.source import Source, Splits
+from training.tasks import writing
+from training.tasks.writing import Write
 
 Stats = dict[str, np.ndarray]
 """Statistics with one row for each example of a split."""
 Forward = Callable[[np.ndarray], np.ndarray]
 """The trained network, from a batch of inputs as the source gives them to its outputs."""
-Write = Callable[[Case, np.ndarray, Path, Path], None]
-"""Saves a prediction, given the input's relative name and the output's."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,10 @@ class Loss(Part):
     weight: Amount = 1.0
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
-        """One value for each example. `batch["targets"]` holds class probabilities, or the target image."""
+        """One value for each example. `outputs` are the model's main ones.
+
+        `batch["targets"]` holds class probabilities or the target, and `batch["outputs"]` all that the model gave.
+        """
         raise NotImplementedError
 
 
@@ -40,6 +45,16 @@ class Picture:
     image: np.ndarray
     caption: str = ""
     masks: dict[str, np.ndarray] = field(default_factory=dict)
+    """Class indices, each drawn over the image."""
+    maps: dict[str, np.ndarray] = field(default_factory=dict)
+    """Other arrays of any size and range. RGB ones are shown as they are, and the rest as heat over the image."""
+
+    def __post_init__(self) -> None:
+        # An array that holds no classes is an image or a map, wherever it was put.
+        others = {name: array for name, array in self.masks.items() if not _is_mask(np.asarray(array))}
+        object.__setattr__(self, "image", displayed(np.atleast_3d(self.image)))
+        object.__setattr__(self, "masks", {name: mask for name, mask in self.masks.items() if name not in others})
+        object.__setattr__(self, "maps", self.maps | others)
 
     def of(self, name: str) -> "Picture":
         """With the example's name added to the caption."""
@@ -71,8 +86,7 @@ class Task(Part):
         used = [term for term in self.losses if term.weight]
         terms = {term.kind: term(outputs, batch) for term in used}
         for kind, values in terms.items():
-            if values.shape != outputs.shape[:1]:
-                raise UserError(f"The loss term {kind} must give one value an example, not the shape {values.shape}.")
+            assert_one_each(values, len(outputs), f"The loss term {kind}")
         return {"loss": sum((term.weight * terms[term.kind] for term in used), 0 * batch["weights"]), **terms}
 
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
@@ -100,18 +114,39 @@ class Task(Part):
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
         """The prediction for a whole `Case`."""
-        raise UserError(f"The {self.kind} task cannot predict files: it has no `infer` method.")
+        if source.windowed:
+            raise UserError(f"The {self.kind} task cannot predict by sliding window: it has no `infer` method.")
+        return np.asarray(self.decide(jnp.asarray(forward(inputs))))[0]
+
+    def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
+        """What an export gives for a batch's outputs, by name."""
+        return {"outputs": outputs}
+
+    def idle_keys(self, source: Source) -> dict[str, str]:
+        """The keys that can have no effect, each with the reason."""
+        return {}
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        yield lambda case, prediction, name, saved: case.save(prediction, made(output / saved))
+        """Masks become PNGs, other images NumPy files, and values a table, unless the source has its own format."""
+        if source.target == "mask" or type(source).read_case is not Source.read_case:
+            yield writing.own_format(output)
+        elif source.target_type.dense:
+            yield writing.arrays(output)
+        else:
+            with writing.values_table(output) as write:
+                yield write
 
 
-def made(path: Path) -> Path:
-    """`path`, once its folder exists. A link there is removed, so that its target is not overwritten."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)
-    return path
+def _is_mask(array: np.ndarray) -> bool:
+    return array.ndim == 2 and array.dtype.kind in "iub"
+
+
+def assert_one_each(values: jax.Array, examples: int, what: str) -> None:
+    try:
+        chex.assert_shape(values, (examples,))
+    except AssertionError:
+        raise UserError(f"{what} must give one value an example, not the shape {jnp.shape(values)}.") from None
 
 
 def displayed(image: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """A class for each image."""
 
 import contextlib
-import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from common.text import csv_text
-from data.augment.pipeline import encode
+from data.augment import encode
 from data.examples import Batch
 from data.source import Case, Source
-from training.tasks.base import Forward, Picture, Stats, Write, displayed, made
-from training.tasks.by_class import ClassTask, class_scores, mean_of_present
+from training.tasks import writing
+from training.tasks.base import Picture, Stats, displayed
+from training.tasks.by_class import ClassTask
+from training.tasks.metrics import class_scores, mean_of_present
+from training.tasks.writing import Write
 
 
 @dataclass(frozen=True)
@@ -54,21 +55,19 @@ class Classification(ClassTask, kind="classification"):
             caption += f"\npredicted: {names[prediction.argmax()]} ({prediction.max():.0%})"
         return Picture(displayed(example["inputs"]), caption)
 
-    def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
-        return np.asarray(self.decide(jnp.asarray(forward(inputs)[0])))
+    def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
+        return {"probabilities": jax.nn.softmax(outputs)}
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        names, ranks = source.class_names(), range(2, min(5, len(source.classes)) + 1)
-        with made(output / "predictions.csv").open("w", 1, "utf-8", "surrogateescape", newline="") as file:
-            table = csv.writer(file)
-            table.writerow(
-                ["file", "label", "probability", *(f"{c}_{r}" for r in ranks for c in ("label", "probability"))]
-            )
+        names = source.class_names()
+        later_ranks = range(2, min(5, len(names)) + 1)
+        later_columns = [f"{column}_{rank}" for rank in later_ranks for column in ("label", "probability")]
+        with writing.table(output) as add_row:
+            add_row(["file", "label", "probability", *later_columns])
 
             def write(case: Case, probabilities: np.ndarray, name: Path, saved: Path) -> None:
                 top = np.argsort(-probabilities, kind="stable")[:5]
-                guesses = (cell for i in top for cell in (csv_text(names[i]), f"{probabilities[i]:.6f}"))
-                table.writerow([csv_text(name.as_posix()), *guesses])
+                add_row([name.as_posix(), *(cell for i in top for cell in (names[i], f"{probabilities[i]:.6f}"))])
 
             yield write

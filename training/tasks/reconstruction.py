@@ -11,7 +11,7 @@ from data.examples import Batch
 from data.formats.kspace import CLIP
 from data.source import Source
 from training.tasks.base import Forward, Loss, Picture, Stats, Task, displayed
-from training.tasks.by_class import mean_of_present, ratio
+from training.tasks.metrics import mean_of_present, ratio
 
 _WINDOW = 7
 

@@ -12,14 +12,19 @@ import numpy as np
 from PIL import Image
 
 from common.config import Natural, Range
-from data.augment.pipeline import encode
+from common.files import drafted
+from data.augment import encode
 from data.examples import IGNORE, Batch
 from data.formats import images
 from data.formats.resample import best_class
 from data.source import Case, Source
 from training.inference.windows import sliding_window
-from training.tasks.base import Forward, Loss, Picture, Stats, Task, Write, displayed, made
-from training.tasks.by_class import ClassTask, CrossEntropy, Jaccard, class_scores, mean_of_present, ratio
+from training.tasks import writing
+from training.tasks.base import Forward, Loss, Picture, Stats, displayed
+from training.tasks.by_class import ClassTask
+from training.tasks.losses import CrossEntropy, Jaccard
+from training.tasks.metrics import class_scores, mean_of_present, ratio
+from training.tasks.writing import Write
 
 
 @dataclass(frozen=True)
@@ -92,11 +97,12 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        with Task.writer(self, output, source) as write_mask:
+        write_mask = writing.own_format(output)
 
-            def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
-                write_mask(case, mask, name, saved)
-                if case.picture is not None:
-                    Image.fromarray(images.overlay(case.picture, mask)).save(made(output / "overlays" / saved))
+        def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
+            write_mask(case, mask, name, saved)
+            if case.picture is not None:
+                with drafted(output / "overlays" / saved) as draft:
+                    Image.fromarray(images.overlay(case.picture, mask)).save(draft)
 
-            yield write
+        yield write

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from common.cache import write_atomically
+from common.files import write_atomically
 from training.experiment import Experiment
 
 Row = dict[str, Any]

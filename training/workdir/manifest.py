@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from common.cache import digest, write_atomically
-from common.config import from_dict, to_dict
+from common.cache import digest
+from common.config import completed, from_dict, to_dict
 from common.errors import UserError
+from common.files import write_atomically
 from training.experiment import Experiment
 from training.workdir import own_code
 
@@ -73,9 +74,11 @@ class Manifest:
     def load(self, folder: Path) -> Experiment:
         """The experiment. If it has code of its own, the folder's copy is run first."""
         if not (original := self.experiment.get("code")):
-            return from_dict(Experiment, self.experiment)
+            return from_dict(Experiment, completed(Experiment, self.experiment))
         own_code.run_file(folder / own_code.COPY, beside=Path(original).parent)
-        return replace(from_dict(Experiment, self.experiment), code=str((folder / own_code.COPY).absolute()))
+        return replace(
+            from_dict(Experiment, completed(Experiment, self.experiment)), code=str((folder / own_code.COPY).absolute())
+        )
 
 
 def describe(resolved: Experiment, requested: Experiment, **fields: Any) -> Manifest:

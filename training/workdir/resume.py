@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.config import flatten, from_dict, override, to_dict
+from common.config import completed, flatten, from_dict, override, to_dict
 from common.console import log
 from common.errors import UserError, bullets
 from training.experiment import Experiment
@@ -24,7 +24,7 @@ def is_harmless(key: str) -> bool:
 
 def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, bool]:
     """The stored experiment with the request's changes, and whether any of them matters."""
-    resolved = from_dict(Experiment, stored.experiment)
+    resolved = from_dict(Experiment, completed(Experiment, stored.experiment))
     # Passing through the types gives keys from later releases their defaults.
     asked, ran = flatten(to_dict(from_dict(Experiment, stored.requested))), flatten(to_dict(resolved))
     now = flatten(to_dict(requested))
@@ -49,7 +49,10 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
 
 def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> bool:
     """Refuses changed data, and warns of changed code and packages. Returns whether the data changed."""
-    if lines := _differences(stored.data, now.data):
+    # A later release's fingerprint may cover more.
+    if lines := _differences(
+        stored.data, {key: value for key, value in now.data.items() if key != "targets" or key in stored.data}
+    ):
         if not accept:
             raise UserError(f"The examples differ from those this run has seen:{bullets(lines)}\n{_ACCEPT}")
         log.warning("Going on with changed data:%s", bullets(lines))

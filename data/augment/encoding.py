@@ -1,0 +1,35 @@
+"""From the compact arrays that a source gives to the floats that a network and a loss take."""
+
+import jax
+import jax.numpy as jnp
+
+from data.source import Source
+
+
+def are_pixels(inputs: jax.Array, source: Source) -> bool:
+    """Floats are never pixels: they have been standardised already."""
+    return source.pixels and jnp.issubdtype(inputs.dtype, jnp.integer)
+
+
+def to_unit(inputs: jax.Array, source: Source) -> jax.Array:
+    """Pixels go to [0, 1]. Other inputs keep their values."""
+    values = inputs.astype(jnp.float32)
+    return values / 255 if are_pixels(inputs, source) else values
+
+
+def normalize(unit: jax.Array, source: Source) -> jax.Array:
+    """From pixels in [0, 1] to the network's range."""
+    return (unit - jnp.array(source.mean or 0.5)) / jnp.array(source.std or 0.5)
+
+
+def denormalize(inputs: jax.Array, source: Source) -> jax.Array:
+    return inputs * jnp.array(source.std or 0.5) + jnp.array(source.mean or 0.5)
+
+
+def network_inputs(inputs: jax.Array, source: Source) -> jax.Array:
+    unit = to_unit(inputs, source)
+    return normalize(unit, source) if are_pixels(inputs, source) else unit
+
+
+def encode(targets: jax.Array, source: Source) -> jax.Array:
+    return source.target_type.encode(targets, len(source.classes))

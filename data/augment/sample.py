@@ -1,0 +1,47 @@
+"""One example on its way through augmentation. Whatever moves its image moves a dense target too."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from data.augment import geometry
+from data.targets import Target
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: jax.Array
+    """`[*space, channels]` in float32."""
+    target: jax.Array
+    """As the source gave it: classes are still indices."""
+    target_type: Target
+    pixels: bool
+    """Whether the image lies in [0, 1]. If not, the source has standardised it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.image.shape[:-1]
+
+    def recoloured(self, image: jax.Array) -> Self:
+        """With other values in the same places."""
+        return replace(self, image=image)
+
+    def rearranged(self, move: Callable[[jax.Array], jax.Array]) -> Self:
+        """Applies a flip, a roll or any other reordering of the leading, spatial axes."""
+        return replace(
+            self, image=move(self.image), target=move(self.target) if self.target_type.dense else self.target
+        )
+
+    def resampled(self, positions: Sequence[jax.Array] | jax.Array, fill: float = 0.0) -> Self:
+        """Reads each place from `positions`, `[rank, *space]` in pixels. Outside, a mask is ignored."""
+        image = geometry.sample_at(self.image, positions, fill)
+        if not self.target_type.dense:
+            return replace(self, image=image)
+        classes = self.target_type.has_classes
+        planes = self.target.reshape(*self.shape, -1)
+        planes = planes if classes else planes.astype(jnp.float32)
+        target = geometry.sample_at(planes, positions, self.target_type.outside, nearest=classes)
+        return replace(self, image=image, target=target.reshape(self.target.shape))

@@ -1,0 +1,36 @@
+"""How a source turns a decoded file into the network's input, as plain values that an export can repeat."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class AsGiven:
+    """Nothing is done: the inputs go to the network as they are."""
+
+    in_python: bool = False
+    """Whether the source does prepare them, but in code that an export cannot hold."""
+
+
+@dataclass(frozen=True)
+class Resized:
+    """A central crop of uint8 pixels, resized to the network's size."""
+
+    centre_crop: float | None = None
+    antialias: bool = True
+
+
+@dataclass(frozen=True)
+class Standardized:
+    """Each channel of a volume is windowed to [−1, 1], or with no window, z-scored over its non-zero voxels."""
+
+    windows: tuple[tuple[float, float] | None, ...]
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Magnitude slices are cropped, standardised and clipped, and the outputs are brought back to their units."""
+
+    clip: float
+
+
+Preparation = AsGiven | Resized | Standardized | Slices

@@ -1,0 +1,73 @@
+"""Generated examples that can be learned: textured shapes on a smooth background."""
+
+import colorsys
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from data.examples import Batch, Generated
+from data.targets import Target
+
+SIZES = {"train": 2048, "valid": 64, "test": 64}
+TRIMAP = ("pet", "background", "border")
+
+
+def _blob(rng: np.random.Generator, grid: Sequence[np.ndarray], radius: tuple[float, float]) -> np.ndarray:
+    """The distance from a random centre, scaled so that 1 is the outline of a lobed ellipse."""
+    offsets = [(axis - rng.uniform(0.3, 0.7)) / rng.uniform(*radius) for axis in grid]
+    lobes = np.sin(int(rng.integers(2, 5)) * np.arctan2(offsets[0], offsets[1]) + rng.uniform(0, 7))
+    return np.sqrt(sum(offset**2 for offset in offsets)) * (1 + 0.12 * lobes)
+
+
+def _stripes(rng: np.random.Generator, grid: Sequence[np.ndarray], label: int, channels: int) -> np.ndarray:
+    """A texture whose colour gives away `label`."""
+    colour = colorsys.hsv_to_rgb((label * 0.618034 + rng.uniform(-0.04, 0.04)) % 1, 0.85, 1)
+    tint = np.resize(colour if channels >= 3 else 0.6 + 0.4 * (label * 0.618034 % 1), channels).astype(np.float32)
+    waves = np.sin(sum(rng.uniform(20, 40) * axis for axis in grid))
+    return (0.85 + 0.15 * waves)[..., None] * tint
+
+
+def draw(
+    rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], label: int | None = None
+) -> Batch:
+    """One example of the class `label`, or without one, an example with a mask."""
+    masks = label is None
+    grid = np.meshgrid(*(np.linspace(0, 1, n, dtype=np.float32) for n in shape), indexing="ij", sparse=True)
+    shade = np.sin(sum(rng.uniform(-6, 6) * axis for axis in grid) + rng.uniform(0, 7))
+    image = rng.uniform(0.2, 0.4, channels).astype(np.float32) + 0.1 * shade[..., None]
+    if classes == TRIMAP or not masks:
+        label = int(rng.integers(3)) if label is None else label
+        distance = _blob(rng, grid, (0.22, 0.36))
+        image = np.where(distance[..., None] < 1, _stripes(rng, grid, label, channels), image)
+        targets = np.array([0, 2, 1], np.uint8)[np.digitize(distance, [0.85, 1.15])] if masks else np.int32(label)
+    else:
+        targets = np.zeros(shape, np.uint8)
+        for label in map(int, rng.permutation(np.arange(1, len(classes)))[:3]):
+            inside = _blob(rng, grid, (0.12, 0.25)) < 1
+            image = np.where(inside[..., None], _stripes(rng, grid, label, channels), image)
+            targets[inside] = label
+    image += 0.06 * rng.random(image.shape, np.float32) - 0.03
+    return {"inputs": (255 * image.clip(0, 1)).astype(np.uint8), "targets": targets}
+
+
+def generated(
+    shape: tuple[int, ...],
+    channels: int,
+    classes: tuple[str, ...],
+    target: Target,
+    sizes: dict[str, int] = SIZES,
+    convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> list[Generated]:
+    """Train, valid and test examples. They are the same in every run."""
+
+    def split(number: int, name: str) -> Generated:
+        labels = None if target.dense else np.arange(sizes[name], dtype=np.int32) % len(classes)
+
+        def make(index: int, _: object) -> Batch:
+            rng = np.random.default_rng([number, index])
+            example = draw(rng, shape, channels, classes, None if labels is None else labels[index])
+            return example | {"inputs": convert(example["inputs"])}
+
+        return Generated(make, [f"fake/{name}/{index}" for index in range(sizes[name])], labels)
+
+    return [split(number, name) for number, name in enumerate(sizes)]
