@@ -4,7 +4,6 @@ Run it again to resume. It goes on past a failed trial, and then exits with 1.
 """
 
 import itertools
-import json
 import signal
 import subprocess
 import sys
@@ -17,8 +16,9 @@ import experiments
 from common.cache import digest
 from common.config import Count, Natural, flatten, to_dict
 from common.console import command, log
-from common.errors import UserError, brief, bullets
+from common.errors import UserError, bullets
 from kireji import flags
+from kireji.sweep_file import read_grid
 from training.hardware.signals import SIGNALS, Stopped
 from training.resolve import checked
 from training.workdir.manifest import Manifest
@@ -51,7 +51,7 @@ class Trial:
 
 
 def main(options: Options, keys: dict[str, str]) -> int:
-    grid = _read_grid(Path(options.sweep).expanduser())
+    grid = read_grid(Path(options.sweep).expanduser())
     if both := [key for key in [*keys, options.experiment and "experiment"] if len(grid.get(key or "", ())) > 1]:
         raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
     if options.experiment:
@@ -83,29 +83,6 @@ def main(options: Options, keys: dict[str, str]) -> int:
     if not options.dry_run:
         log.info("\nNext:\n  %s", command("compare", options.workdir))
     return int(bool(failed))
-
-
-def _read_grid(path: Path) -> dict[str, list[str]]:
-    """Each parameter's values as flag text, since YAML's own types read 1e-3 as a string."""
-    import yaml
-
-    try:
-        sweep = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"--sweep: {path} cannot be read: {' '.join(str(error).split()) or brief(error)}") from error
-    if not isinstance(sweep, dict) or not isinstance(sweep.get("parameters"), dict):
-        raise UserError(f"{path} has no `parameters`. sweeps/norms.yaml is an example.")
-    if sweep.get("method", "grid") != "grid":
-        raise UserError(
-            f"{path} has `method: {sweep['method']}`. Only a grid runs without W&B; use `wandb agent` for others."
-        )
-    grid = {}
-    for key, spec in sweep["parameters"].items():
-        values = spec.get("values", [spec["value"]] if "value" in spec else None) if isinstance(spec, dict) else None
-        if not (isinstance(values, list) and values):
-            raise UserError(f"{path}: the parameter {key} needs `value: X` or `values: [X, Y]`.")
-        grid[key] = [value if isinstance(value, str) else json.dumps(value) for value in values]
-    return grid
 
 
 def _plan(settings: dict[str, str], keys: dict[str, str], options: Options) -> Trial:
