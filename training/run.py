@@ -26,7 +26,8 @@ from training.step import State, initial_state
 from training.workdir import manifest, own_code, resume
 from training.workdir.checkpoints import Checkpoints
 from training.workdir.history import Record, Row
-from training.workdir.lock import Logbook, claim
+from training.workdir.lock import claim
+from training.workdir.logbook import Logbook
 from training.workdir.manifest import Manifest
 
 

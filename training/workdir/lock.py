@@ -4,8 +4,6 @@ import contextlib
 import errno
 import fcntl
 import itertools
-import logging
-import logging.handlers
 import os
 import re
 import threading
@@ -13,7 +11,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.console import log
 from common.errors import UserError, bullets
 
 OURS = (
@@ -108,30 +105,3 @@ def _locked(path: Path) -> Iterator[None]:
             done.set()
             if heart.is_alive():
                 heart.join()
-
-
-class Logbook(logging.handlers.MemoryHandler):
-    """Copies messages to `log.txt`, holding them back until there is a run to file them under."""
-
-    def __init__(self) -> None:
-        super().__init__(capacity=1)
-
-    def open(self, workdir: Path) -> None:
-        file = logging.FileHandler(workdir / "log.txt", encoding="utf-8", errors="backslashreplace")
-        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        file.handleError = lambda record: None  # type: ignore[method-assign]  # A full disk has its own message.
-        self.setTarget(file)
-        self.flush()
-
-    def __enter__(self) -> "Logbook":
-        log.addHandler(self)
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            log.debug("The run failed.", exc_info=error)
-        log.removeHandler(self)
-        if self.target:
-            with contextlib.suppress(OSError):
-                self.target.close()
-        self.close()
