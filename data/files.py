@@ -1,6 +1,7 @@
 """Finds the files that people mean, and passes over what their systems leave beside them."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,3 +54,24 @@ def stem(path: Path, suffixes: tuple[str, ...]) -> str:
     """The name without its suffix, which may be a double one such as `.nii.gz`."""
     suffix = max((s for s in suffixes if path.name.lower().endswith(s)), key=len, default=path.suffix)
     return path.name[: len(path.name) - len(suffix)]
+
+
+def without_suffix(name: str, suffixes: tuple[str, ...]) -> str:
+    """A path less the longest of `suffixes` that it ends in, if any."""
+    lower = name.lower()
+    return name[: len(name) - max((len(suffix) for suffix in suffixes if lower.endswith(suffix)), default=0)]
+
+
+def natural(name: str) -> str:
+    """A sort key that puts 2 before 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+
+
+def read_text(path: Path) -> str:
+    """A list or description that the user wrote, in UTF-8."""
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error

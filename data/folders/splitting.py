@@ -15,42 +15,20 @@ from common.console import log
 from common.errors import UserError, bullets
 from data import files
 from data.cache.decoded import refuse
+from data.folders import lists
+from data.folders.entries import ALIASES, SPLITS, Entry, Fold
+from data.folders.patterns import Pattern
 from data.formats import images
 from data.source import Source
 from data.splitting import deal, held_out
 
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".svs", ".psd", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
-SPLITS = ("train", "valid", "test")
-ALIASES = {
-    "train": "train",
-    "training": "train",
-    "val": "valid",
-    "valid": "valid",
-    "validation": "valid",
-    "test": "test",
-    "testing": "test",
-}
-
-
-@dataclass(frozen=True)
-class Entry:
-    image: Path
-    name: str
-    """The image's path below the data folder."""
-    split: str | None
-    """None where the folder does not say."""
-    label: str = ""
-    mask: Path | None = None
-    group: str | None = None
-
-    @property
-    def key(self) -> str:
-        """Orders and carves the entries alike, whatever their names' case and extension."""
-        return files.folded(str(Path(self.name).with_name(files.stem(self.image, images.SUFFIXES))))
 
 
 @dataclass(frozen=True)
 class Folder(Source, abstract=True):
+    """A user's own files, images and volumes alike: the keys that divide them into splits."""
+
     folds: Annotated[int, Range(2)] = 5
     """Where there is no validation split, one part in this many is carved from training, stratified by class."""
     fold: Natural | None = None
@@ -59,16 +37,28 @@ class Folder(Source, abstract=True):
     """Where there is no test split, carve one of this size first."""
     group_pattern: str | None = None
     """A regular expression. Files whose paths give one match (or first group) stay in one split: patient_\\d+."""
+    group_table: str | None = None
+    """A CSV file, relative to `dir`, of each file's name and its group. A group's files stay in one split."""
+    valid_list: str | None = None
+    """A text file, relative to `dir`, that names the validation examples, one a line."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and count them."""
 
     def __post_init__(self) -> None:
-        if (self.fold or 0) >= self.folds:
-            raise UserError(f"--data.fold runs from 0 to {self.folds - 1}.")
+        if (self.fold or 0) >= self.fold_count:
+            raise UserError(f"--data.fold runs from 0 to {self.fold_count - 1}. --data.folds sets their number.")
+        if self.group_pattern and self.group_table:
+            raise UserError("Give --data.group_pattern or --data.group_table, not both.")
+        if self.valid_list and self.fold is not None:
+            raise UserError("--data.valid_list and --data.fold each choose the validation split. Give one of them.")
         try:
             re.compile(self.group_pattern or "")
         except re.error as error:
             raise UserError(f"--data.group_pattern is not a regular expression: {error}.") from error
+
+    @property
+    def fold_count(self) -> int:
+        return self.folds
 
     def usable(self, problems: Sequence[str], unreadable: Sequence[str], hint: str = "") -> None:
         """Refuses the folder with one message for all that is wrong, or reports what it skips."""
@@ -81,46 +71,112 @@ class Folder(Source, abstract=True):
                 [*problems, *([] if self.skip_unreadable else unreadable)], f"Mend or remove them.{skip} {hint}".strip()
             )
 
-    def assign(self, entries: Sequence[Entry], strata: np.ndarray, hashes: Sequence[object]) -> dict[str, np.ndarray]:
-        """A mask of the entries for each split."""
-        grouped = self.group_pattern or any(entry.group for entry in entries)
+    def assign(
+        self, entries: Sequence[Entry], strata: np.ndarray, hashes: Sequence[object], given: Sequence[Fold] = ()
+    ) -> dict[str, np.ndarray]:
+        """A mask of the entries for each split.
+
+        An entry's own `split` holds, and what is lacking is carved from training. Entries with equal `hashes` are
+        copies. `given` are the folds that come with the dataset, if any, of which `fold` picks one.
+        """
         groups = self._groups(entries)
-        if not grouped:  # Copies of one file stay together.
-            first: dict[object, str] = {}
-            groups = [first.setdefault(content, group) for content, group in zip(hashes, groups, strict=True)]
         split = np.array([entry.split or "train" for entry in entries], object)
-        if self.fold is not None:
+        if self.valid_list:
             split[split == "valid"] = "train"
+            split[lists.listed(self._beside(self.valid_list), entries, self.suffixes)] = "valid"
+        elif self.fold is not None:
+            split[split == "valid"] = "train"
+        if given and not self.valid_list:
+            self._follow(given, entries, split)
+        else:
+            self._carve(split, groups or _copies_together(entries, hashes), strata)
+        _warn_of_leaks("These files are identical but lie in different splits", hashes, entries, split)
+        if groups:
+            log.info("Groups:     %d, for %d examples", len(set(groups)), len(groups))
+            _warn_of_leaks("These files are of one group but lie in different splits", groups, entries, split)
+        return {name: split == name for name in SPLITS}
+
+    def held_for_validation(self, groups: Sequence[str], strata: Sequence[int]) -> np.ndarray:
+        """A mask of the training examples that become the validation split, where there is none."""
+        return deal(groups, self.fold_count, strata) == (self.fold or 0)
+
+    def _carve(self, split: np.ndarray, groups: Sequence[str], strata: np.ndarray) -> None:
+        """Moves whole groups from training to the splits that `split` lacks."""
         if self.test_fraction and "test" not in split:
             pool = np.flatnonzero(split == "train")
             split[pool[held_out([groups[i] for i in pool], self.test_fraction, strata[pool].tolist())]] = "test"
         if "train" in split and "valid" not in split:
             pool = np.flatnonzero(split == "train")
-            folds = deal([groups[i] for i in pool], self.folds, strata[pool].tolist())
-            split[pool[folds == (self.fold or 0)]] = "valid"
+            split[pool[self.held_for_validation([groups[i] for i in pool], strata[pool].tolist())]] = "valid"
             if "valid" not in split:
                 raise UserError(
                     f"There are too few images or groups to hold some out: {len(set(groups))}, such as {groups[0]!r}. "
                     "Add more, or lower --data.folds."
                 )
-        _warn_of_leaks("These files are identical but lie in different splits", hashes, entries, split)
-        if grouped:
-            _warn_of_leaks("These files are of one group but lie in different splits", groups, entries, split)
-        return {name: split == name for name in SPLITS}
 
-    def _groups(self, entries: Sequence[Entry]) -> list[str]:
-        if not self.group_pattern:
+    def _follow(self, given: Sequence[Fold], entries: Sequence[Entry], split: np.ndarray) -> None:
+        """Divides the training entries exactly as one of the dataset's own folds does."""
+        number = self.fold or 0
+        if number >= len(given):
+            raise UserError(f"The dataset comes with {len(given)} folds, so --data.fold runs to {len(given) - 1}.")
+        fold = given[number]
+        pool = np.flatnonzero(split != "test").tolist()
+        if unknown := sorted((fold.train | fold.valid) - {entries[i].id for i in pool}):
+            raise UserError(f"Fold {number} of the dataset names cases that it does not have:{bullets(unknown)}")
+        for i in pool:
+            split[i] = "valid" if entries[i].id in fold.valid else "train" if entries[i].id in fold.train else ""
+        log.info("Splits:     fold %d of the dataset's own %d; --data.fold picks another", number, len(given))
+        if self.test_fraction and "test" not in split:
+            log.info("The fold is used as it is, so --data.test_fraction carves no test split.")
+        if left_out := [entries[i].id for i in pool if not split[i]]:
+            log.warning("%d cases are not in that fold and are left out, such as %s.", len(left_out), left_out[0])
+
+    def _groups(self, entries: Sequence[Entry]) -> list[str] | None:
+        """Each entry's group, or None if the user names no groups."""
+        if self.group_table:
+            return lists.groups(self._beside(self.group_table), entries, self.suffixes)
+        if self.group_pattern:
+            matches = [re.search(self.group_pattern, entry.name, re.IGNORECASE) for entry in entries]
+            if unmatched := [entry.name for entry, match in zip(entries, matches, strict=True) if not match]:
+                raise UserError(f"--data.group_pattern does not match these files:{bullets(unmatched)}")
+            return [files.folded(match[min(match.re.groups, 1)] or "") for match in matches if match]
+        if any(entry.group for entry in entries):
             return [entry.group or entry.key for entry in entries]
-        matches = [re.search(self.group_pattern, entry.name, re.IGNORECASE) for entry in entries]
-        if unmatched := [entry.name for entry, match in zip(entries, matches, strict=True) if not match]:
-            raise UserError(f"--data.group_pattern does not match these files:{bullets(unmatched)}")
-        return [files.folded(match[min(match.re.groups, 1)] or "") for match in matches if match]
+        return None
+
+    def _beside(self, name: str) -> Path:
+        return Path(self.dir or "").expanduser() / Path(name).expanduser()
+
+
+@dataclass(frozen=True)
+class Paired(Folder, abstract=True):
+    """A folder whose images or volumes have masks. data/folders/patterns.py pairs them."""
+
+    images: str | None = None
+    """A path pattern below `dir`, such as {split}/images/{id}_*.tif. By default that of a known layout."""
+    masks: str | None = None
+    """The masks' pattern. {id} pairs the files, {group} names the patient, and {channel} orders a case's files."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key, text in (("images", self.images), ("masks", self.masks)):
+            try:
+                Pattern(text or "{id}")
+            except UserError as error:
+                raise UserError(f"--data.{key}: {error}") from None
+
+
+def _copies_together(entries: Sequence[Entry], hashes: Sequence[object]) -> list[str]:
+    """A group for each entry, which only its copies share."""
+    first: dict[object, str] = {}
+    return [first.setdefault(content, entry.key) for content, entry in zip(hashes, entries, strict=True)]
 
 
 def _warn_of_leaks(what: str, keys: Sequence[object], entries: Sequence[Entry], split: np.ndarray) -> None:
     places: dict[object, dict[str, str]] = defaultdict(dict)
     for key, entry, name in zip(keys, entries, split, strict=True):
-        places[key].setdefault(name, entry.name)
+        if name:
+            places[key].setdefault(name, entry.name)
     if leaks := [
         ", ".join(f"{file} ({name})" for name, file in found.items()) for found in places.values() if len(found) > 1
     ]:

@@ -1,0 +1,187 @@
+"""The dataset.json of nnU-Net v2 and of the Medical Segmentation Decathlon, and nnU-Net's splits_final.json.
+
+nnU-Net's folders, of images or of volumes, are read like this:
+
+    description = describe(root)                  None without a dataset.json
+    images, masks = description.patterns
+    splits = source.assign(entries, strata, hashes, folds(root))
+"""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError, bullets
+from data import files
+from data.folders.entries import Fold
+
+_LISTS = {"training": None, "validation": "valid", "test": "test"}
+_FORMS = """It takes one of these forms:
+  nnU-Net v2  "channel_names": {"0": "CT"}, "labels": {"background": 0, ...}, "file_ending": ".nii.gz"
+  Decathlon   "modality": {"0": "CT"}, "labels": {"0": "background", ...}, "training": [{"image": ..., "label": ...}]"""
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A labelled case that dataset.json lists, by paths from its folder."""
+
+    images: tuple[str, ...]
+    label: str
+    split: str | None
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a dataset.json says."""
+
+    channels: tuple[str, ...]
+    """Each channel's name, which is its modality. Empty if the file gives none."""
+    labels: dict[int, str]
+    """Each class's name by its value in the masks, in rising order, without the ignored one."""
+    ignore: tuple[int, ...]
+    """The value of the label called `ignore`, if there is one."""
+    file_ending: str
+    cases: tuple[Listed, ...]
+    """Empty where the folders give the cases, as is usual for nnU-Net."""
+    count: int | None
+    """The number of training cases that the file claims."""
+
+    @property
+    def patterns(self) -> tuple[str, str]:
+        """`data.images` and `data.masks`. With `Tr` as the split, labelled `Ts` folders are the test split."""
+        ending = self.file_ending or ".*"
+        return f"images{{split}}/{{id}}_{{channel}}{ending}", f"labels{{split}}/{{id}}{ending}"
+
+
+def describe(root: Path) -> Description | None:
+    """The dataset.json in `root`, if there is one. Whatever could be read in two ways is refused."""
+    if not (path := files.child(root, "dataset.json")):
+        return None
+    try:
+        fields = _typed(_read_json(path), dict, "the whole file")
+        labels, ignore = _labels(fields.get("labels"))
+        count = fields.get("numTraining")
+        return Description(
+            channels=_channels(fields),
+            labels=labels,
+            ignore=ignore,
+            file_ending=_typed(fields.get("file_ending", ""), str, '"file_ending"').strip(),
+            cases=_cases(fields),
+            count=count if isinstance(count, int) else None,
+        )
+    except ValueError as error:
+        raise UserError(f"{path} cannot be used: {error}. {_FORMS}") from error
+
+
+def folds(root: Path) -> list[Fold]:
+    """The folds of a splits_final.json in `root`, or else where nnU-Net keeps it. Without one, there are none."""
+    whole = root.resolve()
+    places = [
+        root / "splits_final.json",
+        whole.parent.parent / "nnUNet_preprocessed" / whole.name / "splits_final.json",
+    ]
+    if not (path := next((place for place in places if place.is_file()), None)):
+        return []
+    try:
+        found = [_fold(_typed(fold, dict, "a fold")) for fold in _typed(_read_json(path), list, "the whole file")]
+        if not found:
+            raise ValueError("it has no folds")
+    except ValueError as error:
+        raise UserError(f'{path} cannot be used: {error}. It must be [{{"train": [...], "val": [...]}}].') from error
+    return found
+
+
+def _fold(fields: dict[str, Any]) -> Fold:
+    train, valid = (
+        frozenset(_typed(name, str, "a case") for name in _typed(fields.get(key), list, f'"{key}"'))
+        for key in ("train", "val")
+    )
+    if both := sorted(train & valid):
+        raise ValueError(f"{both[0]} is in both train and val")
+    if not (train and valid):
+        raise ValueError("a fold has an empty list")
+    return Fold(train, valid)
+
+
+def _read_json(path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"the key {repeated[0]!r} is there twice")
+        return dict(pairs)
+
+    return json.loads(files.read_text(path), object_pairs_hook=without_repeats)
+
+
+def _typed(value: Any, kind: type, what: str) -> Any:
+    if not isinstance(value, kind):
+        wanted = {dict: "an object", list: "a list", str: "text"}[kind]
+        raise ValueError(f"{what} is missing" if value is None else f"{what} must be {wanted}, not {value!r:.60}")
+    return value
+
+
+def _whole(value: Any) -> int | None:
+    """A whole number, whether or not it is in quotes."""
+    found = re.fullmatch(r"\s*([+-]?\d+)(\.0*)?\s*", str(value), re.ASCII)
+    return int(found[1]) if found else None
+
+
+def _channels(fields: dict[str, Any]) -> tuple[str, ...]:
+    key = "modality" if fields.get("modality") else "channel_names"
+    named = fields.get(key) or {}
+    if isinstance(named, str | list):
+        named = dict(enumerate([named] if isinstance(named, str) else named))
+    numbers = [_whole(number) for number in _typed(named, dict, f'"{key}"')]
+    if None in numbers or len(set(numbers)) < len(numbers):
+        raise ValueError(f'the keys of "{key}" must be the channels\' numbers, each once')
+    in_order = sorted(zip(numbers, named.values(), strict=True))
+    return tuple(_typed(name, str, "a channel's name").strip() for _, name in in_order)
+
+
+def _labels(given: Any) -> tuple[dict[int, str], tuple[int, ...]]:
+    """Takes the Decathlon's value-to-name, or nnU-Net's name-to-value."""
+    given = _typed(given, dict, '"labels"')
+    if regions := [name for name, value in given.items() if isinstance(value, list) and len(value) != 1]:
+        raise ValueError(
+            f"these labels are regions, which overlap and are not supported:{bullets(regions)}\n"
+            "Give each value in the masks a name of its own"
+        )
+    by_value = all(_whole(key) is not None and isinstance(name, str) for key, name in given.items())
+    names: dict[int, str] = {}
+    for key, item in given.items():
+        value, name = (key, item) if by_value else (item[0] if isinstance(item, list) else item, key)
+        if (number := _whole(value)) is None:
+            raise ValueError(f"the label {name!r} has the value {value!r}, which is no whole number")
+        if number in names:
+            raise ValueError(f"the labels {names[number]!r} and {name!r} both have the value {number}")
+        names[number] = name
+    ignore = () if by_value else tuple(number for number, name in names.items() if name.strip().lower() == "ignore")
+    labels = {number: names[number] for number in sorted(names) if number not in ignore}
+    if not labels.keys() - {0}:
+        raise ValueError('"labels" has no class but the background')
+    return labels, ignore
+
+
+def _cases(fields: dict[str, Any]) -> tuple[Listed, ...]:
+    cases = []
+    for name, case in _typed(fields.get("dataset", {}), dict, '"dataset"').items():
+        cases.append(_case(_typed(case, dict, f"the case {name!r}"), None, name))
+    for key, split in _LISTS.items():
+        for case in _typed(fields.get(key) or [], list, f'"{key}"'):
+            unlabelled = isinstance(case, str) or (isinstance(case, dict) and not case.get("label"))
+            if not (split == "test" and unlabelled):
+                cases.append(_case(_typed(case, dict, f'each case of "{key}"'), split))
+    return tuple(cases)
+
+
+def _case(fields: dict[str, Any], split: str | None, name: str = "") -> Listed:
+    given = fields.get("image", fields.get("images"))
+    images = given if isinstance(given, list) and given else [given]
+    *images, label = (
+        _typed(path, str, f'a case\'s "{key}"').replace("\\", "/")
+        for key, path in [*(("image", image) for image in images), ("label", fields.get("label"))]
+    )
+    return Listed(tuple(images), label, split, name)
