@@ -15,6 +15,7 @@ MOVED = {
     "data.fake": ("data.sources.fake", "data.shapes"),
     "data.fastmri": ("data.sources.fastmri",),
     "data.food101": ("data.sources.food101",),
+    "data.folders.listing": ("data.folders.labels.listing",),
     "data.geometry": ("data.augment.geometry",),
     "data.imagenet": ("data.sources.imagenet",),
     "data.images": ("data.formats.images",),

@@ -1,86 +1,231 @@
-"""Reads a table of files and labels as spreadsheets save it."""
+"""Reads the rows of a table as people and spreadsheets save it: separated text, or a workbook.
 
-import codecs
+table = read_table(path, source.encoding, needed=[("file", "image"), ("patient",)])
+file, patient = table.column("file", "image"), table.column("patient")
+patients = {row.cells[file]: row.cells[patient] for row in table.rows}
+"""
+
 import csv
 import io
+import itertools
 import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError
+from common.console import log
+from common.errors import UserError, brief, bullets
 
-FILE = (
-    "file",
-    "filename",
-    "filepath",
-    "path",
-    "image",
-    "imagepath",
-    "imagename",
-    "imagefile",
-    "imageid",
-    "img",
-    "id",
-    "name",
-)
-LABEL = ("label", "class", "classname", "category", "target")
+ENCODING = "utf-8-sig"
+"""The default of `data.encoding`: UTF-8, with or without a byte-order mark."""
+TEXT, WORKBOOKS, UNREAD = (".csv", ".tsv"), (".xlsx", ".xlsm"), (".xls", ".xlsb", ".ods", ".numbers")
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50
+_PADDING = re.compile(r"\A[\s\0\ufeff\u200b]+|[\s\0\ufeff\u200b]+\Z")
 
-
-class Columns(NamedTuple):
-    """The headings that the user has named."""
-
-    file: str | None
-    label: str | None
-    group: str | None
+Names = Sequence[str]
+"""The headings that one column may have, the likeliest first."""
 
 
 class NoHeader(UserError):
-    """The file is not a table of labels, as far as its headings show."""
+    """The file is not the table that is wanted, as far as its headings show."""
 
 
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
+class StoredNumber(str):
+    """A cell that a workbook holds as a number, so that its point is surely a decimal point."""
 
 
-def _text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:  # Excel on Windows.
-        return data.decode("cp1252", "replace")
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
 
 
-def read_table(path: Path, named: Columns) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number, and its file, label and, where the table has them, split and group.
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    headings: list[str]
+    rows: list[Row]
+    """Those below the header that are not blank. Each has one cell a heading, without surrounding spaces."""
+    sheet: str | None = None
+    separator: str | None = None
 
-    The header is the first line with a file column and a label column.
+    @property
+    def name(self) -> str:
+        return self.path.name if self.sheet is None else f"{self.path.name}, sheet {self.sheet}"
+
+    def place(self, row: Row) -> str:
+        """Where a person finds the row."""
+        return f"{self.name}, {'line' if self.sheet is None else 'row'} {row.line}"
+
+    def column(self, *names: str) -> int | None:
+        """The column of the first of `names` that is a heading, whatever its case, spaces and punctuation."""
+        return next((found[0] for name in names if (found := _columns_called(name, self.headings))), None)
+
+    def cells(self, column: int) -> list[str]:
+        return [row.cells[column] for row in self.rows]
+
+
+def read_table(path: Path, encoding: str, needed: Sequence[Names]) -> Table:
+    """The one table in the file whose header has each of the `needed` columns."""
+    first, *others = tables = read_tables(path, encoding, needed)
+    if others:
+        sheets = ", ".join(str(table.sheet) for table in tables)
+        raise UserError(f"{path} has several sheets with these columns: {sheets}. Save the right one on its own.")
+    return first
+
+
+def read_tables(path: Path, encoding: str, needed: Sequence[Names], likely: Sequence[Names] = ()) -> list[Table]:
+    """The table of a text file, or those of a workbook's sheets. Titles and notes above a header are passed over.
+
+    A header has all the `needed` columns. Of several such lines, it is the widest with the most `likely` ones.
     """
-    wanted = {"file": FILE, "label": LABEL, "split": ("split", "set", "subset"), "group": ()}
-    wanted |= {role: (heading,) for role, heading in named._asdict().items() if heading}
-    group = named.group
-    text = _text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for at, (_, header) in enumerate(lines[:20]):
-            headings = [_plain(heading) or None for heading in header]
-            found = {
-                role: [headings.index(n) for n in map(_plain, names) if n in headings] for role, names in wanted.items()
-            }
-            if not (found["file"] and found["label"]):
-                continue
-            if group and not found["group"]:
-                raise UserError(f"--data.group_column: {path} has no column {group!r}. It has: {', '.join(header)}.")
-            columns = {role: places[0] for role, places in found.items() if places}
-            body = [(line, cells) for line, cells in lines[at + 1 :] if any(cells) and cells != header]
-            return [
-                (line, {role: cells[i] if i < len(cells) else "" for role, i in columns.items()})
-                for line, cells in body
-            ]
-    raise NoHeader(
-        f"{path} has no header with a file column and a label column. It starts: {text[:80]!r}. "
-        "Call them `file` and `label`, or name them with --data.file_column and --data.label_column."
-    )
+    suffix = path.suffix.lower()
+    if suffix in UNREAD:
+        raise UserError(f"{path} is in a format that is not read. Save it as .xlsx or as CSV.")
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    header = _Header(needed, likely)
+    if suffix in WORKBOOKS:
+        return _from_workbook(path, content, header)
+    return [_from_text(path, _decoded(path, content, encoding), header)]
+
+
+def plain(heading: str) -> str:
+    """`Image ID` and `image_id` as `imageid`."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading).casefold())
+
+
+def _columns_called(name: str, headings: Sequence[str]) -> list[int]:
+    """An exact heading wins, since `A+` and `A-` are alike without their punctuation."""
+    exact = [column for column, heading in enumerate(headings) if heading == name]
+    return exact or [column for column, heading in enumerate(headings) if plain(heading) == plain(name) != ""]
+
+
+class _Header(NamedTuple):
+    """What tells a header from the other lines."""
+
+    needed: Sequence[Names]
+    likely: Sequence[Names]
+
+    def among(self, rows: Sequence[Row]) -> Row | None:
+        candidates = [row for row in rows[:_HEADER_WITHIN] if _count(self.needed, row) == len(self.needed)]
+        return max(candidates, key=self.rank, default=None)
+
+    def rank(self, row: Row) -> tuple[int, int]:
+        return _count(self.likely, row), sum(map(bool, row.cells))
+
+    def not_in(self, path: Path, rows: Sequence[Row]) -> NoHeader:
+        wanted = " and ".join(f"a column `{names[0]}`" for names in self.needed)
+        start = f"It starts: {','.join(rows[0].cells)[:80]!r}." if rows else "It is empty."
+        return NoHeader(f"{path} has no header with {wanted}. {start}")
+
+
+def _count(columns: Sequence[Names], row: Row) -> int:
+    headings = {plain(cell) for cell in row.cells} - {""}
+    return sum(any(plain(name) in headings for name in names) for names in columns)
+
+
+def _table(path: Path, rows: list[Row], header: Row, sheet: str | None = None, separator: str | None = None) -> Table:
+    """The header comes again where files were joined."""
+    named = [heading for heading in header.cells if heading]
+    if repeated := sorted({heading for heading in named if named.count(heading) > 1}):
+        log.warning("%s has several columns called %s. That name means the first.", path, ", ".join(repeated))
+    width = len(header.cells)
+    body = [row for row in rows if row.line > header.line and row.cells != header.cells]
+    body = [Row(line, (cells + [""] * width)[:width]) for line, cells in body]
+    return Table(path, header.cells, body, sheet, separator)
+
+
+def _decoded(path: Path, content: bytes, encoding: str) -> str:
+    try:
+        return content.decode(encoding)
+    except LookupError:
+        raise UserError(f"--data.encoding: Python knows no text encoding called {encoding!r}.") from None
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, or name its encoding: "
+            "--data.encoding=cp1252 (Excel in western languages), utf-16, cp932 (Shift-JIS), gbk, cp949, cp1251, ..."
+        ) from error
+
+
+def _from_text(path: Path, text: str, header: _Header) -> Table:
+    """The separator is the one that gives the best header."""
+    starts = {mark: list(itertools.islice(_split(text, mark), _HEADER_WITHIN)) for mark in _SEPARATORS}
+    headers = {mark: found for mark, rows in starts.items() if (found := header.among(rows))}
+    if not headers:
+        raise header.not_in(path, starts[","])
+    separator = max(headers, key=lambda mark: header.rank(headers[mark]))
+    # A last row of our own is swallowed by a quotation that never ends.
+    *rows, last = _split(f"{text}\nend", separator)
+    if last.cells != ["end"]:
+        raise UserError(f'{path}, line {last.line}: a quotation mark (") is never closed. Close or remove it.')
+    _refuse_long_rows(path, rows, headers[separator], separator)
+    return _table(path, rows, headers[separator], separator=separator)
+
+
+def _split(text: str, separator: str) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole mask.
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        if any(cells := [_PADDING.sub("", cell) for cell in cells]):
+            yield Row(line, cells)
+        line = reader.line_num + 1
+
+
+def _refuse_long_rows(path: Path, rows: list[Row], header: Row, separator: str) -> None:
+    """A separator inside a value, as in `crack, deep` or `12,5`, would cut it short and shift the others."""
+    last_named = max(column for column, heading in enumerate(header.cells) if heading)
+    long = [
+        f"line {line}: {separator.join(cells)[:100]}"
+        for line, cells in rows
+        if line > header.line and len(cells) > len(header.cells) and any(cells[last_named + 1 :])
+    ]
+    if long:
+        raise UserError(
+            f"{path} has rows with more cells than its header has:{bullets(long)}\n"
+            f'Put "quotation marks" around a value that holds {separator!r}, or give every column a heading.'
+        )
+
+
+def _from_workbook(path: Path, content: bytes, header: _Header) -> list[Table]:
+    sheets = _sheets(path, content)
+    headers = {name: found for name, rows in sheets.items() if (found := header.among(rows))}
+    if not headers:
+        raise header.not_in(path, next(iter(sheets.values()), []))
+    most = max(_count(header.likely, found) for found in headers.values())
+    return [
+        _table(path, sheets[name], found, sheet=name)
+        for name, found in headers.items()
+        if _count(header.likely, found) == most
+    ]
+
+
+def _sheets(path: Path, content: bytes) -> dict[str, list[Row]]:
+    """The rows of each sheet that is not hidden. A formula gives its saved result."""
+    import openpyxl
+
+    sheets = {}
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles and other things that are not read.
+            for sheet in openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets:
+                if sheet.sheet_state == "visible":
+                    sheet.reset_dimensions()  # Some programs state too few rows.
+                    rows = (Row(line, list(map(_text_of, values))) for line, values in enumerate(sheet.values, 1))
+                    sheets[sheet.title] = [row for row in rows if any(row.cells)]
+    except Exception as error:  # Damage shows as any error of zipfile, zlib, the XML parser or openpyxl.
+        raise UserError(
+            f"{path} is damaged, has a password or is no Excel workbook ({brief(error)}). Save it again, or as CSV."
+        ) from error
+    return sheets
+
+
+def _text_of(value: object) -> str:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return StoredNumber(repr(value).removesuffix(".0"))
+    return "" if value is None else _PADDING.sub("", str(value))

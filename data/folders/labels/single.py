@@ -12,10 +12,10 @@ from common.errors import UserError, suggest
 from data import files
 from data.cache.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
-from data.folders.listing import LAYOUT, list_entries
+from data.folders.labels.first_release import Columns
+from data.folders.labels.listing import LAYOUT, list_entries
 from data.folders.pixels import PictureFolder
 from data.folders.splitting import Entry, report
-from data.folders.table import Columns
 from data.formats import images
 from data.source import Splits
 

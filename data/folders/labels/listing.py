@@ -7,8 +7,8 @@ from pathlib import Path
 from common.console import log
 from common.errors import UserError
 from data import files
+from data.folders.labels.first_release import Columns, NoHeader, read_table
 from data.folders.splitting import ALIASES, Entry, pictures_in, split_folders
-from data.folders.table import Columns, NoHeader, read_table
 from data.formats import images
 
 LAYOUT = """It must be laid out in one of these ways:
