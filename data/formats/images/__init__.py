@@ -1,0 +1,26 @@
+"""Image files, whatever their name says: from bytes to values, from values to pixels, and masks back to files."""
+
+from data.formats.images.palette import PALETTE, is_saved_mask, overlay, save_mask
+from data.formats.images.pillow import opened
+from data.formats.images.raster import MAX_PIXELS, BadFile, Raster
+from data.formats.images.reading import SUFFIXES, displayed_size, read_image, read_raster, to_array
+from data.formats.images.resizing import centre_box, resize, resize_mask
+
+__all__ = [
+    "MAX_PIXELS",
+    "PALETTE",
+    "SUFFIXES",
+    "BadFile",
+    "Raster",
+    "centre_box",
+    "displayed_size",
+    "is_saved_mask",
+    "opened",
+    "overlay",
+    "read_image",
+    "read_raster",
+    "resize",
+    "resize_mask",
+    "save_mask",
+    "to_array",
+]

@@ -1,0 +1,40 @@
+"""The colours of classes, in overlays and in the masks that are written."""
+
+import colorsys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from data.formats.images.intensity import viewable
+from data.formats.images.pillow import opened
+from data.formats.images.raster import BadFile
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers, then golden-ratio hues.
+_FIRST = ["000000", "e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7"]
+PALETTE = np.array(
+    [list(bytes.fromhex(colour)) for colour in _FIRST]
+    + [[round(255 * c) for c in colorsys.hsv_to_rgb(i * 0.618034 % 1, 0.8, 0.95)] for i in range(247)]
+    + [[255, 255, 255]],
+    np.uint8,
+)
+
+
+def overlay(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """`image` tinted with each class's colour."""
+    return viewable(image) // 2 + PALETTE[mask] // 2
+
+
+def is_saved_mask(path: Path) -> bool:
+    try:
+        with opened(path) as image:
+            return image.mode == "P" and bytes(image.getpalette() or ()) == PALETTE.tobytes()
+    except BadFile:
+        return False
+
+
+def save_mask(mask: np.ndarray, path: Path) -> None:
+    """Writes a palette PNG of class indices."""
+    png = Image.fromarray(mask.astype(np.uint8))
+    png.putpalette(PALETTE.tobytes())
+    png.save(path, "PNG")

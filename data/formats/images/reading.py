@@ -1,0 +1,90 @@
+"""Reads an image file by its content: as its own values, or as pixels."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from data.formats.images import intensity, pillow, tiff
+from data.formats.images.raster import BadFile, File, Raster, blamed, name_of, turned
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+_HEAD = 26  # Bytes, which reach to a PNG's bit depth and colour type.
+
+
+def read_raster(file: File, upright: bool = True, name: str = "") -> Raster:
+    """The file's own values, of any type and number of bands, with its palette and its no-data value.
+
+    `upright` applies its EXIF orientation. Any file that cannot be read raises a `BadFile` that names it.
+    """
+    name = name or name_of(file)
+    head = _head(file, name)
+    if head.startswith(tiff.SIGNATURES):
+        raster = tiff.read(file, name)
+    else:
+        with pillow.first_frame(file, name) as image:
+            raster = pillow.to_raster(image)
+            if _is_deep_png(head) and raster.values.dtype == np.uint8:
+                raster = _with_both_bytes(raster, file)
+    return replace(raster, values=turned(raster.values, raster.orientation)) if upright else raster
+
+
+def displayed_size(file: File, upright: bool = True) -> tuple[int, int]:
+    """The height and width that a viewer shows. It decodes the whole file, so that any damage shows now."""
+    height, width, _ = read_raster(file, upright).values.shape
+    return height, width
+
+
+def is_plain(file: File) -> bool:
+    """Whether the file's first bytes show that it has neither deep values nor unusual bands."""
+    head = _head(file, name_of(file))
+    return not (head.startswith(tiff.SIGNATURES) or _is_deep_png(head))
+
+
+def read_image(file: File, channels: int = 3, white: float | None = None) -> np.ndarray:
+    """`[height, width, channels]` in uint8, as a viewer shows it.
+
+    A deep image is scaled by `white`, or else by the depth that its own values need.
+    """
+    return _as_viewed(read_raster(file), name_of(file), channels, white)
+
+
+def to_array(image: Image.Image, channels: int, white: float | None = None) -> np.ndarray:
+    """`read_image` for an image that Pillow has opened."""
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(intensity.by_own_depth(np.asarray(image), white))
+    return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
+
+
+def _as_viewed(raster: Raster, name: str, channels: int, white: float | None) -> np.ndarray:
+    raster = raster.shown()
+    count = raster.values.shape[-1] - raster.alpha
+    if count not in (1, 3, channels) and not raster.rgb:
+        raise BadFile(f"{name}: it has {count} bands of {raster.values.dtype}, but this data has {channels} channels")
+    kept = count if count == channels else min(count, 3)
+    values = raster.values[..., :kept]
+    if raster.deep:
+        values = intensity.by_own_depth(values, white, raster.missing[..., :kept])
+    return intensity.with_channels(values, channels)
+
+
+def _head(file: File, name: str) -> bytes:
+    if isinstance(file, bytes):
+        return file[:_HEAD]
+    with blamed(name), open(file, "rb") as stream:
+        return stream.read(_HEAD)
+
+
+def _is_deep_png(head: bytes) -> bool:
+    return head.startswith(b"\x89PNG") and head[24:25] == b"\x10"
+
+
+def _with_both_bytes(raster: Raster, file: File) -> Raster:
+    """Pillow keeps only the high byte of a 16-bit PNG that has colour or alpha."""
+    import imagecodecs
+
+    with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
+        values = imagecodecs.png_decode(stream.read())
+    bands = values.shape[-1]
+    return replace(raster, values=values, rgb=bands > 2, alpha=bands in (2, 4))
