@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from common.errors import UserError
 from data.source import Source
 
 
@@ -14,7 +15,19 @@ def are_pixels(inputs: jax.Array, source: Source) -> bool:
 def to_unit(inputs: jax.Array, source: Source) -> jax.Array:
     """Pixels go to [0, 1]. Other inputs keep their values."""
     values = inputs.astype(jnp.float32)
-    return values / 255 if are_pixels(inputs, source) else values
+    return values / _white(inputs, source) if are_pixels(inputs, source) else values
+
+
+def _white(pixels: jax.Array, source: Source) -> int:
+    """255, but for the uint16 pixels of a source that says it gives 16 bits."""
+    if getattr(source, "bits", None) != 16 or pixels.dtype == jnp.uint8:
+        return 255
+    if pixels.dtype != jnp.uint16:
+        raise UserError(
+            f"This model takes uint16 pixels, not {pixels.dtype}. "
+            "`experiment.data.to_pixels(values)` makes them from an image's own values."
+        )
+    return 65535
 
 
 def normalize(unit: jax.Array, source: Source) -> jax.Array:

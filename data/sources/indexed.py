@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from common.config import Natural
 from common.errors import Fault, UserError, brief
 from data.examples import Batch, Computed
 from data.formats import images
+from data.formats.images import intensity
 from data.sampler import Plan
 from data.source import Splits
 from data.sources.labelled import Labelled
@@ -33,12 +35,20 @@ class Indexed(Labelled, abstract=True):
     label_key: str = "label"
     workers: Natural = 2
     """Worker processes for each host; 0 reads in a thread of the main one."""
+    window: tuple[float, float] | None = None
+    """LOW,HIGH: black and white in 16-bit and float images. By default each PIL image is scaled by its own depth."""
 
     def open(self) -> Mapping[str, Any]:
         """The objects by split: `train`, and optionally `valid` and `test`."""
         raise NotImplementedError
 
+    def read_image(self, file: Path) -> np.ndarray:
+        if self.window and (raster := images.read_raster(file)).deep:
+            return self._pixels(np.where(raster.missing, np.nan, raster.values), str(file))
+        return super().read_image(file)
+
     def read_splits(self) -> Splits:
+        intensity.check_window(self.window or ())
         opened = self.open()
         names = [next((name for name in choices if name in opened), None) for choices in _SPLITS]
         if not any(names):
@@ -61,19 +71,34 @@ class Indexed(Labelled, abstract=True):
             )
         return item[self.image_key], item[self.label_key]
 
+    def _pixels(self, image: Any, name: str) -> np.ndarray:
+        """A PIL image or a `[height, width, bands]` array, as uint8 pixels."""
+        if isinstance(image, Image.Image) and not (self.window and image.mode.startswith(("I", "F"))):
+            return images.to_array(image, self.channels)
+        values = np.atleast_3d(np.asarray(image))
+        if values.dtype != np.uint8 and not self.window:
+            raise UserError(
+                f"{name} is {values.dtype}. Give PIL images or uint8 arrays, without transforms, "
+                "or give the values that are black and white with --data.window=LOW,HIGH."
+            )
+        bands = values.shape[-1]
+        if values.ndim != 3 or not (bands == self.channels or (bands <= 4 and self.channels in (1, 3))):
+            raise UserError(
+                f"{name} has the shape {values.shape}, not [height, width, --data.channels={self.channels}]."
+            )
+        if values.dtype != np.uint8:
+            values = intensity.windowed(values, self.window or (), np.uint8, ~np.isfinite(values))
+        if bands != self.channels:  # Grey or colour, with or without alpha.
+            values = values[..., : 3 if bands >= 3 else 1]
+        return intensity.with_channels(values, self.channels)
+
     def _examples(self, split: str, items: Any) -> "Workers":
         def make(index: int, _: object) -> Batch:
             try:
                 image = self._pair(items[index])[0]
             except OSError as error:
                 raise images.BadFile(f"{split}/{index}: it cannot be read ({brief(error)})") from error
-            if not isinstance(image, Image.Image):
-                if (array := np.asarray(image)).dtype != np.uint8:
-                    raise UserError(
-                        f"{split}/{index} is {array.dtype}. Give PIL images or uint8 arrays, without transforms."
-                    )
-                image = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-            return {"inputs": self.prepare(images.to_array(image, self.channels))}
+            return {"inputs": self.prepare(self._pixels(image, f"{split}/{index}"))}
 
         if len(items):
             make(0, None)  # A wrong key or type shows now, not in a worker.

@@ -2,7 +2,7 @@
 
 from data.formats.images.palette import PALETTE, is_saved_mask, overlay, save_mask
 from data.formats.images.pillow import opened
-from data.formats.images.raster import MAX_PIXELS, BadFile, Raster
+from data.formats.images.raster import MAX_PIXELS, BadFile, Layout, Raster
 from data.formats.images.reading import SUFFIXES, displayed_size, read_image, read_raster, to_array
 from data.formats.images.resizing import centre_box, resize, resize_mask
 
@@ -11,6 +11,7 @@ __all__ = [
     "PALETTE",
     "SUFFIXES",
     "BadFile",
+    "Layout",
     "Raster",
     "centre_box",
     "displayed_size",

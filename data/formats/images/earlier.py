@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from data.formats.images import intensity
 from data.formats.images.pillow import opened
@@ -15,7 +15,10 @@ def read_image(file: Path, channels: int, white: float | None) -> np.ndarray:
         if not _is_deep_colour(image):
             ImageOps.exif_transpose(image, in_place=True)
             return to_array(image, channels, white)
+        planar = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PlanarConfiguration) == 2
     deep = read_raster(file).values[..., :3]
+    if planar:  # It was given the high byte twice.
+        deep = (deep >> 8) * 257
     return to_array(Image.fromarray(intensity.by_own_depth(deep, white)), channels)
 
 

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+from common.errors import UserError
+
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def check_window(window: Sequence[float]) -> None:
+    lows, highs = window[::2], window[1::2]
+    if len(lows) != len(highs) or any(low >= high for low, high in zip(lows, highs, strict=True)):
+        raise UserError("--data.window takes LOW,HIGH with LOW below HIGH, such as -1000,400.")
 
 
 def windowed(values: np.ndarray, window: Sequence[float], dtype: type, missing: np.ndarray) -> np.ndarray:
@@ -43,7 +51,7 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
         return np.ascontiguousarray(pixels)
     if pixels.dtype == np.uint8:
         return np.atleast_3d(np.asarray(Image.fromarray(pixels).convert("L")))
-    return np.rint(pixels @ _LUMA).astype(pixels.dtype)[..., None]
+    return np.rint(pixels @ LUMA).astype(pixels.dtype)[..., None]
 
 
 def to_bytes(pixels: np.ndarray) -> np.ndarray:

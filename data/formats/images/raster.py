@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,24 @@ File = Path | bytes
 
 class BadFile(UserError):
     """One file cannot be used. The message starts with its name."""
+
+
+class Layout(NamedTuple):
+    """A file's bands."""
+
+    bands: int
+    """How many, without alpha."""
+    rgb: bool
+    alpha: bool
+
+    @property
+    def with_alpha(self) -> int:
+        return self.bands + self.alpha
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it can be shown as grey or as colour without choosing among its bands."""
+        return self.bands in (1, 3) or self.rgb
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,10 @@ class Raster:
     """The EXIF orientation that the file declares, whether or not it has been applied. 1 is upright."""
 
     @property
+    def layout(self) -> Layout:
+        return Layout(self.values.shape[-1] - self.alpha, self.rgb, self.alpha)
+
+    @property
     def missing(self) -> np.ndarray:
         """Where `values` holds no data: the declared value, NaN or infinity."""
         missing = ~np.isfinite(self.values)
@@ -48,6 +71,12 @@ class Raster:
     def deep(self) -> bool:
         """Whether the values need a window to become pixels."""
         return self.palette is None and self.values.dtype not in (np.uint8, np.bool_)
+
+    def only(self, indices: list[int]) -> "Raster":
+        """Some of its bands, counted from 0."""
+        if indices == list(range(self.values.shape[-1])):
+            return self
+        return replace(self, values=self.values.take(indices, axis=-1), rgb=False, alpha=False)
 
     def shown(self) -> "Raster":
         """This raster with colours for its indices, and 0 and 255 for its bits."""

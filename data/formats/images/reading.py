@@ -1,7 +1,8 @@
 """Reads an image file by its content: as its own values, or as pixels."""
 
-import io
+import logging
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -47,7 +48,17 @@ def read_image(file: File, channels: int = 3, white: float | None = None) -> np.
 
     A deep image is scaled by `white`, or else by the depth that its own values need.
     """
-    return _as_viewed(read_raster(file), name_of(file), channels, white)
+    raster = read_raster(file).shown()
+    layout = raster.layout
+    if channels > 3 and channels in (layout.bands, layout.with_alpha):
+        kept = channels
+    elif layout.is_picture or layout.bands == channels:
+        kept = min(layout.bands, 3)
+    else:
+        raise BadFile(f"{name_of(file)}: it has {layout.bands} bands, but --data.channels is {channels}")
+    raster = raster.only(list(range(kept)))
+    pixels = intensity.by_own_depth(raster.values, white, raster.missing) if raster.deep else raster.values
+    return intensity.with_channels(pixels, channels)
 
 
 def to_array(image: Image.Image, channels: int, white: float | None = None) -> np.ndarray:
@@ -55,18 +66,6 @@ def to_array(image: Image.Image, channels: int, white: float | None = None) -> n
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(intensity.by_own_depth(np.asarray(image), white))
     return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
-
-
-def _as_viewed(raster: Raster, name: str, channels: int, white: float | None) -> np.ndarray:
-    raster = raster.shown()
-    count = raster.values.shape[-1] - raster.alpha
-    if count not in (1, 3, channels) and not raster.rgb:
-        raise BadFile(f"{name}: it has {count} bands of {raster.values.dtype}, but this data has {channels} channels")
-    kept = count if count == channels else min(count, 3)
-    values = raster.values[..., :kept]
-    if raster.deep:
-        values = intensity.by_own_depth(values, white, raster.missing[..., :kept])
-    return intensity.with_channels(values, channels)
 
 
 def _head(file: File, name: str) -> bytes:
@@ -84,7 +83,7 @@ def _with_both_bytes(raster: Raster, file: File) -> Raster:
     """Pillow keeps only the high byte of a 16-bit PNG that has colour or alpha."""
     import imagecodecs
 
-    with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream:
-        values = imagecodecs.png_decode(stream.read())
+    logging.getLogger("imagecodecs").disabled = True  # It logs damage without the file's name, and then raises.
+    values = imagecodecs.png_decode(file if isinstance(file, bytes) else Path(file).read_bytes())
     bands = values.shape[-1]
     return replace(raster, values=values, rgb=bands > 2, alpha=bands in (2, 4))

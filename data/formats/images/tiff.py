@@ -3,7 +3,9 @@
 import io
 import logging
 import math
+import struct
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_VALUES = 16 * MAX_PIXELS
 _MIN_IS_WHITE, _MIN_IS_BLACK, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6  # Values of PhotometricInterpretation.
 _JPEG = 7  # A value of Compression.
-_ALPHAS = (1, 2)  # Values of ExtraSamples.
+_PREMULTIPLIED, _ALPHA = 1, 2  # Values of ExtraSamples.
 _ORIENTATION, _GDAL_NODATA = 274, 42113
+_SAMPLE_TAGS = {258, 320, 338, 339, _GDAL_NODATA}  # BitsPerSample, ColorMap, ExtraSamples and SampleFormat.
 
 
 def read(file: File, name: str) -> Raster:
@@ -30,11 +33,11 @@ def read(file: File, name: str) -> Raster:
         rows, columns = _space(series, name)
         if series.shape[rows] * series.shape[columns] > MAX_PIXELS or math.prod(series.shape) > _MAX_VALUES:
             raise too_large(name)
-        _check_whole(series, tiff.filehandle.size, name)
+        if _lacks_data(series, tiff) or _lacks_tags(page, tiff):
+            raise BadFile(f"{name}: it cannot be read (part of it is missing; it may have been cut short)")
         orientation = page.tags.valueof(_ORIENTATION, 1)
         orientation = int(orientation) if orientation in range(1, 9) else 1
-        decodes_to_rgb = page.photometric == _RGB or (page.photometric, page.compression) == (_YCBCR, _JPEG)
-        if not (decodes_to_rgb or page.photometric in (_MIN_IS_WHITE, _MIN_IS_BLACK, _PALETTE)):
+        if _needs_converting(page):
             return _converted(file, name, orientation)
 
         values = np.moveaxis(series.asarray(maxworkers=1), (rows, columns), (0, 1))
@@ -42,8 +45,8 @@ def read(file: File, name: str) -> Raster:
         return Raster(
             values,
             "TIFF",
-            rgb=decodes_to_rgb and page.imagewidth == values.shape[1],
-            alpha=bool(page.extrasamples) and page.extrasamples[-1] in _ALPHAS,
+            rgb=page.photometric in (_RGB, _YCBCR) and values.shape[-1] >= 3,
+            alpha=values.shape[-1] > 1 and tuple(page.extrasamples[-1:]) in ((_PREMULTIPLIED,), (_ALPHA,)),
             palette=_palette(page) if page.photometric == _PALETTE else None,
             nodata=_nodata(page, values.dtype),
             orientation=orientation,
@@ -53,11 +56,16 @@ def read(file: File, name: str) -> Raster:
 def _only_image(tiff: Any, name: str) -> Any:
     if not tiff.series or not math.prod(tiff.series[0].shape):
         raise BadFile(f"{name}: it is a TIFF with no image in it; it may have been cut short")
-    first, *others = tiff.series
-    further = [page for page in (series.keyframe for series in others) if not page.is_subifd]
-    if any(not (page.is_reduced or page.is_mask) for page in further):
+    levels = [level for series in tiff.series for level in series.levels]
+    full = [level for level in levels if not _is_extra(level.keyframe)]
+    if len(full) > 1:
         raise several_pages(name)
-    return first
+    return (full or levels)[0]
+
+
+def _is_extra(page: Any) -> bool:
+    """Whether the file marks the page as an overview, a thumbnail or a transparency mask."""
+    return bool(page.is_reduced or page.is_mask or page.is_subifd)
 
 
 def _space(series: Any, name: str) -> tuple[int, int]:
@@ -71,12 +79,21 @@ def _space(series: Any, name: str) -> tuple[int, int]:
     raise several_pages(name)
 
 
-def _check_whole(series: Any, file_size: int, name: str) -> None:
-    """Some decoders fill in what a file that was cut short lacks, without a word."""
-    for page in series.pages:
-        parts = zip(page.dataoffsets, page.databytecounts, strict=False) if page else ()
-        if page is None or any(offset + size > file_size for offset, size in parts):
-            raise BadFile(f"{name}: it cannot be read (part of its image is missing; it may have been cut short)")
+def _lacks_data(series: Any, tiff: Any) -> bool:
+    """Some decoders make up what lies past the end of a file, without a word."""
+    if any(page is None for page in series.pages):
+        return True
+    parts = (part for page in series.pages for part in zip(page.dataoffsets, page.databytecounts, strict=False))
+    return any(offset + size > tiff.filehandle.size for offset, size in parts)
+
+
+def _lacks_tags(page: Any, tiff: Any) -> bool:
+    """Whether tifffile passed over a damaged tag that says what the samples mean. It would use a default."""
+    form, stream = tiff.tiff, tiff.filehandle
+    stream.seek(page.offset)
+    (count,) = struct.unpack(form.tagnoformat, stream.read(form.tagnosize))
+    listed = {struct.unpack_from(f"{tiff.byteorder}H", stream.read(form.tagsize))[0] for _ in range(count)}
+    return any(code not in page.tags for code in listed & _SAMPLE_TAGS)
 
 
 def _levels(values: np.ndarray, page: Any) -> np.ndarray:
@@ -110,9 +127,18 @@ def _nodata(page: Any, dtype: np.dtype) -> float | None:
     return value
 
 
+def _needs_converting(page: Any) -> bool:
+    """CMYK, Lab, colours multiplied by alpha and the like: tifffile leaves them as they are, and Pillow makes RGB."""
+    if page.photometric == _RGB:
+        return page.bitspersample == 8 and tuple(page.extrasamples) == (_PREMULTIPLIED,)
+    if page.photometric == _YCBCR:
+        return bool(page.compression != _JPEG)
+    return page.photometric not in (_MIN_IS_WHITE, _MIN_IS_BLACK, _PALETTE)
+
+
 def _converted(file: File, name: str, orientation: int) -> Raster:
-    """CMYK, Lab and the like, which tifffile leaves as they are and Pillow turns into RGB."""
-    with pillow.first_frame(file, name) as image:
+    content = file if isinstance(file, bytes) else Path(file).read_bytes()  # Pillow misreads turned files by path.
+    with pillow.first_frame(content, name) as image:
         image.load()  # This turns a TIFF upright, which has to be undone.
         raster = pillow.to_raster(image)
     back = {6: 8, 8: 6}.get(orientation, orientation)
