@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common.cache import cached
+from common.cache import announce, cached
 from common.console import progress
 from common.errors import UserError, bullets
+from data.formats import buckets
 from data.formats.images import BadFile
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ def stamps(files: Iterable[Any]) -> list[object]:
 
     def stamp(file: Any) -> object:
         if "://" in str(file):
-            return str(file), file.stat().length
+            return buckets.stamp(str(file))
         try:
             status = os.stat(file)
         except OSError:  # Reading the file reports it, along with the other bad ones.
@@ -76,18 +77,17 @@ def decode_once(
 
     def build(folder: Path) -> None:
         problems, digest = [], hashlib.sha256()
-        for example in attempt_all(decode, items, f"Decoding {name}"):
+        for number, example in enumerate(attempt_all(decode, items, f"Decoding {name}")):
             if isinstance(example, BadFile):
                 problems.append(example)
                 continue
-            for column, value in example.items():
-                value = np.asarray(value)
-                # Plain writes report a full disk; writing through a memory map would crash.
-                with (folder / f"{column}.npy").open("ab") as file:
-                    if not file.tell():
-                        header = {"descr": value.dtype.str, "fortran_order": False, "shape": (len(items), *value.shape)}
-                        np.lib.format.write_array_header_1_0(file, header)
-                    file.write(value.tobytes())
+            if problems:  # The rest are decoded only to list every bad file.
+                continue
+            columns = {column: np.asarray(value) for column, value in example.items()}
+            if number == 0:
+                announce(folder, len(items) * sum(value.nbytes for value in columns.values()))
+            for column, value in columns.items():
+                _append(folder / f"{column}.npy", value, len(items))
             digest.update(example["hash"].tobytes())
         refuse(problems)
         (folder / "content").write_text(digest.hexdigest())
@@ -95,3 +95,12 @@ def decode_once(
     folder = cached(name, (VERSION, key), build)
     arrays = {path.stem: np.load(path, mmap_mode="r") for path in folder.glob("*.npy")}
     return arrays, (folder / "content").read_text()
+
+
+def _append(path: Path, row: np.ndarray, rows: int) -> None:
+    """Adds a row to a `.npy` file. Plain writes report a full disk; writing through a memory map would crash."""
+    with path.open("ab") as file:
+        if not file.tell():
+            header = {"descr": row.dtype.str, "fortran_order": False, "shape": (rows, *row.shape)}
+            np.lib.format.write_array_header_1_0(file, header)
+        file.write(row.tobytes())

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common.cache import cached, digest
+from common.cache import announce, cached, digest
 from data.cache.decoded import VERSION, attempt_all, refuse
 from data.examples import IGNORE, Batch, Threaded
 from data.formats.images import BadFile
@@ -28,7 +28,10 @@ class Store:
             def save(index: int) -> dict[str, Any]:
                 case = decode(items[index])
                 entry = {"hash": case.pop("hash").item().decode()}
-                for column, value in (case | _spots(case["mask"])).items():
+                case |= _spots(case["mask"])
+                if index == 0:
+                    announce(folder, len(items) * sum(value.nbytes for value in case.values()), exact=False)
+                for column, value in case.items():
                     (folder / f"{index}.{column}").write_bytes(np.ascontiguousarray(value).data if value.size else b"")
                     entry[column] = (value.dtype.str, value.shape)
                 return entry

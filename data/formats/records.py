@@ -12,6 +12,7 @@ import numpy as np
 from common.cache import cached
 from common.errors import brief
 from data.cache.decoded import attempt_all, refuse, stamps
+from data.formats import buckets
 from data.formats.images import BadFile
 
 _HEADER, _FOOTER = 12, 4
@@ -41,9 +42,8 @@ class Records:
             if self._array_record:
                 with self._lock:
                     return _parse(self._reader(shard).read([offset])[0])
-            with self.shards[shard].open("rb") as file:
-                file.seek(offset)
-                return _parse(_verified(file.read(length + _FOOTER), offset))
+            framed = buckets.read_range(str(self.shards[shard]), offset, length + _FOOTER)
+            return _parse(_verified(framed, offset))
         except (OSError, RuntimeError) as error:
             raise BadFile(f"{self.shards[shard]}: {brief(error)}. {_REMEDY}") from error
 
@@ -63,7 +63,7 @@ class Records:
             reader = self._reader(shard)
             yield from ((i, reader.read([i])[0]) for i in range(reader.num_records()))
             return
-        with self.shards[shard].open("rb") as file:
+        with buckets.opened(str(self.shards[shard])) as file:
             while header := file.read(_HEADER):
                 offset = file.tell()
                 length = int.from_bytes(_verified(header, offset), "little")

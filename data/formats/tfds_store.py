@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from humanize import naturalsize
 
-from common.cache import cache_root, exclusively
+from common.cache import DOWNLOADS, cache_root
+from common.cache.entry import Entry
 from common.console import interactive, log
 from common.errors import UserError, brief
+from common.locks import exclusively
 from data.formats.records import Records, raise_open_file_limit
 
 _OTHERWISE = "Pass --data.dir=FOLDER if you have the data, or --data.fake=true to try without it."
@@ -52,6 +55,8 @@ def find(name: str, folder: str) -> Any | None:
     """The builder of `name[/config][:version]`, if `folder` is a data directory, its folder or a version's."""
     name, _, version = name.partition(":")
     root = as_path(folder)
+    if root == cache_root() / DOWNLOADS:
+        Entry(root).hold()
     for base in (root / name, root):
         patterns = ("", "[0-9]*.*.*/", "*/[0-9]*.*.*/") if base != root or root.name == name else ("", "[0-9]*.*.*/")
         found = [info.parent for p in patterns for info in base.glob(f"{p}dataset_info.json")] if base.exists() else []
@@ -67,7 +72,7 @@ def find(name: str, folder: str) -> Any | None:
 
 
 def default_folder() -> str:
-    return os.environ.get("TFDS_DATA_DIR") or str(cache_root() / "tfds")
+    return os.environ.get("TFDS_DATA_DIR") or str(cache_root() / DOWNLOADS)
 
 
 def find_or_download(name: str, folder: str | None, manual_dir: str | None = None) -> Any:
@@ -98,6 +103,8 @@ def _download(builder: Any, manual_dir: str | None) -> None:
         for url in _urls(builder)[:1]:
             _probe(url)
     log.info("Downloading and preparing %s in %s. This happens once.", builder.name, builder.data_dir)
+    if size := sum(info.size for info in (builder.url_infos or {}).values()):
+        log.info("The download is %s. Unpacking and preparing it each take about as much again.", naturalsize(size))
     if not interactive():
         tfds().disable_progress_bar()
     config = tfds().download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)

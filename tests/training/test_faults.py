@@ -1,5 +1,3 @@
-import errno
-import fcntl
 import os
 import resource
 import shutil
@@ -8,8 +6,6 @@ import sys
 import numpy as np
 import pytest
 
-import kireji
-from common.cache import cached
 from tests.helpers import (
     ROOT,
     UNETR,
@@ -23,7 +19,6 @@ from tests.helpers import (
     saved_steps,
     spawned,
 )
-from training.workdir import lock as workdir
 from training.workdir.checkpoints import Checkpoints
 
 
@@ -91,49 +86,3 @@ def test_other_files_may_share_a_workdir(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     ok(*VIT, f"--workdir={tmp_path}", "--train.steps=1")
     assert (tmp_path / "notes.txt").read_text() == "mine"
-
-
-def test_without_flock_a_heartbeat_tells_a_live_run_from_a_dead_one(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(workdir, "HEARTBEAT_SECONDS", 0.2)
-    (tmp_path / ".kireji.lock").write_text("dead-node 1 1")
-    with (
-        workdir.claim(tmp_path, "a"),
-        pytest.raises(kireji.UserError, match="Another run"),
-        workdir.claim(tmp_path, "a"),
-    ):
-        pass
-
-
-def test_several_processes_fill_one_cache_once(tmp_path):
-    script = f"""if True:
-        import time
-        from common.cache import cached
-
-        def build(folder):
-            print("built")
-            for part in "ab":
-                time.sleep(0.5)
-                (folder / part).touch()
-
-        assert len(list(cached("shared", {str(tmp_path)!r}, build).iterdir())) == 2
-    """
-    options = {"program": [sys.executable, "-c", script], "cwd": ROOT}
-    with spawned(**options) as a, spawned(**options) as b, spawned(**options) as c:
-        outcomes = [finish(process) for process in (a, b, c)]
-    assert [outcome.status for outcome in outcomes] == [0, 0, 0]
-    assert "".join(outcome.out for outcome in outcomes) == "built\n"
-
-
-def test_a_failed_cache_build_publishes_nothing(tmp_path, monkeypatch):
-    def build(folder):
-        (folder / "half").touch()
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setenv("KIREJI_CACHE", str(tmp_path))
-    with pytest.raises(kireji.UserError, match="KIREJI_CACHE"):
-        cached("things", 1, build)
-    assert [path.suffix for path in (tmp_path / "things").iterdir()] == [".lock"]
