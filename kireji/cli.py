@@ -16,7 +16,7 @@ from common.console import command, log
 from common.errors import Fault, UserError, suggest
 from common.wording import command_line
 from kireji import flags
-from training.hardware.signals import Stopped
+from training.hardware.signals import Stopped, exit_when_told
 
 VERBS = {
     "train": "train an experiment, or resume a workdir (the default)",
@@ -29,6 +29,7 @@ VERBS = {
     "compare": "rank runs in a table, CSV, LaTeX or HTML",
     "sweep": "run a grid of settings",
     "convert": "write raw ImageNet folders as MLPerf shards",
+    "cache": "list, verify or clear the cache",
 }
 
 
@@ -86,6 +87,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    exit_when_told()
     from training.hardware.cpu import keep_freed_memory
 
     keep_freed_memory()

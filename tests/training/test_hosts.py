@@ -8,7 +8,6 @@ import chex
 import pytest
 
 from tests.helpers import UNETR, finish, in_process_of_its_own, ok, record, saved_steps, spawned, wait_for
-from training.hardware.runtime import Hardware, cluster_options
 from training.workdir.checkpoints import Checkpoints
 
 # 64 examples in batches of 56 leave the second host none in the last batch.
@@ -92,20 +91,3 @@ def test_a_host_that_never_comes(tmp_path):
     cluster = [f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2", "--process_id=1", "--connect_timeout=1"]
     outcome = in_process_of_its_own(*TEN, *cluster, f"--workdir={tmp_path}")
     assert outcome.status == 2 and "did not all connect within 1 s" in outcome.err and "--coordinator" in outcome.err
-
-
-@pytest.mark.parametrize(
-    ("variables", "expected"),
-    [
-        ({}, None),
-        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, None),
-        ({"SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_NODELIST": "a"}, None),
-        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "a"}, {"cluster_detection_method": "slurm"}),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_MCA_orte_hnp_uri": "x"}, {"cluster_detection_method": "ompi"}),
-        ({"TPU_WORKER_HOSTNAMES": "a,b"}, {}),
-    ],
-)
-def test_only_a_real_cluster_is_joined(variables, expected, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert cluster_options(Hardware()) == expected

@@ -2,20 +2,26 @@
 
 import logging
 import os
-import platform
 import shutil
+import sys
 import threading
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
-from common.cache import cache_root, digest
 from common.config import Count, Natural
 from common.console import log
 from common.errors import UserError, brief
-from models.layers.kernels import cpu_flags
-from training.hardware import cpu
+from training.hardware import cpu, launchers, programs
 from training.hardware.devices import Devices
+
+_SILENT_SECONDS = 5
+_REMEDY = (
+    "Check that every process has started, that all have the same --coordinator and --num_processes, "
+    "and that the port is open. On a slow cluster, raise --connect_timeout. To run alone, add --num_processes=1."
+)
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,9 @@ class Hardware:
     devices: Count | None = None
     """How many devices each process uses; on a CPU, virtual ones. By default all."""
     coordinator: str | None = None
-    """HOST:PORT of process 0. Slurm, Open MPI and Cloud TPU need none of these three flags."""
+    """HOST:PORT of process 0. Slurm, Open MPI 4 and Cloud TPU need none of these three flags."""
     num_processes: Count | None = None
+    """With 1, this process runs alone, whatever launched it."""
     process_id: Natural | None = None
     connect_timeout: Count = 300
     """Seconds to wait for the other processes."""
@@ -32,7 +39,7 @@ class Hardware:
 
 def start(hardware: Hardware = Hardware()) -> Devices:
     """Call it before anything else uses a JAX backend."""
-    _use_compilation_cache()
+    programs.use_cache()
     if hardware.devices and jax.config.jax_num_cpu_devices < hardware.devices:  # type: ignore[attr-defined]
         try:
             jax.config.update("jax_num_cpu_devices", hardware.devices)
@@ -40,13 +47,13 @@ def start(hardware: Hardware = Hardware()) -> Devices:
             log.debug("JAX has started already, so the number of virtual devices stays as it is.")
     with cpu.xla_flags():
         if not jax.distributed.is_initialized() and (options := cluster_options(hardware)) is not None:
+            _keep_stdout_for_results()
             _join(options, hardware.connect_timeout)
         devices = Devices(hardware.devices)
-    if devices.host.total > 1 and devices.local[0].platform == "cpu":
-        # Only process 0 would load its step, and on JAX 0.12 that deadlocks with the steps that the others compile.
-        jax.config.update("jax_enable_compilation_cache", False)
     if not devices.lead:
         log.setLevel(logging.ERROR)
+    if devices.host.total > 1:
+        programs.agree_on_cache(devices)
     if devices.local[0].platform == "cpu" and _has_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu":
         log.warning('This machine has an NVIDIA GPU, but JAX is using the CPU. Run: pip install "jax[cuda13]"')
     return devices
@@ -56,34 +63,39 @@ def _has_gpu() -> bool:
     return os.path.exists("/dev/nvidia0") or (os.path.exists("/dev/dxg") and bool(shutil.which("nvidia-smi")))
 
 
-def cluster_options(hardware: Hardware) -> dict[str, object] | None:
+def cluster_options(hardware: Hardware) -> dict[str, Any] | None:
     """Arguments for `jax.distributed.initialize`, or None alone. Called needlessly, it probes the network."""
-    env = os.environ
-    given = (hardware.coordinator, hardware.num_processes, hardware.process_id)
-    mpi = int(env.get("OMPI_COMM_WORLD_SIZE", 1))
-    if mpi > 1 and hardware.coordinator:
-        given = (hardware.coordinator, mpi, int(env["OMPI_COMM_WORLD_RANK"]))
-    if None not in given:
-        if given[2] >= given[1] or ":" not in given[0]:  # type: ignore[operator]
-            raise UserError("--coordinator takes HOST:PORT, and --process_id runs from 0 to --num_processes − 1.")
-        options: dict[str, object] = dict(
-            zip(("coordinator_address", "num_processes", "process_id"), given, strict=True)
-        )
-        return options | (
-            {} if mpi > 1 and "OMPI_MCA_orte_hnp_uri" in env else {"cluster_detection_method": "deactivate"}
-        )
-    if any(value is not None for value in given):
+    if hardware.num_processes == 1 and not hardware.process_id:
+        return None
+    launch = launchers.find()
+    if (hardware.coordinator, hardware.num_processes, hardware.process_id) != (None, None, None):
+        options = _named_cluster(hardware, launch)
+    elif launch and launch.names_coordinator:
+        options = {"cluster_detection_method": launch.launcher}
+    elif launch:
+        raise UserError("Open MPI 5 does not say where rank 0 runs. Add --coordinator=HOST:PORT.")
+    else:
+        return {} if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or _on_tpu_vm() else None
+    if launch and "JAX_LOCAL_DEVICE_IDS" not in os.environ and (gpus := launchers.own_gpus(launch)) is not None:
+        options["local_device_ids"] = gpus
+    return options
+
+
+def _named_cluster(hardware: Hardware, launch: launchers.Launch | None) -> dict[str, Any]:
+    """The cluster that the flags name. A launcher fills in the number of processes and this one's."""
+    size, rank = hardware.num_processes, hardware.process_id
+    if launch and size in (None, launch.size):
+        size, rank = launch.size, launch.rank if rank is None else rank
+    if hardware.coordinator is None or size is None or rank is None:
         raise UserError("Give --coordinator, --num_processes and --process_id together, or none of them.")
-    if mpi > 1:
-        if "OMPI_MCA_orte_hnp_uri" not in env:
-            raise UserError("Open MPI 5 does not say where rank 0 runs. Add --coordinator=HOST:PORT.")
-        return {"cluster_detection_method": "ompi"}
-    # A batch script has SLURM_NTASKS too, but only `srun` starts that many processes.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_STEP_NODELIST" in env:
-        return {"cluster_detection_method": "slurm"}
-    if "," in env.get("TPU_WORKER_HOSTNAMES", "") or _on_tpu_vm():
-        return {}
-    return None
+    if rank >= size or ":" not in hardware.coordinator:
+        raise UserError("--coordinator takes HOST:PORT, and --process_id runs from 0 to --num_processes − 1.")
+    return {
+        "coordinator_address": hardware.coordinator,
+        "num_processes": size,
+        "process_id": rank,
+        "cluster_detection_method": "deactivate",
+    }
 
 
 def _on_tpu_vm() -> bool:
@@ -92,31 +104,33 @@ def _on_tpu_vm() -> bool:
     return bool(cloud_tpu_init.running_in_cloud_tpu_vm) and os.environ.get("JAX_PLATFORMS") != "cpu"
 
 
-def _join(options: dict[str, object], seconds: int) -> None:
-    remedy = (
-        "Check that every process has started, that all have the same --coordinator and --num_processes, "
-        "and that the port is open. On a slow cluster, raise --connect_timeout."
-    )
+def _keep_stdout_for_results() -> None:
+    """Gloo and NCCL print to descriptor 1. It becomes stderr, and Python's stdout moves to a new descriptor."""
+    if sys.stdout is not None and sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        os.dup2(2, 1)
 
-    def give_up() -> None:
-        # At its own time limit JAX aborts the process, so ours comes first.
-        log.error("Error: The processes did not all connect within %d s. %s", seconds, remedy)
-        os._exit(2)
 
+def _join(options: dict[str, Any], seconds: int) -> None:
+    """Connects in a thread, since the call cannot be interrupted and at its own time limit aborts the process."""
+    joined: Future[None] = Future()
+
+    def connect() -> None:
+        try:
+            jax.distributed.initialize(initialization_timeout=seconds + 10, heartbeat_timeout_seconds=60, **options)
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    if options.get("cluster_detection_method") == "slurm":
+        os.environ.setdefault("JAX_COORDINATOR_PORT", str(launchers.slurm_port()))
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the loop.
-    timer = threading.Timer(seconds, give_up)
-    timer.start()
-    try:
-        jax.distributed.initialize(initialization_timeout=seconds + 10, heartbeat_timeout_seconds=60, **options)  # type: ignore[arg-type]
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"Could not join the other processes: {brief(error)}\n{remedy}") from error
-    finally:
-        timer.cancel()
-
-
-def _use_compilation_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        # Nodes that share a home folder may differ in instruction set.
-        folder = cache_root() / "xla" / digest(platform.machine(), sorted(cpu_flags()))
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    threading.Thread(target=connect, name="join", daemon=True).start()
+    silent = min(_SILENT_SECONDS, seconds)
+    if not wait([joined], silent).done:
+        log.info("Waiting up to %d s for the other processes. To run alone, add --num_processes=1.", seconds)
+    if not wait([joined], seconds - silent).done:
+        raise UserError(f"The processes did not all connect within {seconds} s. {_REMEDY}")
+    if error := joined.exception():
+        raise UserError(f"Could not join the other processes: {brief(error)}\n{_REMEDY}") from error

@@ -6,9 +6,11 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_ENDING = (signal.SIGTERM, signal.SIGUSR1)
+"""What a scheduler sends before it takes the machine away."""
 
 
 class Stopped(BaseException):
@@ -38,14 +40,16 @@ class Signals:
             return
         # Under `nohup` a hang-up is meant to pass unnoticed.
         ours = [n for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-        reader, writer = socket.socketpair()
-        writer.setblocking(False)
-        threading.Thread(target=_exit_on_second_interrupt, args=(reader,), daemon=True).start()
+        writer = _wake_up_socket(_exit_on_second_interrupt)
         # In a notebook, exiting at once would take the kernel with it.
         previous_fd = signal.set_wakeup_fd(-1 if "ipykernel" in sys.modules else writer.fileno())
         previous = {number: signal.signal(number, self._handle) for number in ours}
         try:
             yield self
+        except Exception as error:
+            if self.received and not self.deferred:  # A library that is interrupted may raise an error of its own.
+                raise Stopped(self.received) from error
+            raise
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -53,8 +57,32 @@ class Signals:
             writer.close()
 
 
+def exit_when_told() -> None:
+    """For the command line. While no `Signals` has anything to save, SIGTERM and SIGUSR1 exit at once with 143."""
+    for number in _ENDING:
+        signal.signal(number, _exit)
+    signal.set_wakeup_fd(_wake_up_socket(_exit_if_unhandled).detach())
+
+
+def _wake_up_socket(watch: Callable[[socket.socket], None]) -> socket.socket:
+    """Python's handlers wait while XLA compiles or runs. A thread that watches the wake-up socket does not."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    threading.Thread(target=watch, args=(reader,), daemon=True).start()
+    return writer
+
+
+def _exit(number: int, frame: object = None) -> None:
+    os._exit(Stopped(number).status)
+
+
+def _exit_if_unhandled(reader: socket.socket) -> None:
+    while numbers := reader.recv(1):
+        if signal.getsignal(numbers[0]) is _exit:
+            _exit(numbers[0])
+
+
 def _exit_on_second_interrupt(reader: socket.socket) -> None:
-    """Python's handlers wait while XLA compiles or runs. The wake-up socket does not."""
     interrupts = 0
     with reader:
         while numbers := reader.recv(1):

@@ -1,17 +1,17 @@
 """Claims a run's folder: one run at a time, and never over someone else's files."""
 
 import contextlib
-import errno
-import fcntl
+import glob
 import itertools
 import os
 import re
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from common.console import log
 from common.errors import UserError, bullets
+from common.locks import Busy, exclusively
 
 OURS = (
     "metrics.jsonl",
@@ -25,7 +25,7 @@ OURS = (
     "damaged",
     "diverged.txt",
 )
-HEARTBEAT_SECONDS = 5.0
+LOCK = ".kireji.lock"
 
 
 def new_workdir(name: str) -> Path:
@@ -37,9 +37,7 @@ def new_workdir(name: str) -> Path:
         return parent / f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
     if "SLURM_JOB_ID" in env:
         return parent / env["SLURM_JOB_ID"]
-    now = time.strftime("%Y%m%d-%H%M%S")
-    for attempt in itertools.count(1):
-        path = parent / (now if attempt == 1 else f"{now}-{attempt}")
+    for path in _numbered(parent / time.strftime("%Y%m%d-%H%M%S")):
         with contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
             return path
@@ -47,18 +45,21 @@ def new_workdir(name: str) -> Path:
 
 
 @contextlib.contextmanager
-def claim(path: Path | None, name: str) -> Iterator[Path]:
-    """Locks the workdir. If the run fails before it has begun, nothing is left behind."""
+def claim(path: Path | None, name: str, is_this_run: Callable[[Path], bool] = lambda _: True) -> Iterator[Path]:
+    """Locks the workdir. If the run fails before it has begun, nothing is left behind.
+
+    Without `path`, `is_this_run` tells this run's folder from those of other runs in the same Slurm job.
+    """
     existed = path is not None and path.exists()
     with contextlib.ExitStack() as stack:
         try:
-            path = path or new_workdir(name)
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(path / ".kireji.lock"))
+            path = _lock(path, stack) if path else _lock_default(new_workdir(name), is_this_run, stack)
+        except Busy:
+            raise UserError(f"Another run is using {path}. Stop it, or choose another --workdir.") from None
         except OSError as error:
             raise UserError(f"Cannot write to the workdir: {error}. Choose another with --workdir.") from error
         try:
-            if not (path / "config.json").exists() and (taken := [n for n in OURS if (path / n).exists()]):
+            if not _holds_a_run(path) and (taken := [n for n in OURS if (path / n).exists()]):
                 raise UserError(
                     f"{path} is not a run, yet holds names that a run writes:{bullets(taken)}\n"
                     "Choose another --workdir."
@@ -66,42 +67,40 @@ def claim(path: Path | None, name: str) -> Iterator[Path]:
             yield path
         finally:
             if not (path / "metrics.jsonl").exists():
-                (path / ".kireji.lock").unlink(missing_ok=True)
-                if not existed and not any(path.iterdir()):
-                    path.rmdir()
+                (path / LOCK).unlink(missing_ok=True)
+                stack.close()
+                if not existed:
+                    with contextlib.suppress(OSError):  # It is not empty.
+                        path.rmdir()
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The kernel drops a `flock` when its process dies. Without `flock`, a heartbeat shows life."""
-    busy = UserError(f"Another run is using {path.parent}. Stop it, or choose another --workdir.")
-    used_before, done = path.exists(), threading.Event()
+def _holds_a_run(folder: Path) -> bool:
+    return (folder / "config.json").exists()
 
-    def last_beat() -> bytes:
-        return path.read_bytes()  # Opening the file anew makes NFS check with the server.
 
-    def beat() -> None:
-        for count in itertools.count():
-            with contextlib.suppress(OSError):
-                path.write_text(f"{os.uname().nodename} {os.getpid()} {count}\n")
-            if done.wait(HEARTBEAT_SECONDS):
-                return
+def _lock(folder: Path, stack: contextlib.ExitStack) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    stack.enter_context(exclusively(folder / LOCK, wait=False))
+    return folder
 
-    with path.open("a") as file:
-        heart = threading.Thread(target=beat, daemon=True)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise busy from None
-            seen = last_beat()
-            time.sleep(3 * HEARTBEAT_SECONDS if used_before else 0)
-            if last_beat() != seen:
-                raise busy from None
-            heart.start()
-        try:
-            yield
-        finally:
-            done.set()
-            if heart.is_alive():
-                heart.join()
+
+def _lock_default(first: Path, is_this_run: Callable[[Path], bool], stack: contextlib.ExitStack) -> Path:
+    """The runs of one job take `JOB`, `JOB-2` and so on. After a requeue each finds its own, in whatever order."""
+    siblings = [first, *sorted(first.parent.glob(f"{glob.escape(first.name)}-*"))]
+    for folder in siblings:
+        if _holds_a_run(folder) and is_this_run(folder):
+            try:
+                return _lock(folder, stack)
+            except Busy:
+                log.warning("A live run with these same settings is using %s, so this one is a second.", folder)
+    for folder in _numbered(first):
+        if not _holds_a_run(folder):
+            with contextlib.suppress(Busy):  # Another run is starting there.
+                return _lock(folder, stack)
+    raise AssertionError("unreachable")
+
+
+def _numbered(first: Path) -> Iterator[Path]:
+    yield first
+    for number in itertools.count(2):
+        yield first.with_name(f"{first.name}-{number}")

@@ -1,0 +1,22 @@
+"""Tells the runs of one Slurm job apart, so that a requeued command finds the folder that it began."""
+
+from pathlib import Path
+
+from common.errors import UserError
+from training.experiment import Experiment
+from training.workdir import resume
+from training.workdir.manifest import Manifest
+
+
+def is_run_of(requested: Experiment, folder: Path) -> bool:
+    """Whether `folder` holds the run that `requested` asks for: the same settings, on the same data."""
+    stored = Manifest.read(folder)
+    try:
+        resume.reconcile(stored, requested, accept=False)
+    except UserError:
+        return False
+    earlier = stored.requested["data"].get("dir")
+    if earlier == requested.data.dir:
+        return True
+    # A job may copy its data to a new scratch folder at each start. The fingerprint then confirms it.
+    return bool(earlier) and "://" not in earlier and not Path(earlier).expanduser().exists()
