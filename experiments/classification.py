@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from data.augment import Augment
-from data.folders.labels import LabelFolder
+from data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
 from data.sources.fake import FakeLabels
 from data.sources.food101 import Food101
 from data.sources.imagenet import ImageNet
@@ -17,6 +17,8 @@ from models.vit import Encoder, ViT
 from training.experiment import Experiment, Train
 from training.optimizer import Optimizer
 from training.tasks.classification import Classification
+from training.tasks.multi_label import MultiLabelClassification
+from training.tasks.regression import ValueRegression
 
 VIT_B16 = "google/vit-base-patch16-224"
 _BY_EPOCHS = Train(epochs=5, batch_size=32)
@@ -57,6 +59,20 @@ def vit_folder() -> Experiment:
         optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-6, weight_decay=0.01, clip=1, warmup=0.1),
         train=Train(steps=300, batch_size=16),
     )
+
+
+def vit_multilabel() -> Experiment:
+    """Your own images, with a table of any number of labels each, and a DINOv2-small encoder."""
+    base = vit_folder()
+    # A tight crop would cut away what a label names.
+    augment = replace(base.augment, crop_area=0.85)
+    return replace(base, data=MultiLabelFolder(), task=MultiLabelClassification(), augment=augment)
+
+
+def vit_regression() -> Experiment:
+    """Your own images, with a table of one or more numbers each, and a DINOv2-small encoder."""
+    # No augmentation is safe for every quantity: a flip changes an angle, a crop a size, and brightness a density.
+    return replace(vit_folder(), data=ValueFolder(), task=ValueRegression(), augment=Augment())
 
 
 def vit_tfds() -> Experiment:

@@ -9,7 +9,7 @@ from common.errors import UserError
 from data.augment import Augment
 from data.augment.sample import Sample
 from data.examples import Computed, InMemory
-from data.folders.labels import LabelFolder
+from data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
 from data.folders.masks import MaskFolder
 from data.source import Source, Splits
 from data.sources.decathlon import Decathlon
@@ -40,7 +40,9 @@ from training.run import Run
 from training.tasks.base import Loss, Picture, Task
 from training.tasks.classification import Classification
 from training.tasks.losses import CrossEntropy, Dice, Focal, Jaccard
+from training.tasks.multi_label import MultiLabelClassification, SigmoidCrossEntropy
 from training.tasks.reconstruction import L1, SSIM, Reconstruction
+from training.tasks.regression import ScaledAbsoluteError, ScaledSquaredError, ValueRegression
 from training.tasks.segmentation import Segmentation
 
 __all__ = [
@@ -53,6 +55,8 @@ __all__ = [
     "CrossEntropy", "Focal", "Jaccard", "Dice", "L1", "SSIM",
     "FakeLabels", "FakeMasks", "Pets", "Food101", "ImageNet", "MLPerf", "MNIST", "TFDS", "HuggingFace",
     "LabelFolder", "MaskFolder", "Decathlon", "FastMRI",
+    "MultiLabelFolder", "MultiLabelClassification", "SigmoidCrossEntropy",
+    "ValueFolder", "ValueRegression", "ScaledSquaredError", "ScaledAbsoluteError",
 ]  # fmt: skip
 
 

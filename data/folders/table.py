@@ -84,7 +84,7 @@ def read_tables(path: Path, encoding: str, needed: Sequence[Names], likely: Sequ
     """
     suffix = path.suffix.lower()
     if suffix in UNREAD:
-        raise UserError(f"{path} is in a format that is not read. Save it as .xlsx or as CSV.")
+        raise NoHeader(f"{path} is in a format that is not read. Save it as .xlsx or as CSV.")
     try:
         content = path.read_bytes()
     except OSError as error:

@@ -66,7 +66,9 @@ def test_a_spreadsheets_table_equals_a_clean_one(header, row, encoding, newline,
     (root / "labels.csv").write_text(
         "\n".join([header, *(row.format(stem=s, label=c) for c, s in NAMES[::-1])]), encoding, newline=newline
     )
-    np.testing.assert_equal(loaded("vit_folder", root), clean)
+    np.testing.assert_equal(loaded("vit_folder", root, encoding=encoding), clean)
+    if encoding != "utf-8":
+        assert re.search(r"labels.csv is not utf-8 text.*data.encoding=cp1252", message("vit_folder", root))
     assert clean[0] == ["cat", "dog"] and len(clean[1]["valid"]) == 4
 
 

@@ -1,86 +1,84 @@
-"""Reads a table of files and labels as spreadsheets save it."""
+"""How the first release read tables, so that its runs resume with the examples that they had. It must not change.
+
+Those runs stored no encoding, took NA for a class and passed over workbooks. No new run comes here.
+"""
 
 import codecs
 import csv
 import io
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError
+from data import files
+from data.folders.labels import records, tables
+from data.folders.labels.listing import Listing, from_folders
+from data.folders.table import TEXT, NoHeader, Row, Table
 
-FILE = (
-    "file",
-    "filename",
-    "filepath",
-    "path",
-    "image",
-    "imagepath",
-    "imagename",
-    "imagefile",
-    "imageid",
-    "img",
-    "id",
-    "name",
-)
-LABEL = ("label", "class", "classname", "category", "target")
+_FILE = tables.FILE[: tables.FILE.index("name") + 1]
 
 
-class Columns(NamedTuple):
-    """The headings that the user has named."""
+class Headings(NamedTuple):
+    """Those that the user has named."""
 
     file: str | None
     label: str | None
     group: str | None
 
 
-class NoHeader(UserError):
-    """The file is not a table of labels, as far as its headings show."""
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold())
-
-
-def _text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:  # Excel on Windows.
-        return data.decode("cp1252", "replace")
-
-
-def read_table(path: Path, named: Columns) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number, and its file, label and, where the table has them, split and group.
-
-    The header is the first line with a file column and a label column.
-    """
-    wanted = {"file": FILE, "label": LABEL, "split": ("split", "set", "subset"), "group": ()}
-    wanted |= {role: (heading,) for role, heading in named._asdict().items() if heading}
-    group = named.group
-    text = _text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def list_entries(root: Path, pictures: list[Path], table: Path | None, named: Headings) -> Listing:
+    paths = [table] if table else tables.tables_in(root, TEXT)
+    if paths:
         try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        for at, (_, header) in enumerate(lines[:20]):
-            headings = [_plain(heading) or None for heading in header]
-            found = {
-                role: [headings.index(n) for n in map(_plain, names) if n in headings] for role, names in wanted.items()
-            }
-            if not (found["file"] and found["label"]):
+            return _from_tables(root, pictures, paths, named)
+        except NoHeader:
+            if table or any(named):
+                raise
+    return from_folders(root, pictures)
+
+
+def _from_tables(root: Path, pictures: list[Path], paths: list[Path], named: Headings) -> Listing:
+    read = []
+    for path, side in tables.sides(paths).items():
+        if columns := _read(path, side, named):
+            read.append(columns)
+        elif side != "test":
+            raise NoHeader(f"{path} has no header with a file column and a label column.")
+    found = records.join(root, pictures, read)
+    labels = [re.sub(r"^(\d+)[.,]0$", r"\1", record.cells[0]) for record in found.rows]
+    kept = found.unique(found.rows, [files.folded(label) for label in labels])
+    return Listing([replace(found.rows[i].entry, label=labels[i]) for i in kept], found.problems)
+
+
+def _read(path: Path, side: str | None, named: Headings) -> records.Columns | None:
+    """The header is the first line with a file column and a label column."""
+    text = _text(path.read_bytes())
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+        rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for at, (_, header) in enumerate(rows[:20]):
+            file = _column(header, (named.file,) if named.file else _FILE)
+            label = _column(header, (named.label,) if named.label else tables.LABEL)
+            if file is None or label is None:
                 continue
-            if group and not found["group"]:
-                raise UserError(f"--data.group_column: {path} has no column {group!r}. It has: {', '.join(header)}.")
-            columns = {role: places[0] for role, places in found.items() if places}
-            body = [(line, cells) for line, cells in lines[at + 1 :] if any(cells) and cells != header]
-            return [
-                (line, {role: cells[i] if i < len(cells) else "" for role, i in columns.items()})
-                for line, cells in body
-            ]
-    raise NoHeader(
-        f"{path} has no header with a file column and a label column. It starts: {text[:80]!r}. "
-        "Call them `file` and `label`, or name them with --data.file_column and --data.label_column."
-    )
+            group = _column(header, (named.group or "",))
+            if named.group and group is None:
+                raise UserError(f"--data.group_column: {path} has no column {named.group!r}.")
+            body = [row for row in rows[at + 1 :] if any(row.cells) and row.cells != header]
+            table = Table(path, header, [Row(line, cells + [""] * len(header)) for line, cells in body])
+            return records.Columns(table, file, [label], _column(header, tables.SPLIT), group, side)
+    return None
+
+
+def _text(content: bytes) -> str:
+    try:
+        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
+
+
+def _column(header: list[str], names: tuple[str, ...]) -> int | None:
+    headings, wanted = ([re.sub(r"[\W_]", "", text.casefold()) for text in texts] for texts in (header, names))
+    return next((headings.index(name) for name in wanted if name and name in headings), None)

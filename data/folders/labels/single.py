@@ -1,82 +1,159 @@
-"""A folder for each class, or a CSV of files and labels."""
+"""One class an image: a folder for each class, or a table of files and labels."""
 
-import re
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from common.config import Range
+from common.config import Range, added
 from common.console import log
-from common.errors import UserError, suggest
+from common.errors import UserError, bullets, suggest
 from data import files
-from data.cache.decoded import decode_once, hashed, stamps
-from data.examples import InMemory
-from data.folders.labels.first_release import Columns
-from data.folders.labels.listing import LAYOUT, list_entries
-from data.folders.pixels import PictureFolder
-from data.folders.splitting import Entry, report
-from data.formats import images
+from data.folders import splitting
+from data.folders.entries import Entry
+from data.folders.labels import advice, first_release, spelling, tables
+from data.folders.labels.base import LabelledFolder
+from data.folders.labels.listing import LAYOUT, Listing, from_folders
+from data.folders.labels.marks import columns_of_marks, read_marks
+from data.folders.labels.records import Records
+from data.folders.labels.values import numeric_columns
+from data.folders.table import NoHeader, Table
 from data.source import Splits
 
 
 @dataclass(frozen=True)
-class LabelFolder(PictureFolder, kind="label_folder"):
+class LabelFolder(LabelledFolder, kind="label_folder"):
     """Your own labelled images."""
 
     num_classes: Annotated[int, Range(2)] | None = None
     """Keep only this many classes, the first ones."""
-    csv: str | None = None
-    """The table of labels, relative to `dir`. By default one that lies there, which wins over class folders."""
-    file_column: str | None = None
-    label_column: str | None = None
-    group_column: str | None = None
-    """Rows with one value in this column, such as a patient, stay in one split."""
+    use_table: bool = True
+    """A table of labels wins over class folders. With false, tables are not looked at."""
+    keep_masks: bool = False
+    """Take what looks like masks for examples too: x_mask.png beside x.png, or masks/ beside images/."""
+    label_rules: Literal[1, 2] = added(2, earlier=1)
+    """Runs of the first release have 1: they read their folder and table as that release did."""
+
+    usual_headings: ClassVar = tables.LABEL
+    missing_hint: ClassVar = "If a word such as NA is a class, name all the classes with --data.classes."
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._wants_table and not self.use_table:
+            raise UserError("--data.use_table=false cannot go with a key that names a table, a sheet or a column.")
+
+    @property
+    def _wants_table(self) -> bool:
+        return any((self.csv, self.sheet, self.file_column, self.label_column, self.label_columns, self.group_column))
 
     def default_classes(self) -> tuple[str, ...]:
         return self.classes or tuple(f"class_{i}" for i in range(self.num_classes or 3))
 
     def load(self) -> Splits:
-        columns = Columns(self.file_column, self.label_column, self.group_column)
-        entries, problems = list_entries(self.folder(LAYOUT), self.csv, columns)
+        entries, problems = self._listing(self.folder(LAYOUT))
         entries.sort(key=lambda entry: (entry.key, entry.name))
-        spelled = {
-            files.folded(entry.label): entry.label
-            for entry in sorted(entries, key=lambda e: e.split in (None, "train"))
-        }
-        classes = (self.classes or tuple(spelled[name] for name in sorted(spelled, key=_natural)))[: self.num_classes]
-        for_training = any(entry.split in (None, "train") for entry in entries)  # A test folder may lack a class.
-        if for_training and not problems and (unknown := [c for c in classes if files.folded(c) not in spelled]):
-            raise UserError(
-                f"--data.classes: no image has the class {unknown[0]!r}. {suggest(unknown[0], spelled.values())}"
-            )
+        training_last = sorted(entries, key=_may_train)
+        spelled = {files.folded(entry.label): entry.label for entry in training_last}
+        classes = self.classes or tuple(spelled[name] for name in sorted(spelled, key=spelling.natural))
+        classes = classes[: self.num_classes]
+        unknown = [name for name in classes if files.folded(name) not in spelled]
+        if unknown and not problems and any(map(_may_train, entries)):  # A folder of test images may lack a class.
+            hint = suggest(unknown[0], spelled.values())
+            raise UserError(f"--data.classes: no image has the class {unknown[0]!r}. {hint}")
         numbers = {files.folded(name): number for number, name in enumerate(classes)}
         if left_out := [spelled[name] for name in spelled if name not in numbers]:
             log.info("Leaving out the classes %s.", ", ".join(left_out))
         entries = [entry for entry in entries if files.folded(entry.label) in numbers]
-        if not entries:
-            self.usable(problems, [])
-        key = (stamps(entry.image for entry in entries), self.size, self.channels, self.white)
-        decoded, content = decode_once("folders", key, entries, self._decode)
-        self.usable(problems, [problem.decode(errors="replace") for problem in decoded["problem"] if problem])
-
         labels = np.array([numbers[files.folded(entry.label)] for entry in entries], np.int32)
-        good = np.flatnonzero(decoded["problem"] == b"")
-        names = [entry.name for entry in entries]
-        examples = InMemory({"inputs": decoded["inputs"], "targets": labels}, names).select(good)
-        entries = [entries[i] for i in good]
-        splits = self.assign(entries, labels[good], decoded["hash"][good].tolist())
-        report(entries, classes, labels[good, None] == np.arange(len(classes)), splits)
-        train, valid, test = (examples.select(mask) for mask in splits.values())
-        return Splits(train, valid, test, classes, content)
+        return self.split(Listing(entries, problems), classes, labels)
 
-    def _decode(self, entry: Entry) -> dict[str, np.ndarray]:
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        return targets
+
+    def report(
+        self, entries: list[Entry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
+    ) -> None:
+        splitting.report(entries, classes, targets[:, None] == np.arange(len(classes)), splits)
+
+    def find_labels(self, table: Table, spare: list[int]) -> list[int]:
+        if (column := table.column(*self.usual_headings)) is not None:
+            return [column]
+        hint = advice.REGRESSION if numeric_columns(table, spare) else ""
+        if len(columns := columns_of_marks(table, spare)) > 1:
+            marks = spelling.marks([[row.cells[column] for column in columns] for row in table.rows], len(columns))
+            if np.mean((marks == spelling.YES).sum(1) == 1) > spelling.MOST:
+                return columns
+            hint = f"Its columns of 0 and 1 do not give each image one class. {advice.MULTI_LABEL}"
+        raise NoHeader(
+            f"{table.path} has no header `label`, only: {tables.headings_of(table)}. Name the column of classes with "
+            f"--data.label_column, or one-hot columns with --data.label_columns. {hint}".strip()
+        )
+
+    def _listing(self, root: Path) -> Listing:
+        pictures = splitting.pictures_in(root)
+        if self.label_rules == 1:
+            named = first_release.Headings(self.file_column, self.label_column, self.group_column)
+            return first_release.list_entries(root, pictures, self.named_table(root), named)
         try:
-            example, problem = {"inputs": self.prepare(self.read_image(entry.image)), "hash": hashed(entry.image)}, ""
-        except images.BadFile as error:  # It is cached too, so that skipping it needs no second pass.
-            example, problem = {"inputs": np.zeros((*self.size, self.channels), np.uint8), "hash": hashed()}, str(error)
-        return example | {"problem": np.array(problem.encode(errors="replace"), "S400")}
+            found = self.read_records(root, pictures) if self.use_table else None
+        except NoHeader as error:  # It may be some other table, lying beside class folders.
+            if self._wants_table:
+                raise
+            return self._from_folders(root, pictures, error)
+        except UserError as error:
+            if self._wants_table or len({path.parent for path in pictures}) < 2:
+                raise
+            raise UserError(f"{error}\nIf the folders give the classes, add --data.use_table=false.") from error
+        if found:
+            return self._from_records(found)
+        if self._wants_table:
+            raise UserError(f"{root} has no table of labels. Name it with --data.csv.")
+        return self._from_folders(root, pictures)
+
+    def _from_folders(self, root: Path, pictures: list[Path], no_table: NoHeader | None = None) -> Listing:
+        if not self.keep_masks:
+            pictures = advice.without_masks(root, pictures)
+        try:
+            listing = from_folders(root, pictures)
+        except UserError as error:
+            raise no_table or error from None
+        if no_table:
+            log.warning("The folders give the classes, because %s", no_table)
+        return listing
+
+    def _from_records(self, found: Records) -> Listing:
+        one_hot = len(found.headings) > 1
+        if one_hot:
+            _name_one_hot(found)
+        known = {*self.classes, *(found.headings if one_hot else ())}
+        cells = (record.cells[0] for record in found.rows)
+        rows = self.labelled(
+            found, [cell if spelling.is_missing(cell) and cell not in known else None for cell in cells]
+        )
+        usual = spelling.usual((record.cells[0] for record in rows), self.classes)
+        if merged := spelling.merged(usual):
+            log.info("Each line here is one class:%s", bullets(merged))
+        names = {text: name if name in self.classes else spelling.class_name(name) for text, name in usual.items()}
+        labels = [names[record.cells[0]] for record in rows]
+        entries = [replace(rows[i].entry, label=labels[i]) for i in found.unique(rows, labels)]
+        if any("labelled both" in problem for problem in found.problems):
+            log.warning("Some images have more than one label. %s", advice.MULTI_LABEL)
+        if not (one_hot or self.classes or self.num_classes):
+            advice.check_labels([entry.label for entry in entries], found.headings[0])
+        return Listing(entries, found.problems)
 
 
-def _natural(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+def _may_train(entry: Entry) -> bool:
+    return entry.split in (None, "train")
+
+
+def _name_one_hot(found: Records) -> None:
+    """Gives each row one cell in place of its marks: the heading that it marks, or a blank."""
+    rows = []
+    for record, marks in zip(found.rows, read_marks(found), strict=True):
+        marked = [found.headings[column] for column in np.flatnonzero(marks == spelling.YES)]
+        if len(marked) > 1:
+            found.complain(record, f"is labelled both {marked[0]!r} and {marked[1]!r}")
+        rows.append(record._replace(cells=marked[:1] or [""]))
+    found.rows = rows
