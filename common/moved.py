@@ -25,7 +25,7 @@ MOVED = {
     "data.mixing": ("data.augment.mixing",),
     "data.mlperf": ("data.sources.mlperf",),
     "data.mnist": ("data.sources.mnist",),
-    "data.nifti": ("data.formats.nifti",),
+    "data.nifti": ("data.formats.volumes.scan", "data.formats.volumes.nifti"),
     "data.patches": ("data.cache.patches",),
     "data.pets": ("data.sources.pets",),
     "data.randaugment": ("data.augment.randaugment",),

@@ -1,7 +1,7 @@
 """What a source is: settings, a way to load its splits, and a way to read one new input."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
@@ -11,6 +11,7 @@ import numpy as np
 from common.config import Count, Part, Range
 from common.console import log
 from common.errors import UserError, suggest
+from data import files
 from data.examples import Examples, InMemory
 from data.formats import images
 from data.preparation import AsGiven, Preparation, Resized
@@ -188,6 +189,12 @@ class Source(Part):
 
     def read_image(self, file: Path) -> np.ndarray:
         return images.read_image(file, self.channels)
+
+    def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
+        """What `predict` reads in a file or folder, each with its prediction's relative name. `skip` are folders."""
+        root = given if given.is_dir() else given.parent
+        for path in files.walk(given, self.suffixes, skip) if given.is_dir() else [given]:
+            yield path, path.parent.relative_to(root) / (files.stem(path, self.suffixes) + self.output_suffix)
 
     def is_prediction(self, path: Path) -> bool:
         """Whether `predict` wrote this file, and so may replace it."""

@@ -1,10 +1,11 @@
-"""Writes files in the formats of fastMRI and the Decathlon."""
+"""Writes files in the formats of fastMRI, the Decathlon, nnU-Net and DICOM."""
 
 import json
 
 import h5py
 import nibabel
 import numpy as np
+import SimpleITK
 from scipy import ndimage
 
 
@@ -69,3 +70,52 @@ def write_decathlon(root, modalities=("MRI",)):
         json.dumps({"modality": dict(enumerate(modalities)), "labels": labels, "training": cases})
     )
     return root
+
+
+def box(seed, values=(1,), dtype=np.uint8):
+    """Hounsfield-like noise, and its label: for each of `values` a brighter box, off centre on every axis."""
+    label = np.zeros((8, 10, 6), dtype)
+    for place, value in enumerate(values):
+        label[1 + 2 * place : 3 + 2 * place, 2 : 5 + seed % 2, 1:3] = value
+    image = np.random.default_rng(seed).normal(30, 10, label.shape).round() + 100 * (label != 0)
+    return image.astype(np.float32), label
+
+
+def write_pairs(root, image="imagesTr/c{}.nii.gz", label="labelsTr/c{}.nii.gz", count=8, affine=None, **options):
+    for i in range(count):
+        for name, array in zip((image, label), box(i, **options), strict=True):
+            write_nifti(root / name.format(i, i // 2), array, affine)
+    return root
+
+
+def listed(numbers):
+    return [{"image": f"./imagesTr/c{i}.nii.gz", "label": f"./labelsTr/c{i}.nii.gz"} for i in numbers]
+
+
+def describe(root, **fields):
+    (root / "dataset.json").write_text(json.dumps(fields))
+    return root
+
+
+def write_series(folder, image, name="{}.dcm", series="1.2.3"):
+    """A CT series from a SimpleITK image in Hounsfield units. The files' names do not follow the slices' order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    writer = SimpleITK.ImageFileWriter()
+    writer.KeepOriginalImageUIDOn()
+    writer.SetImageIO("GDCMImageIO")
+    for z, number in enumerate(np.random.default_rng(0).permutation(image.GetDepth())):
+        plane = SimpleITK.Cast(image[:, :, z], SimpleITK.sitkFloat32)
+        tags = {
+            "0008|0060": "CT",
+            "0020|000e": series,
+            "0020|0032": "\\".join(f"{x:.6f}" for x in image.TransformIndexToPhysicalPoint((0, 0, z))),
+            "0020|0037": "\\".join(f"{x:.8f}" for x in np.reshape(image.GetDirection(), (3, 3)).T[:2].ravel()),
+            "0028|1052": "-1024",
+            "0028|1053": "1",
+            **{"0028|0100": "16", "0028|0101": "16", "0028|0102": "15", "0028|0103": "0"},
+        }
+        for key, value in tags.items():
+            plane.SetMetaData(key, value)
+        writer.SetFileName(str(folder / name.format(number)))
+        writer.Execute(plane)
+    return folder

@@ -1,7 +1,5 @@
 """Files in which a user names examples: a validation list, and a table of groups."""
 
-import csv
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +7,10 @@ from pathlib import Path
 from common.errors import UserError, bullets
 from data import files
 from data.folders.entries import Entry
+from data.folders.table import read_table
+
+_FILE = ("file", "filename", "filepath", "path", "image", "case", "name", "id")
+_GROUP = ("group", "patient", "patientid", "subject", "subjectid", "person", "slide")
 
 
 class Index:
@@ -42,16 +44,15 @@ def listed(path: Path, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> l
     return [places[0] for places in found.values()]
 
 
-def groups(path: Path, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> list[str]:
-    """Each entry's group, from a table of two columns. Rows that name no entry, such as a header, are passed over."""
-    rows = [row for row in csv.reader(io.StringIO(files.read_text(path))) if any(row)]
-    if wrong := [",".join(row) for row in rows if len(row) != 2 or not row[1].strip()]:
-        raise UserError(f"--data.group_table: each row of {path} must be NAME,GROUP. These are not:{bullets(wrong)}")
+def groups(path: Path, encoding: str, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> list[str]:
+    """Each entry's group. The table may have rows for other files too."""
+    table = read_table(path, encoding, needed=[_FILE, _GROUP])
+    names, labels = (table.cells(table.column(*headings) or 0) for headings in (_FILE, _GROUP))
     index = Index(entries, suffixes)
     found: list[set[str]] = [set() for _ in entries]
-    for name, group in rows:
-        for place in index.find(name):
-            found[place].add(files.folded(group.strip()))
+    for name, group in zip(names, labels, strict=True):
+        for place in index.find(name) if group else []:
+            found[place].add(files.folded(group))
     counts = [(entry.name, len(named)) for entry, named in zip(entries, found, strict=True)]
     if wrong := [f"{name}: {count or 'no'} groups" for name, count in counts if count != 1]:
         raise UserError(f"--data.group_table: {path} must give each example one group.{bullets(wrong)}")

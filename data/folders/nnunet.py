@@ -16,9 +16,8 @@ from typing import Any
 
 from common.errors import UserError, bullets
 from data import files
-from data.folders.entries import Fold
+from data.folders.entries import ALIASES, Fold
 
-_LISTS = {"training": None, "validation": "valid", "test": "test"}
 _FORMS = """It takes one of these forms:
   nnU-Net v2  "channel_names": {"0": "CT"}, "labels": {"background": 0, ...}, "file_ending": ".nii.gz"
   Decathlon   "modality": {"0": "CT"}, "labels": {"0": "background", ...}, "training": [{"image": ..., "label": ...}]"""
@@ -26,12 +25,16 @@ _FORMS = """It takes one of these forms:
 
 @dataclass(frozen=True)
 class Listed:
-    """A labelled case that dataset.json lists, by paths from its folder."""
+    """A case that dataset.json lists, by paths from its folder."""
 
     images: tuple[str, ...]
     label: str
+    """Empty where a validation list only names the case."""
     split: str | None
+    """None for training."""
     id: str = ""
+    fold: int | None = None
+    """The fold that validates on it, as MONAI's lists give it."""
 
 
 @dataclass(frozen=True)
@@ -169,19 +172,24 @@ def _cases(fields: dict[str, Any]) -> tuple[Listed, ...]:
     cases = []
     for name, case in _typed(fields.get("dataset", {}), dict, '"dataset"').items():
         cases.append(_case(_typed(case, dict, f"the case {name!r}"), None, name))
-    for key, split in _LISTS.items():
-        for case in _typed(fields.get(key) or [], list, f'"{key}"'):
-            unlabelled = isinstance(case, str) or (isinstance(case, dict) and not case.get("label"))
-            if not (split == "test" and unlabelled):
-                cases.append(_case(_typed(case, dict, f'each case of "{key}"'), split))
+    for key, split in ALIASES.items():
+        listed = fields.get(key) or []
+        if split == "test":  # It is usually a list of images without labels, which are not cases.
+            listed = listed if isinstance(listed, list) else []
+            listed = [case for case in listed if isinstance(case, dict) and case.get("label")]
+        for case in _typed(listed, list, f'"{key}"'):
+            if split == "valid" and isinstance(case, str):
+                cases.append(Listed((case.replace("\\", "/"),), "", split))
+            else:
+                cases.append(_case(_typed(case, dict, f'each case of "{key}"'), None if split == "train" else split))
     return tuple(cases)
 
 
 def _case(fields: dict[str, Any], split: str | None, name: str = "") -> Listed:
+    def path(given: Any, key: str) -> str:
+        return _typed(given, str, f'a case\'s "{key}"').strip().replace("\\", "/")
+
     given = fields.get("image", fields.get("images"))
-    images = given if isinstance(given, list) and given else [given]
-    *images, label = (
-        _typed(path, str, f'a case\'s "{key}"').replace("\\", "/")
-        for key, path in [*(("image", image) for image in images), ("label", fields.get("label"))]
-    )
-    return Listed(tuple(images), label, split, name)
+    images = tuple(path(image, "image") for image in (given if isinstance(given, list) and given else [given]))
+    label = path(fields.get("label", "" if split else None), "label")
+    return Listed(images, label, split, name, _whole(fields.get("fold")))

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from tabulate import tabulate
@@ -18,6 +18,7 @@ from data.cache.decoded import refuse
 from data.folders import lists
 from data.folders.entries import ALIASES, SPLITS, Entry, Fold
 from data.folders.patterns import Pattern
+from data.folders.table import ENCODING
 from data.formats import images
 from data.source import Source
 from data.splitting import deal, held_out
@@ -38,11 +39,16 @@ class Folder(Source, abstract=True):
     group_pattern: str | None = None
     """A regular expression. Files whose paths give one match (or first group) stay in one split: patient_\\d+."""
     group_table: str | None = None
-    """A CSV file, relative to `dir`, of each file's name and its group. A group's files stay in one split."""
+    """A table, relative to `dir`, with the columns `file` and `group`. A group's files stay in one split."""
     valid_list: str | None = None
     """A text file, relative to `dir`, that names the validation examples, one a line."""
+    encoding: str = ENCODING
+    """The text encoding of tables, such as cp1252 or shift_jis."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and count them."""
+
+    noun: ClassVar[str] = "image"
+    """What messages call an example."""
 
     def __post_init__(self) -> None:
         if (self.fold or 0) >= self.fold_count:
@@ -64,12 +70,11 @@ class Folder(Source, abstract=True):
         """Refuses the folder with one message for all that is wrong, or reports what it skips."""
         if self.skip_unreadable and not problems:
             if unreadable:
-                log.warning("Skipping %d unreadable images:%s", len(unreadable), bullets(unreadable))
+                log.warning("Skipping %d unreadable %ss:%s", len(unreadable), self.noun, bullets(unreadable))
         else:
-            skip = " --data.skip_unreadable=true leaves unreadable images out." if unreadable else ""
-            refuse(
-                [*problems, *([] if self.skip_unreadable else unreadable)], f"Mend or remove them.{skip} {hint}".strip()
-            )
+            skip = f" --data.skip_unreadable=true leaves unreadable {self.noun}s out." if unreadable else ""
+            faults = [*problems, *([] if self.skip_unreadable else unreadable)]
+            refuse(faults, f"Mend or remove them.{skip} {hint}".strip())
 
     def assign(
         self, entries: Sequence[Entry], strata: np.ndarray, hashes: Sequence[object], given: Sequence[Fold] = ()
@@ -105,14 +110,18 @@ class Folder(Source, abstract=True):
         if self.test_fraction and "test" not in split:
             pool = np.flatnonzero(split == "train")
             split[pool[held_out([groups[i] for i in pool], self.test_fraction, strata[pool].tolist())]] = "test"
+            log.info("Test:       %d carved from training by name (--data.test_fraction)", sum(split == "test"))
         if "train" in split and "valid" not in split:
             pool = np.flatnonzero(split == "train")
             split[pool[self.held_for_validation([groups[i] for i in pool], strata[pool].tolist())]] = "valid"
             if "valid" not in split:
                 raise UserError(
-                    f"There are too few images or groups to hold some out: {len(set(groups))}, such as {groups[0]!r}. "
-                    "Add more, or lower --data.folds."
+                    f"There are too few {self.noun}s or groups to hold some out: {len(set(groups))}, "
+                    f"such as {groups[0]!r}. Add more, or lower --data.folds."
                 )
+            log.info(
+                "Valid:      %d carved from training by name (--data.fold, --data.valid_list)", sum(split == "valid")
+            )
 
     def _follow(self, given: Sequence[Fold], entries: Sequence[Entry], split: np.ndarray) -> None:
         """Divides the training entries exactly as one of the dataset's own folds does."""
@@ -134,7 +143,7 @@ class Folder(Source, abstract=True):
     def _groups(self, entries: Sequence[Entry]) -> list[str] | None:
         """Each entry's group, or None if the user names no groups."""
         if self.group_table:
-            return lists.groups(self._beside(self.group_table), entries, self.suffixes)
+            return lists.groups(self._beside(self.group_table), self.encoding, entries, self.suffixes)
         if self.group_pattern:
             matches = [re.search(self.group_pattern, entry.name, re.IGNORECASE) for entry in entries]
             if unmatched := [entry.name for entry, match in zip(entries, matches, strict=True) if not match]:
@@ -184,22 +193,35 @@ def _warn_of_leaks(what: str, keys: Sequence[object], entries: Sequence[Entry], 
 
 
 def report(
-    entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]
+    entries: Sequence[Entry],
+    classes: Sequence[str],
+    present: np.ndarray,
+    splits: dict[str, np.ndarray],
+    areas: np.ndarray | None = None,
+    noun: str = "image",
+    refuse_untrained: bool = True,
 ) -> None:
-    """Prints the number of images by class, where `present[image, class]`. A class needs training images."""
+    """Prints the number of examples by class, where `present[example, class]`, and each class's share of `areas`.
+
+    A class needs training examples.
+    """
     counts = {name: present[mask].sum(0) for name, mask in splits.items() if mask.any()}
-    rows = [[name, *column] for name, *column in zip(classes, *counts.values(), strict=True)]
-    log.info("%s\n", tabulate(rows, ["images with class", *counts], disable_numparse=[0]))
-    if "train" in counts and (untrained := np.flatnonzero(present.any(0) & (counts["train"] == 0)).tolist()):
+    columns = {f"{noun}s with class": classes, **counts}
+    if areas is not None:
+        columns["share of all"] = [f"{100 * area / max(areas.sum(), 1):.3g}%" for area in areas]
+    log.info("%s\n", tabulate(columns, "keys", disable_numparse=[0]))
+
+    untrained = np.flatnonzero(present.any(0) & (counts["train"] == 0)).tolist() if "train" in counts else []
+    if untrained and refuse_untrained:
         lines = [f"{entries[i].name}: {classes[c]}" for c in untrained for i in np.flatnonzero(present[:, c]).tolist()]
         names = ", ".join(classes[c] for c in untrained)
         raise UserError(
             f"These classes are only in validation or test: {names}.{bullets(lines)}\n"
-            "Add training images of them, or remove these."
+            f"Add training {noun}s of them, or remove these."
         )
-    for name in counts.keys() & {"train", "valid"}:
+    for name in sorted(counts.keys() & {"train", "valid"}):
         if missing := [label for label, count in zip(classes, counts[name], strict=True) if not count]:
-            log.warning("No %s image has these classes: %s.", name, ", ".join(missing))
+            log.warning("No %s %s has these classes: %s.", name, noun, ", ".join(missing))
 
 
 def pictures_in(folder: Path) -> list[Path]:

@@ -1,5 +1,7 @@
 """From k-space to what the network sees, as fastMRI defines it (Zbontar et al., arXiv 1811.08839)."""
 
+import itertools
+import math
 from typing import Literal
 
 import numpy as np
@@ -52,6 +54,34 @@ def standardize(image: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, f
     """The network's input, and the mean and std that undo it. An empty slice has a std of 0."""
     mean, std = float(image.mean(dtype=np.float64)), float(image.std(dtype=np.float64, ddof=1))
     return pad(np.clip((image - mean) / (std or 1), -CLIP, CLIP), size), mean, std
+
+
+class Tiles:
+    """Slices as the network's inputs. One that is larger than `size` becomes overlapping tiles."""
+
+    def __init__(self, slices: np.ndarray, size: tuple[int, ...]) -> None:
+        self._shape = slices.shape
+        self._boxes = list(itertools.product(*map(_spans, slices.shape[1:], size)))
+        tiles = [standardize(image[box], size) for image in slices for box in self._boxes]
+        self.inputs, self._means, self._stds = map(np.array, zip(*tiles, strict=True))
+
+    def joined(self, outputs: np.ndarray) -> np.ndarray:
+        """The slices, in their own units, from the outputs for `inputs`. A tile counts least at its edges."""
+        total, weights = np.zeros(self._shape), np.zeros(self._shape)
+        places = itertools.product(range(len(total)), self._boxes)
+        for (number, box), output, mean, std in zip(places, outputs, self._means, self._stds, strict=True):
+            shape = total[number][box].shape
+            weight = np.outer(*(np.bartlett(side + 2)[1:-1] for side in shape))
+            total[number][box] += weight * (centre_crop(output[..., 0], shape) * std + mean)
+            weights[number][box] += weight
+        return (total / weights).astype(np.float32)
+
+
+def _spans(length: int, side: int) -> list[slice]:
+    """Covers `length` with spans of `side` that overlap by at least a quarter."""
+    room = max(length - side, 0)
+    starts = np.linspace(0, room, math.ceil(room / (0.75 * side)) + 1).round().astype(int)
+    return [slice(start, start + side) for start in starts.tolist()]
 
 
 def example(zero_filled: np.ndarray, target: np.ndarray, peak: float, size: tuple[int, ...]) -> Batch:

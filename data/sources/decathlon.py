@@ -1,95 +1,115 @@
-"""Folders in the layout of the Medical Segmentation Decathlon (Antonelli et al., arXiv 2106.05735)."""
+"""Labelled volumes, as the Medical Segmentation Decathlon (Antonelli et al., arXiv 2106.05735), nnU-Net or anyone
+else lays them out: list the cases, survey them, decide, split, decode."""
 
-import json
-import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from common.config import Count, Fraction, Range
-from common.errors import UserError
-from data import files
-from data.cache.decoded import attempt_all, hashed, refuse, stamps
+from common.config import Fraction, Range, added
+from common.console import log
+from common.errors import UserError, bullets
+from data.cache.decoded import hashed, stamps
 from data.cache.patches import Store
 from data.examples import Batch
-from data.formats import nifti
-from data.formats.images import BadFile, resize_mask
-from data.formats.resample import resample
-from data.preparation import Preparation, Standardized
+from data.folders import nnunet
+from data.folders.entries import Entry
+from data.folders.patterns import folders_of
+from data.folders.splitting import Folder, report
+from data.folders.volumes import findings, legend, listing
+from data.folders.volumes.findings import Surveys
+from data.folders.volumes.legend import Legend
+from data.folders.volumes.listing import Listing
+from data.folders.volumes.reading import AFFINE_HINT, VolumeFolder
+from data.folders.volumes.survey import Survey, open_case, survey_all
+from data.formats import volumes
+from data.formats.images import resize_mask
 from data.shapes import generated
-from data.source import Case, Source, Splits
+from data.source import Splits
 from data.splitting import held_out
-
-_LAYOUT = "It must hold dataset.json, with the imagesTr/ and labelsTr/ files that this lists."
 
 
 @dataclass(frozen=True)
-class Decathlon(Source, kind="decathlon"):
-    """NIfTI volumes. Validation and test are carved from the labelled cases. `size` is the patch."""
+class Decathlon(VolumeFolder, kind="decathlon"):
+    """Volumes with labels. `size` is the patch."""
 
-    size: tuple[Count, ...] = (96, 96, 96)
-    channels: Count = 1
-    """Taken from dataset.json."""
-    spacing: tuple[Annotated[float, Range(1e-6)], ...] = ()
-    """The voxel size to resample to, in mm along R, A and S. By default the cases' median."""
-    modalities: tuple[str, ...] = ()
-    """One for each channel; by default from dataset.json. CT is windowed, and anything else z-scored."""
-    window: tuple[float, float] = (-175.0, 250.0)
-    """The Hounsfield range that CT maps to [−1, 1]. The default shows soft tissue."""
     foreground: Fraction = 0.5
     """The share of training patches that are centred on a labelled structure."""
+    ignore_values: tuple[int, ...] = ()
+    """Label values that count for neither loss nor score."""
+    nonzero_is_foreground: bool = False
+    """Make one class of every value but 0, as for instance ids."""
+    missing_is_empty: bool = False
+    """Take a volume that has no label file as all background."""
     valid_fraction: Annotated[float, Range(0.0001, 0.5)] = 0.1
+    """Where there is no validation split, and neither `folds` nor `fold` is given, carve one of this size."""
     test_fraction: Annotated[float, Range(0, 0.5)] = 0.15
+    folds: Annotated[int, Range(2)] | None = None  # type: ignore[assignment]
+    """The number of parts that `fold` picks from; by default 5."""
+    given_splits: bool = added(True, earlier=False)
+    """Follow the splits in dataset.json and splits_final.json, and keep copies together. If not, carve by name."""
 
-    target: ClassVar = "mask"
-    pixels: ClassVar = False
-    rank: ClassVar = 3
-    suffixes: ClassVar = nifti.SUFFIXES
-    output_suffix: ClassVar = ".nii.gz"
+    noun: ClassVar = "volume"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len({*self.mask_values, *self.ignore_values}) < len(self.mask_values) + len(set(self.ignore_values)):
+            raise UserError("--data.mask_values repeats a value, or shares one with --data.ignore_values.")
+        if self.classes and len(self.mask_values) not in (0, len(self.classes)):
+            raise UserError(f"--data.mask_values needs a value for each of the {len(self.classes)} --data.classes.")
+        if self.nonzero_is_foreground and self.mask_values:
+            raise UserError("Give --data.nonzero_is_foreground or --data.mask_values, not both.")
 
     @property
-    def windowed(self) -> bool:
-        return True
+    def fold_count(self) -> int:
+        return self.folds or Folder.folds
+
+    def held_for_validation(self, groups: Sequence[str], strata: Sequence[int]) -> np.ndarray:
+        if self.folds or self.fold is not None:
+            return super().held_for_validation(groups, strata)
+        return held_out(groups, self.valid_fraction / (1 - self.test_fraction))
 
     def load(self) -> Splits:
-        pairs, classes, modalities = _read_description(self.folder(_LAYOUT) / "dataset.json")
-        if self.classes and len(self.classes) != len(classes):
-            raise UserError(
-                f"dataset.json has {len(classes)} classes, but data.classes has {len(self.classes)}. Try unetr_msd."
-            )
-        if len(self.spacing) not in (0, 1, 3) or self.window[0] >= self.window[1]:
-            raise UserError("--data.spacing takes one value or three, and --data.window takes LOW,HIGH.")
-        spacings = [
-            v.spacing
-            for v in attempt_all(nifti.Volume, [image for image, _ in pairs], "Reading headers")
-            if isinstance(v, nifti.Volume)
-        ]
-        spacing = self.spacing or tuple(np.median(spacings or [[1.0] * 3], axis=0).round(4).tolist())
-        modalities = self.modalities or modalities
-        inferred = {"spacing": spacing, "modalities": modalities, "channels": len(modalities)}
-        source = replace(self, classes=self.classes or classes, **inferred)  # type: ignore[arg-type]
-        key = (stamps(path for pair in pairs for path in pair), spacing, modalities, self.window, len(classes))
-        store = Store("volumes", key, pairs, source._decode, at_once=2)
+        root = self.folder(listing.LAYOUT)
+        description = nnunet.describe(root)
+        found = self._list(root, description)
+        surveys, labels = self._survey(found, description)
+        entries = list(surveys)
+        classes = self._classes(labels, description)
+        inferred = self._decide(found, surveys, labels, description)
+        source = replace(self, **inferred)
 
-        names = [files.stem(image, nifti.SUFFIXES) for image, _ in pairs]
-        test = held_out(names, self.test_fraction)
-        valid = np.zeros_like(test)
-        valid[~test] = held_out(np.array(names)[~test].tolist(), self.valid_fraction / (1 - self.test_fraction))
-        train, whole = ~(valid | test), store.whole(names)
-        patches = store.patches(names, self.size, self.foreground).select(train)
-        counts = store.counts(np.flatnonzero(train), len(classes))
+        image_folders = folders_of(root, (path for entry in entries for path in entry.files))
+        mask_folders = folders_of(root, (entry.mask for entry in entries if entry.mask))
+        log.info(
+            "Volumes:    %d images in %s and masks in %s, %s", len(entries), image_folders, mask_folders, found.origin
+        )
+        findings.say_channels(source.modalities, source.windows(), source.spacing)
+        findings.say_spacing(surveys)
+        findings.say_labels(labels, classes)
+        findings.warn_of_outliers(surveys, source.windows())
+        splits = self._split(root, found, surveys)
+
+        key = (_stamps(entries), source.spacing, source.windows(), labels)
+        store = Store("volumes", key, entries, lambda entry: source._decode(entry, labels), at_once=2)
+        voxels = np.array([store.counts(np.array([case]), len(classes)) for case in range(len(entries))])
+        report(entries, classes, voxels > 0, splits, voxels.sum(0), self.noun, refuse_untrained=False)
+        names = [entry.case for entry in entries]
+        train, valid, test = splits.values()
+        whole = store.whole(names)
         return Splits(
-            patches,
+            store.patches(names, self.size, self.foreground).select(train),
             whole.select(valid),
             whole.select(test),
-            source.classes,
-            store.content,
-            whole.select(train),
-            counts,
-            inferred,
-        )  # type: ignore[arg-type]
+            classes,
+            content=store.content,
+            eval_train=whole.select(train),
+            counts=voxels[train].sum(0),
+            inferred=inferred,
+        )
 
     def generate(self) -> Splits:
         def convert(pixels: np.ndarray) -> np.ndarray:
@@ -99,86 +119,124 @@ class Decathlon(Source, kind="decathlon"):
         train, valid, test = generated(self.size, self.channels, classes, self.target_type, sizes, convert)
         return Splits(train, valid, test, classes)
 
-    def preparation(self) -> Preparation:
-        return Standardized(tuple(self.window if self.is_ct(channel) else None for channel in range(self.channels)))
+    def _list(self, root: Path, description: nnunet.Description | None) -> Listing:
+        if description and description.cases and not (self.images or self.masks):
+            found = listing.from_lists(root, description, self.given_splits)
+        else:
+            found = listing.from_patterns(root, self.images, self.masks, has_channels=bool(description))
+        entries = [replace(entry, case=entry.id) for entry in found.entries]
+        if self.missing_is_empty:
+            entries = [entry if entry.mask and entry.mask.exists() else replace(entry, mask=None) for entry in entries]
+            log.info("%d cases have no label file, and are taken as empty.", sum(not entry.mask for entry in entries))
+        claimed = description.count if description else None
+        counts = (len(entries), sum(entry.split in (None, "train") for entry in entries))
+        if claimed is not None and claimed not in counts and not found.problems:
+            log.warning("dataset.json says that there are %d training cases, but there are %d.", claimed, counts[1])
+        return replace(found, entries=entries)
 
-    def is_ct(self, channel: int) -> bool:
-        return bool(self.modalities) and self.modalities[channel].upper() == "CT"
+    def _survey(self, found: Listing, description: nnunet.Description | None) -> tuple[Surveys, Legend]:
+        """The cases that can be used, and how to read their labels."""
+        results = dict(zip(found.entries, survey_all(_stamps(found.entries), found.entries), strict=True))
+        surveys = {entry: result for entry, result in results.items() if isinstance(result, Survey)}
+        values = {value for survey in surveys.values() for value in survey.values}
+        ignored = sorted({*self.ignore_values, *(description.ignore if description else ())} - set(self.mask_values))
+        if self.nonzero_is_foreground:
+            labels = Legend((0, 1), tuple(ignored), nonzero=True)
+        else:
+            described = list(description.labels) if description else []
+            labels = legend.infer(values, self.mask_values, described, ignored, len(self.classes))
 
-    def standardize(self, voxels: np.ndarray) -> np.ndarray:
-        """In place. A z-score leaves out exact zeros, which in skull-stripped scans are most of the volume."""
-        for channel in range(voxels.shape[-1]):
-            values = voxels[..., channel]
-            if self.is_ct(channel):
-                centre, scale = sum(self.window) / 2, (self.window[1] - self.window[0]) / 2
-                np.clip(values, *self.window, out=values)
-            else:
-                inside = values[values != 0]
-                centre, scale = (float(inside.mean(dtype=np.float64)), float(inside.std())) if inside.size else (0, 0)
-            values -= centre
-            values /= scale or 1
-        return voxels
+        self._refuse_faults(found, results, labels)
+        if overlaid := [line for survey in surveys.values() for line in survey.misaligned]:
+            log.warning("These files are laid over their images voxel for voxel:%s", bullets(overlaid, 5))
+        if len(surveys) < 2:
+            raise UserError(f"--data.dir: training needs at least two cases, and {self.dir} has {len(surveys)}.")
+        return surveys, labels
 
-    def _inputs(self, volume: nifti.Volume) -> np.ndarray:
-        if volume.channels != self.channels:
-            raise BadFile(f"{volume.path}: it has {volume.channels} channels, not {self.channels}")
-        scaled = np.multiply(volume.shape, volume.spacing / (self.spacing or volume.spacing))
-        shape = tuple(max(round(n), 1) for n in scaled)
-        if math.prod(shape) * self.channels > nifti.MAX_VOXELS:
-            raise BadFile(
-                f"{volume.path}: at the spacing {self.spacing} it would be {shape}, "
-                f"over the limit of {nifti.MAX_VOXELS:,} voxels"
+    def _refuse_faults(self, found: Listing, results: dict[Entry, Survey | str], labels: Legend) -> None:
+        """One message names every fault, case by case, and then each flag that would get past one."""
+        problems, skipped, hints = list(found.problems), [], []
+        for entry, result in results.items():
+            if not (self.missing_is_empty or (entry.mask and entry.mask.exists())):
+                problems.append(f"{entry.mask}: it does not exist" if entry.mask else f"{entry.image}: it has no mask")
+                hints.append("If a volume without a mask has nothing to mark, give --data.missing_is_empty=true.")
+            elif isinstance(result, str) and self.skip_unreadable:
+                skipped.append(result)
+            elif isinstance(result, str):
+                problems.append(result)
+                hints.append("--data.skip_unreadable=true leaves out the cases that cannot be read.")
+            elif result.misaligned and not self.ignore_affines:
+                problems += result.misaligned
+                hints.append(AFFINE_HINT)
+            elif entry.mask and (strays := labels.strays(result.values)):
+                shown = ", ".join(f"{value:.10g}" for value in strays[:5])
+                problems.append(f"{entry.mask}: it has the labels {shown}, which belong to no class")
+                hints.append(legend.HINT)
+        self.usable(problems, skipped if not problems else [], " ".join(dict.fromkeys(hints)))
+
+    def _classes(self, labels: Legend, description: nnunet.Description | None) -> tuple[str, ...]:
+        names = labels.names(description.labels if description else {})
+        if len(names) < 2:
+            raise UserError("No label file marks anything: together they hold at most one value.")
+        if self.classes and len(self.classes) != len(names):
+            raise UserError(
+                f"The data has {len(names)} classes, but --data.classes has {len(self.classes)}. "
+                "Name them all, or try unetr_msd, which names none."
             )
-        return resample(self.standardize(volume.read()), shape).astype(np.float16, order="C")
+        return self.classes or names
 
-    def _decode(self, pair: tuple[Path, Path]) -> Batch:
-        image, label = map(nifti.Volume, pair)
-        if label.shape != image.shape or label.channels != 1:
-            raise BadFile(f"{label.path}: its shape is {label.image.shape}, but its image's is {image.image.shape}")
-        if not label.same_grid(image):
-            raise BadFile(f"{label.path}: its affine differs from its image's, so the two do not line up")
-        inputs, values = self._inputs(image), label.read()[..., 0]
-        targets = np.rint(values).clip(0, len(self.classes) - 1).astype(np.uint8, order="C")
-        if (strays := values[np.abs(values - targets) > 1e-3]).size:
-            shown = ", ".join(f"{value:g}" for value in np.unique(strays)[:5])
-            raise BadFile(
-                f"{label.path}: it has the labels {shown}, but dataset.json lists 0 to {len(self.classes) - 1}"
-            )
+    def _decide(
+        self, found: Listing, surveys: Surveys, labels: Legend, description: nnunet.Description | None
+    ) -> dict[str, Any]:
+        """The keys that the files decide."""
+        median = np.median([survey.spacing for survey in surveys.values()], axis=0)
+        in_headers = Counter(tuple(survey.modalities) for survey in surveys.values()).most_common(1)[0][0]
+        named = (description.channels if description else ()) or found.channel_names
+        if len(named) != len(in_headers) and not (description and description.channels):
+            named = ()
+        modalities = self.modalities or named or tuple(modality or "unknown" for modality in in_headers)
+        inferred = {
+            "spacing": self.spacing or tuple(map(_rounded, median)),
+            "modalities": modalities,
+            "channels": len(modalities),
+        }
+        if labels.values != tuple(range(len(labels.values))):
+            inferred["mask_values"] = labels.values
+        if found.channel_patterns:
+            inferred["channel_patterns"] = self.channel_patterns or found.channel_patterns
+        return inferred
+
+    def _split(self, root: Path, found: Listing, surveys: Surveys) -> dict[str, np.ndarray]:
+        entries = list(surveys)
+        hashes = [survey.hash for survey in surveys.values()] if self.given_splits else range(len(entries))
+        folds = (nnunet.folds(root) or found.folds) if self.given_splits else []
+        splits = self.assign(entries, np.zeros(len(entries), int), hashes, folds)
+        if not (self.group_pattern or self.group_table or entries[0].group):
+            findings.warn_of_likely_groups(entries, splits)
+        return splits
+
+    def _decode(self, entry: Entry, labels: Legend) -> Batch:
+        case = open_case(entry.files, entry.mask)
+        inputs = self.inputs_of(case)
+        targets = labels.encode(case.labels()) if entry.mask else case.labels()
         return {
             "inputs": inputs,
             "mask": resize_mask(targets, inputs.shape[:-1]),
             "targets": targets,
-            "hash": hashed(*pair),
+            "hash": hashed(*(file for path in _paths(entry) for file in volumes.files_of(path))),
         }
 
-    def is_prediction(self, path: Path) -> bool:
-        try:
-            return nifti.Volume(path).image.header["descrip"] == nifti.SIGNATURE
-        except BadFile:
-            return False
 
-    def read_case(self, path: Path) -> Case:
-        volume = nifti.Volume(path)
-        return Case(self._inputs(volume)[None], volume.shape, volume.save_labels)
+def _paths(entry: Entry) -> list[Path]:
+    return [*entry.files, *filter(None, [entry.mask])]
 
 
-def _read_description(path: Path) -> tuple[list[tuple[Path, Path]], tuple[str, ...], tuple[str, ...]]:
-    """The labelled pairs, the classes and the modalities."""
-    try:
-        description = json.loads(path.read_bytes())
-        cases = [(case["image"], case["label"]) for case in description["training"]]
-        labels = {int(number): str(name) for number, name in description["labels"].items()}
-        modalities = description.get("modality") or {"0": "MRI"}
-        modalities = tuple(str(modalities[number]) for number in sorted(modalities, key=int))
-    except FileNotFoundError:
-        raise UserError(f"--data.dir: {path.parent} has no dataset.json. {_LAYOUT}") from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f'{path} cannot be read ({error!r}). It needs "labels": {{"0": "background", ...}}, '
-            '"modality": {"0": "CT"} and "training": [{"image": ..., "label": ...}, ...].'
-        ) from error
-    pairs = {(path.parent / image.replace("\\", "/"), path.parent / label.replace("\\", "/")) for image, label in cases}
-    pairs = {pair for pair in pairs if not pair[0].name.startswith(".")}
-    if len(pairs) < 2 or not 0 < max(labels, default=0) < 255:
-        refuse([f"{path}: it must list at least two cases, and labels from 0 to at most 254"], "Mend it.")
-    return sorted(pairs), tuple(labels.get(number, f"unused_{number}") for number in range(max(labels) + 1)), modalities
+def _stamps(entries: Sequence[Entry]) -> list[object]:
+    return [
+        stamps(file for path in _paths(entry) for file in volumes.files_of(path, headers=True)) for entry in entries
+    ]
+
+
+def _rounded(side: float) -> float:
+    """To a tenth of a micron, which is too coarse for a microscope's voxels. Those keep six digits."""
+    return float(np.round(side, 4)) if side >= 0.1 else float(f"{side:.6g}")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from data.source import Case, Source, Splits
 from data.splitting import held_out
 
 _LAYOUT = "It must hold singlecoil_train/ and singlecoil_val/, or their multicoil_ twins, with fastMRI's .h5 files."
+_LONGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -130,20 +132,32 @@ class FastMRI(Source, kind="fastmri"):
         with _opened(path) as file:
             data = file["kspace"]
             mask = np.ravel(file["mask"]) != 0 if "mask" in file else self._mask(_fixed(path.name), data)
-            slices = [
-                kspace.centre_crop(kspace.magnitude(_finite(plane, path) * mask), self.size).copy() for plane in data
-            ]
-            inputs, mean, std = map(
-                np.array, zip(*(kspace.standardize(image, self.size) for image in slices), strict=True)
-            )
-        shape = slices[0].shape
+            wanted = _size_in_header(file)
+            images = (kspace.magnitude(_finite(plane, path) * mask) for plane in data)
+            slices = np.stack([kspace.centre_crop(image, wanted or self.size).copy() for image in images])
+        tiles = kspace.Tiles(slices, self.size)
+        shape = wanted or slices.shape[1:]
 
         def restore(outputs: np.ndarray) -> np.ndarray:
-            return (kspace.centre_crop(outputs[..., 0], shape) * std[:, None, None] + mean[:, None, None]).astype(
-                np.float32
-            )
+            return np.stack([kspace.pad(image, shape)[..., 0] for image in tiles.joined(outputs)])
 
-        return Case(inputs, shape, _save, restore=restore)
+        return Case(tiles.inputs, shape, _save, restore=restore)
+
+
+def _size_in_header(file: Any) -> tuple[int, ...] | None:
+    """The rows and columns that the file's ISMRMRD header asks of a reconstruction, if it has one."""
+    if "ismrmrd_header" not in file:
+        return None
+    try:
+        header = ElementTree.fromstring(np.ravel(file["ismrmrd_header"][()])[0])
+        if (matrix := header.find(".//{*}reconSpace/{*}matrixSize")) is None:
+            return None
+        size = tuple(int(matrix.findtext(f"{{*}}{axis}", "")) for axis in "xy")
+    except (ElementTree.ParseError, ValueError, TypeError) as error:
+        raise BadFile(f"{file.filename}: its `ismrmrd_header` cannot be read ({brief(error)})") from error
+    if not all(0 < side <= _LONGEST_SIDE for side in size):
+        raise BadFile(f"{file.filename}: its `ismrmrd_header` asks for images of {size[0]}×{size[1]}")
+    return size
 
 
 def _fixed(name: str) -> np.random.Generator:

@@ -39,21 +39,21 @@ def main(options: Options, keys: dict[str, str]) -> None:
     source, task = trained.experiment.data, trained.experiment.task
     root = given if given.is_dir() else given.parent
 
-    def inputs() -> Iterator[Path]:
+    def inputs() -> Iterator[tuple[Path, Path]]:
         skip = () if output.resolve() == root.resolve() else (os.path.realpath(output),)
-        return files.walk(given, source.suffixes, skip) if given.is_dir() else iter([given])
+        return _distinct(source.list_inputs(given, skip), source)
 
     if not (total := sum(1 for _ in inputs())):
         raise UserError(f"--input: {given} holds no file that ends in {', '.join(source.suffixes)}.")
     if task.file_each:
         if given.is_dir() and output.resolve() == given.resolve():
             raise UserError(f"Predictions could overwrite the inputs in {given}. Choose another --output.")
-        _protect(_named(inputs(), root, source), output, source)
+        _protect(inputs(), output, source)
     log.info("Predicting with the %s.", trained.origin)
     problems = []
     try:
         with task.writer(output, source) as write:
-            for path, saved in progress(_named(inputs(), root, source), "Predicting", total):
+            for path, saved in progress(inputs(), "Predicting", total):
                 try:
                     case = source.read_case(path)
                 except BadFile as error:
@@ -67,16 +67,18 @@ def main(options: Options, keys: dict[str, str]) -> None:
         raise UserError(f"These files could not be read ({len(problems)}):{bullets(problems, len(problems))}")
 
 
-def _named(paths: Iterator[Path], root: Path, source: Source) -> Iterator[tuple[Path, Path]]:
-    """Each input with its output's relative name. A later `a.png` beside `a.jpg` becomes `a.png.png`."""
+def _distinct(named: Iterator[tuple[Path, Path]], source: Source) -> Iterator[tuple[Path, Path]]:
+    """Gives no two inputs one output. A later `a.png` beside `a.jpg` becomes `a.png.png`."""
     taken: dict[Path, set[str]] = {}
-    for path in paths:
-        taken = {folder: names for folder, names in taken.items() if path.is_relative_to(folder)}
-        names = taken.setdefault(path.parent, set())
+    for path, wanted in named:
+        taken = {folder: names for folder, names in taken.items() if wanted.is_relative_to(folder)}
+        names = taken.setdefault(wanted.parent, set())
+        suffix = source.output_suffix if wanted.name.endswith(source.output_suffix) else wanted.suffix
         numbered = (f"{path.name}.{n}" for n in itertools.count(2))
-        stems = itertools.chain([files.stem(path, source.suffixes), path.name], numbered)
-        names.add(files.folded(stem := next(s for s in stems if files.folded(s) not in names)))
-        yield path, path.parent.relative_to(root) / (stem + source.output_suffix)
+        stems = itertools.chain([wanted.name.removesuffix(suffix), path.name], numbered)
+        stem = next(stem for stem in stems if files.folded(stem) not in names)
+        names.add(files.folded(stem))
+        yield path, wanted.with_name(stem + suffix)
 
 
 def _protect(named: Iterator[tuple[Path, Path]], output: Path, source: Source) -> None:

@@ -124,3 +124,30 @@ def test_bad_files_are_named(tmp_path):
         del file["reconstruction_esc"]
     with pytest.raises(kireji.UserError, match=r"1.h5: it is truncated.*\n.*2.h5: it has no `reconstruction_esc`"):
         data.load()
+
+
+@pytest.mark.parametrize("size", [(12, 10), (16, 16), (30, 21), (24, 25)])
+def test_predictions_take_the_size_in_the_header(size, tmp_path):
+    data, _ = write_scan(tmp_path / "scan.h5", 0, coils=2)
+    with h5py.File(tmp_path / "scan.h5", "a") as file:
+        file["mask"] = np.ones(21)
+        file["ismrmrd_header"] = (
+            '<ismrmrdHeader xmlns="http://www.ismrm.org/ISMRMRD"><encoding>'
+            "<encodedSpace><matrixSize><x>32</x><y>21</y></matrixSize></encodedSpace>"
+            f"<reconSpace><matrixSize><x>{size[0]}</x><y>{size[1]}</y></matrixSize></reconSpace>"
+            "</encoding></ismrmrdHeader>"
+        )
+    image = np.sqrt((np.abs(centred(np.fft.ifft2, data)) ** 2).sum(1))
+    case = source("unetr_fastmri", size=16).read_case(tmp_path / "scan.h5")
+    assert case.inputs.shape[1:] == (16, 16, 1)
+    np.testing.assert_allclose(
+        case.restore(case.inputs), crop(np.pad(image, [(0, 0), (0, 0), (2, 2)]), *size), atol=1e-9
+    )
+
+
+def test_a_damaged_header_is_named(tmp_path):
+    write_scan(tmp_path / "scan.h5", 0)
+    with h5py.File(tmp_path / "scan.h5", "a") as file:
+        file["ismrmrd_header"] = "<ismrmrdHeader><encoding>"
+    with pytest.raises(kireji.UserError, match="scan.h5: its `ismrmrd_header` cannot be read"):
+        source("unetr_fastmri", size=16).read_case(tmp_path / "scan.h5")

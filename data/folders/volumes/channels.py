@@ -1,0 +1,94 @@
+"""Cases with a file for each channel. `data.channel_patterns` tells `predict` which files belong together.
+
+It holds a pattern for each channel, which is matched against the end of a path: `{id}_0000`, `{id}/t1`, `t1/{id}`.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common.console import log
+from data import files
+from data.folders.patterns import Pattern
+from data.formats import volumes
+from data.formats.images import BadFile
+
+
+class Member(NamedTuple):
+    """What makes files one case."""
+
+    folder: Path
+    """The folder that the pattern starts from."""
+    fields: tuple[str, ...]
+
+
+def patterns_from(images: str, channels: Sequence[str]) -> tuple[str, ...]:
+    """From `data.images`, without the folders and the format that only the training data has."""
+    parts = images.replace("\\", "/").replace("**/", "").replace("{split}", "*").split("/")
+    start = next(at for at, part in enumerate(parts) if "{id}" in part or "{channel}" in part)
+    ending = files.without_suffix("/".join(parts[start:]), (*volumes.SUFFIXES, ".*"))
+    return tuple(ending.replace("{channel}", channel) for channel in channels)
+
+
+def patterns_like(paths: Sequence[Path]) -> tuple[str, ...]:
+    """From the files of one case that dataset.json lists."""
+    stems = [files.stem(path, volumes.SUFFIXES) for path in paths]
+    if len(set(stems)) == 1:
+        return tuple(f"{path.parent.name}/{{id}}" for path in paths)
+    shared = re.match(r".+(?=[ ._-])|", os.path.commonprefix(stems))
+    if shared and shared[0]:
+        return tuple("{id}" + stem.removeprefix(shared[0]) for stem in stems)
+    return tuple(f"{{id}}/{stem}" for stem in stems)
+
+
+class ChannelFiles:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = [Pattern(text, volumes.SUFFIXES) for text in patterns]
+
+    def cases(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
+        """One file of each case, and the case's own path. With one channel, any other file is a case too."""
+        seen, others = set(), []
+        for path in paths:
+            member = self._member(path)
+            if member is None:
+                others.append(path)
+            elif member not in seen:
+                seen.add(member)
+                yield path, member.folder / "_".join(member.fields)
+        if seen and others and len(self.patterns) > 1:
+            log.info("Leaving out %d files that are named like no channel, such as %s.", len(others), others[0])
+        else:
+            yield from ((path, path.absolute().with_name(files.stem(path, volumes.SUFFIXES))) for path in others)
+
+    def beside(self, path: Path) -> list[Path]:
+        """All the files of the case that `path` is a channel of, in order."""
+        if len(self.patterns) < 2 or (member := self._member(path)) is None:
+            return [path]
+        found = []
+        for pattern in self.patterns:
+            # Only the fields narrow the search, so that the pattern's own words match in any case.
+            levels = [f"*{glob.escape(self._id(path))}*" if "{id}" in part else "*" for part in pattern.text.split("/")]
+            candidates = (file for file in member.folder.glob("/".join(levels)) if not file.name.startswith("."))
+            matches = [file for file in candidates if _member(file, pattern) == member]
+            if len(matches) != 1:
+                raise BadFile(f"{path}: its case has {len(matches) or 'no'} files for the channel {pattern.text}")
+            found += matches
+        return found
+
+    def _member(self, path: Path) -> Member | None:
+        return next(filter(None, (_member(path, pattern) for pattern in self.patterns)), None)
+
+    def _id(self, path: Path) -> str:
+        return next(fields["id"] for pattern in self.patterns if (fields := _fields(path, pattern)))
+
+
+def _fields(path: Path, pattern: Pattern) -> dict[str, str] | None:
+    return pattern.match("/".join(path.absolute().parts[-1 - pattern.text.count("/") :]))
+
+
+def _member(path: Path, pattern: Pattern) -> Member | None:
+    fields = _fields(path, pattern)
+    return Member(path.absolute().parents[pattern.text.count("/")], tuple(fields.values())) if fields else None

@@ -1,0 +1,70 @@
+"""NIfTI, and the other formats that nibabel reads: FreeSurfer's MGZ, MINC and Analyze."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import brief
+from data.formats.images import BadFile
+from data.formats.volumes.scan import SIGNATURE, Scan
+
+_FORMATS = {".nii.gz": "NIfTI", ".nii": "NIfTI", ".mgz": "MGZ", ".mgh": "MGH", ".mnc": "MINC", ".img": "Analyze"}
+SUFFIXES = tuple(_FORMATS)
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # By NIfTI's codes for metres and microns.
+_HALVES = {".img": ".hdr", ".hdr": ".img"}
+
+
+class Volume(Scan):
+    """Opening one reads only its header."""
+
+    def __init__(self, path: Path) -> None:
+        import nibabel
+
+        with _reading(path):
+            self.image: Any = nibabel.load(path, mmap=False)
+            header, unit = self.image.header, 1.0
+            if isinstance(self.image, nibabel.Nifti1Pair):
+                unit = _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+                self.is_prediction = bool(header["descrip"] == SIGNATURE.encode())
+                with contextlib.suppress(ValueError):  # It only adds to a message.
+                    self.qform = header.get_qform() if header["qform_code"] else self.image.affine
+            super().__init__(path, self.image.shape, self.image.affine, unit)
+
+    def stored_voxels(self, exact: bool) -> np.ndarray:
+        with _reading(self.path):
+            if exact:
+                return np.asarray(self.image.dataobj)
+            return self.image.get_fdata(caching="unchanged", dtype=np.float32)
+
+    def write(self, labels: np.ndarray, path: Path) -> None:
+        """A NIfTI file's header is kept."""
+        import nibabel
+
+        if not isinstance(self.image, nibabel.Nifti1Image):
+            super().write(labels, path)
+            return
+        image = type(self.image)(labels, self.affine, self.image.header, dtype=labels.dtype)
+        image.header["cal_min"] = image.header["cal_max"] = 0  # The scan's display range would hide the labels.
+        image.header["descrip"] = SIGNATURE.encode()
+        nibabel.save(image, path)
+
+
+def other_half(path: Path) -> list[Path]:
+    """The second file of an Analyze pair."""
+    return [path.with_suffix(_HALVES[path.suffix])] if path.suffix in _HALVES else []
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (BadFile, MemoryError):
+        raise
+    except FileNotFoundError as error:
+        raise BadFile(f"{path}: {error.filename or 'it'} does not exist") from error
+    except Exception as error:  # Each of nibabel's parsers fails in its own way.
+        kind = next((name for suffix, name in _FORMATS.items() if path.name.lower().endswith(suffix)), "NIfTI")
+        raise BadFile(f"{path}: it is truncated or not a valid {kind} file ({brief(error)})") from error

@@ -1,0 +1,109 @@
+"""A volume's geometry, in the canonical RAS orientation whatever order its file stores the axes in."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from data.formats.images import BadFile
+
+MAX_VOXELS = 2**29
+SIGNATURE = "Predicted by Kireji"
+
+
+class Scan:
+    """An opened volume. A format's subclass reads the header, and implements `stored_voxels`."""
+
+    modality = ""
+    """As the header gives it, if it does."""
+    is_prediction = False
+    """Whether `save_labels` wrote the file."""
+    qform: np.ndarray | None = None
+    """NIfTI's second affine, or its only one."""
+
+    def __init__(self, path: Path, shape: tuple[int, ...], affine: np.ndarray, unit: float = 1.0) -> None:
+        """`affine` takes the stored indices to RAS positions, in units of `unit` mm."""
+        self.path, self.unit = path, unit
+        self.stored_shape = shape = tuple(map(int, shape))
+        if len(shape) < 3 or 0 in shape or sum(n > 1 for n in shape[3:]) > 1:
+            raise BadFile(f"{path}: its shape is {shape}, not three axes and at most one of channels")
+        if math.prod(shape) > MAX_VOXELS:
+            raise BadFile(f"{path}: its shape {shape} is over the limit of {MAX_VOXELS:,} voxels; crop it")
+        self.channels = math.prod(shape[3:])
+        self._place(affine)
+
+    def _place(self, affine: np.ndarray) -> None:
+        import nibabel
+
+        if not np.isfinite(affine).all() or np.isnan(orientation := nibabel.io_orientation(affine)).any():
+            raise BadFile(f"{self.path}: its affine is singular, so it has no orientation")
+        self.affine, self._orientation = affine, orientation
+        order = np.argsort(orientation[:, 0])
+        self.shape = tuple(self.stored_shape[axis] for axis in order)
+        self.spacing = self.unit * np.linalg.norm(affine[:3, :3], axis=0)[order]
+        self._canonical = affine @ nibabel.orientations.inv_ornt_aff(orientation, self.stored_shape[:3])
+
+    def stored_voxels(self, exact: bool) -> np.ndarray:
+        """An array of `stored_shape`, in float32 or, if `exact`, in a type that loses nothing."""
+        raise NotImplementedError
+
+    def read(self, exact: bool = False) -> np.ndarray:
+        """`[*shape, channels]` in float32. Labels, which can be too large for that, are read with `exact`."""
+        import nibabel
+
+        voxels = self.stored_voxels(exact)
+        if voxels.dtype.kind not in "buif":
+            raise BadFile(f"{self.path}: its voxels are {voxels.dtype}, not real numbers")
+        if bad := voxels.size - np.count_nonzero(np.isfinite(voxels)):
+            raise BadFile(f"{self.path}: it has {bad:,} NaN or infinite voxels")
+        return nibabel.apply_orientation(voxels.reshape(*voxels.shape[:3], self.channels), self._orientation)
+
+    def same_grid(self, other: "Scan") -> bool:
+        """Whether the two cover the same positions, though they may store them in different orders."""
+        tolerance = min(1e-2, self.spacing.min() / self.unit / 10)
+        # Many tools write a label's numbers without their unit.
+        scales = (1, other.unit / self.unit)
+        alike = (np.allclose(self._canonical[:3], scale * other._canonical[:3], atol=tolerance) for scale in scales)
+        return self.shape == other.shape and any(alike)
+
+    def difference(self, other: "Scan") -> str:
+        """How this volume's grid differs from the other's, in words."""
+        corners = np.array([[*np.multiply(at, np.subtract(self.stored_shape[:3], 1)), 1] for at in np.ndindex(2, 2, 2)])
+        moves = corners @ (self.unit * self.affine[:3] - other.unit * other.affine[:3]).T
+        words = f"by up to {np.linalg.norm(moves, axis=1).max():.3g} mm"
+        if self._axes() != other._axes():
+            words += f", with the axes {self._axes()} for {other._axes()}"
+        if self.qform is not None and other.qform is not None and np.allclose(self.qform, other.qform, atol=1e-2):
+            words += ", though their qforms agree"
+        return words
+
+    def laid_over(self, other: "Scan") -> Self:
+        """This volume with the other's affine, so that the two correspond voxel for voxel as they are stored."""
+        moved = copy.copy(self)
+        moved.unit = other.unit
+        moved._place(other.affine)
+        return moved
+
+    def save_labels(self, labels: np.ndarray, path: Path) -> None:
+        """Writes canonical `labels` on this volume's own grid."""
+        from nibabel import orientations
+
+        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
+        self.write(orientations.apply_orientation(labels, back), path)
+
+    def write(self, labels: np.ndarray, path: Path) -> None:
+        """Writes `labels`, which are in the stored order. By default as NIfTI."""
+        import nibabel
+
+        in_millimetres = np.diag([self.unit] * 3 + [1]) @ self.affine
+        image = nibabel.Nifti1Image(labels, in_millimetres, dtype=labels.dtype)
+        image.header.set_xyzt_units("mm")
+        image.header["descrip"] = SIGNATURE.encode()
+        nibabel.save(image, path)
+
+    def _axes(self) -> str:
+        import nibabel
+
+        return "".join(nibabel.orientations.ornt2axcodes(self._orientation))
