@@ -1,5 +1,8 @@
 """Writes users' folders, and reads them as training would."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -55,3 +58,29 @@ def with_palette(indices, colours):
     image = Image.fromarray(indices)
     image.putpalette(colours.tobytes())
     return image
+
+
+def unresized(size=(40, 48), **keys):
+    """A source that keeps images of this size as they are, which no model need accept."""
+    return replace(source("unetr_folder", **({"tiles": False} | keys)), size=size)
+
+
+def masks_by_name(root, **keys):
+    """The splits of a folder of 40×48 images, and each split's masks at that size by the image's name."""
+    splits = unresized(dir=root, **keys).load()
+    parts = {"train": "eval_train", "valid": "valid", "test": "test"}
+    return splits, {
+        split: {name: target for name, (_, target) in everything(splits, parts[split]).items()}
+        for split in splits.present()
+    }
+
+
+def assert_masks(root, expected, **keys):
+    """Checks the masks against `expected(number in the file's name)`, also as the stored run would read them."""
+    splits, found = masks_by_name(root, **keys)
+    for name, target in (item for split in found.values() for item in split.items()):
+        np.testing.assert_array_equal(target, expected(int(re.search(r"\d+", name.rpartition("/")[2])[0])), name)
+    stored, again = masks_by_name(root, **(keys | splits.inferred | {"classes": splits.classes}))
+    np.testing.assert_equal(again, found)
+    assert stored.fingerprint() == splits.fingerprint() and stored.inferred == splits.inferred
+    return splits, found

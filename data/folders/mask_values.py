@@ -1,195 +1,212 @@
-"""Works out how a folder's masks spell their classes: as indices, grey levels, a palette or colours.
+"""Works out how a folder's masks spell their classes: as indices, grey levels, a palette or colours."""
 
-Every pixel becomes an integer code: a level stands for itself, and a colour is COLOUR + 0xRRGGBB.
-"""
-
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from common.errors import UserError
 from data.examples import IGNORE
-from data.formats import images
+from data.folders.segmentation import codes as coding
+from data.folders.segmentation import snapping
+from data.folders.segmentation.codes import COLOUR, WHITE, spell
+from data.folders.segmentation.survey import Survey
 
-COLOUR = 1 << 24
+Surveys = Mapping[Path, Survey]
+Problems = dict[Path, str]
+
 _MOST_GUESSED = 64
-HINT = "If the values are meant, list them in class order with --data.mask_values."
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What one mask holds."""
-
-    shape: list[int]
-    codes: list[int]
-    counts: list[int]
-    indices: list[int] | None
-    """For a palette image, the index behind each code."""
-    one_bit: bool
-    smeared: bool
-
-
-def spell(code: int) -> str:
-    return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
-
-
-def parse(value: str) -> int:
-    if re.fullmatch(r"#[0-9a-fA-F]{6}", value):
-        return int(_colour_codes(np.array(list(bytes.fromhex(value[1:])))))
-    if not value.isdecimal():
-        raise UserError(f"--data.mask_values takes numbers and colours such as #ff0000, not {value!r}.")
-    return int(value)
-
-
-def _colour_codes(rgb: np.ndarray) -> np.ndarray:
-    red, green, blue = (rgb[..., i].astype(np.int32) for i in range(3))
-    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
-
-
-def _codes(image: Image.Image, path: Path) -> np.ndarray:
-    if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        if not ((values == np.rint(values)) & (values >= 0) & (values < COLOUR)).all():
-            raise images.BadFile(f"{path}: a mask must hold whole numbers from 0 up")
-        return values.astype(np.int32)
-    if image.mode in ("1", "L"):
-        return np.asarray(image.convert("L"))
-    rgba = np.asarray(image.convert("RGBA"))
-    codes, alpha = _colour_codes(rgba), rgba[..., 3]
-    if image.mode == "P" or alpha.min() == alpha.max():
-        return codes
-    # A layer painted over transparency, which is the background. If all the paint is black, it is the foreground.
-    painted = alpha > alpha.max() // 2
-    return np.where(painted, codes if codes[painted].any() else 255, 0)
-
-
-def _has_fringe(codes: np.ndarray, counts: np.ndarray, values: np.ndarray) -> bool:
-    """Whether a 0/255 mask has levels in between that fill no area, as resizing leaves along its edges."""
-    between = values[1:-1]
-    if not (len(between) and values[0] == 0 and values[-1] == 255 and between.max() > 32):
-        return False
-    corner = codes[:-1, :-1]
-    solid = corner[(corner == codes[1:, :-1]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, 1:])]
-    return bool(np.isin(solid, between).sum() < 0.1 * counts[1:-1].sum())
-
-
-def survey(path: Path) -> Survey:
-    with images.opened(path) as image:
-        pixels, indices = _codes(image, path), None
-        if image.mode == "P":
-            indices, first, counts = np.unique(np.asarray(image), return_index=True, return_counts=True)
-            codes = pixels.ravel()[first]
-        else:
-            codes, counts = np.unique(pixels, return_counts=True)
-        smeared = (image.format == "JPEG" and len(codes) > 2) or (
-            indices is None and _has_fringe(pixels, counts, codes)
-        )
-        listed = None if indices is None else indices.tolist()
-        return Survey(
-            list(pixels.shape), codes[:300].tolist(), counts[:300].tolist(), listed, image.mode == "1", smeared
-        )
+_SMALL = 24
+"""Numbers below this are indices, even if few of them occur."""
 
 
 @dataclass(frozen=True)
 class Legend:
     """How to read the masks of one folder."""
 
-    values: tuple[int, ...]
+    values: tuple[int, ...] = ()
     """The code of each class."""
-    by_index: bool
+    ignored: tuple[int, ...] = ()
+    by_index: bool = False
     """Whether a palette's indices are the codes, and its colours mere decoration."""
-    set_bit: int
+    set_bit: int = WHITE
     """The code of white in a 1-bit image."""
+    nonzero: bool = False
+    """Whether every code but 0 is class 1."""
 
-    def codes(self, found: Survey) -> list[int]:
+    @property
+    def anchors(self) -> tuple[int, ...]:
+        return (*self.values, *self.ignored)
+
+    def seen(self, found: Survey) -> Survey:
+        """The survey, with the codes that `read` will see."""
         if found.one_bit:
-            return [self.set_bit if code else 0 for code in found.codes]
-        return found.indices if self.by_index and found.indices is not None else found.codes
+            return replace(found, codes=[self.set_bit if code else 0 for code in found.codes])
+        if self.by_index and found.indices is not None:
+            return replace(found, codes=found.indices, fringed=False)
+        return found
 
-    def counts(self, found: Survey) -> np.ndarray:
-        """The pixels of each class."""
-        return np.array(
-            [
-                sum(n for c, n in zip(self.codes(found), found.counts, strict=True) if c == value)
-                for value in self.values
-            ]
-        )
+    def read(self, path: Path, upright: bool = True) -> np.ndarray:
+        """A class for each pixel. Smear takes that of the nearest value."""
+        mask = coding.read(path, upright)
+        codes = mask.indices if self.by_index and mask.indices is not None else mask.codes
+        if mask.one_bit:
+            codes = (codes > 0) * np.uint8(self.set_bit)
+        if self.nonzero:
+            return np.where(np.isin(codes, self.ignored), np.uint8(IGNORE), codes != 0)
 
-    def read(self, path: Path) -> np.ndarray:
-        with images.opened(path) as image:
-            codes = np.asarray(image) if self.by_index and image.mode == "P" else _codes(image, path)
-            codes = (codes > 0) * self.set_bit if image.mode == "1" else codes
-        mask = np.full(codes.shape, IGNORE, np.uint8)
-        for label, value in enumerate(self.values):
-            mask[codes == np.int32(value)] = label
-        return mask
+        present = np.arange(256) if codes.dtype == np.uint8 else np.unique(codes)
+        places = snapping.nearest(present, self.anchors)
+        labels = np.where(places < len(self.values), places, IGNORE).astype(np.uint8)
+        return labels[codes if codes.dtype == np.uint8 else np.searchsorted(present, codes)]
 
 
-def infer(surveys: dict[str, Survey], given: Sequence[str], classes: int) -> tuple[Legend, list[str]]:
-    """The legend, and a line for each mask that does not fit it. `classes` is their number, or 0 if unknown."""
-    wanted = tuple(map(parse, given))
-    others = {code for s in surveys.values() if s.indices is None and not s.one_bit for code in s.codes}
-    pairs = {pair for s in surveys.values() if s.indices for pair in zip(s.indices, s.codes, strict=True)}
-    colours = [code for _, code in pairs]
+@dataclass(frozen=True)
+class Fit:
+    """A legend, and how the masks agree with it."""
+
+    legend: Legend
+    problems: Problems
+    snapped: int = 0
+    """The number of masks with smear."""
+
+
+def given(surveys: Surveys, values: tuple[int, ...], ignored: tuple[int, ...]) -> Fit:
+    """Checks the masks against values that the user, a label map or a stored run names."""
+    legend = _reading(surveys, (*values, *ignored))
+    seen = {path: legend.seen(found) for path, found in surveys.items()}
+    return _checked(seen, replace(legend, values=values, ignored=ignored), may_snap=True)
+
+
+def nonzero(surveys: Surveys, ignored: tuple[int, ...]) -> Fit:
+    """Every value but 0 is the foreground, even 255."""
+    no_data = _no_data(surveys.values()) - {0}
+    legend = replace(_reading(surveys, ignored), values=(0, 1), ignored=(*ignored, *sorted(no_data)), nonzero=True)
+    cause = "its JPEG smear would count as foreground; leave out --data.nonzero_is_foreground"
+    return Fit(legend, {path: cause for path, found in surveys.items() if found.lossy and found.distinct > 2})
+
+
+def inferred(surveys: Surveys, ignored: tuple[int, ...], classes: int) -> Fit:
+    """Decides the values from the masks alone. `classes` is their number, or 0 if it is unknown."""
+    legend = replace(_reading(surveys, ignored), ignored=ignored)
+    seen = {path: legend.seen(found) for path, found in surveys.items()}
+    smeared = {path for path, found in seen.items() if _looks_smeared(found, classes)}
+
+    may_be_smeared = smeared or any(found.distinct > 8 for found in seen.values())
+    if may_be_smeared and classes in (0, 2) and (levels := snapping.two_levels(seen.values(), ignored)):
+        return _checked(seen, replace(legend, values=_ranked(levels)), may_snap=True)
+
+    cause = "look like JPEG smear or a resize, and not of two levels alone"
+    problems = {path: f"its {found.distinct} values {cause}" for path, found in seen.items() if path in smeared}
+    no_data = _no_data(seen.values()) - {0}
+    held = {path: set(found.codes) - set(ignored) for path, found in seen.items() if path not in smeared}
+    if len(set().union(*held.values()) - no_data) > 1:  # Otherwise it is a class, as in masks of -1 and 1.
+        held = {path: codes - no_data for path, codes in held.items()}
+    problems |= _ambiguous(held, classes)
+
+    clean = {path: seen[path] for path in held if path not in problems}
+    codes = set().union(*(held[path] for path in clean))
+    void = max((found.top for found in clean.values() if found.top in codes), default=WHITE)
+    fit = _checked(clean, replace(legend, values=_values(codes, void, ignored, classes)), may_snap=False)
+    return replace(fit, problems=problems | fit.problems)
+
+
+def pixels_by_code(surveys: Surveys, legend: Legend) -> Counter[int]:
+    pixels: Counter[int] = Counter()
+    for found in map(legend.seen, surveys.values()):
+        for code, count in zip(found.codes, found.counts, strict=True):
+            pixels[code] += count
+    return pixels
+
+
+def _reading(surveys: Surveys, named: tuple[int, ...]) -> Legend:
+    """Decides what the codes of palette and 1-bit images are. `named` are codes that are known to matter."""
+    palettes = [found for found in surveys.values() if found.indices is not None]
+    plain = [found for found in surveys.values() if found.indices is None and not found.one_bit]
+    others = {code for found in plain for code in found.codes} | set(named)
+    entries = {entry for found in palettes for entry in zip(found.indices or (), found.codes, strict=True)}
+    colours = {colour for _, colour in entries}
+
     # Image optimisers number a palette anew in each file, and a grey palette only stores levels.
-    steady = len({index for index, _ in pairs}) == len(pairs)
-    grey = all(code < COLOUR for code in colours) and len(set(colours)) == len(pairs)
-    by_index = steady and not grey and max([*others, *wanted], default=0) < COLOUR
-    set_bit = 1 if 1 in others or 1 in wanted or (by_index and pairs) else 255
-    reading = Legend((), by_index, set_bit)
-    found = {path: set(reading.codes(s)) for path, s in surveys.items()}
-
-    problems = {}
-    for path, s in surveys.items():
-        rare = sum(count < 1e-3 * np.prod(s.shape) for count in s.counts)
-        smeared = s.smeared or (not classes and len(s.codes) > 8 and 2 * rare > len(s.codes))
-        if smeared and not found[path] <= set(wanted):
-            cause = "JPEG smear or a resize; save masks as PNG, and resize them by nearest neighbour"
-            problems[path] = f"{path}: its {len(s.codes)} values look like {cause}"
-    clean = {path: codes for path, codes in found.items() if path not in problems}
-    if not wanted:
-        problems |= _ambiguous(clean, classes)
-    values = wanted or _values(set().union(*(codes for path, codes in clean.items() if path not in problems)), classes)
-    for path, codes in clean.items():
-        if path not in problems and (strays := sorted(codes - {*values, IGNORE})):
-            problems[path] = f"{path}: it has the values {', '.join(map(spell, strays[:6]))}, which belong to no class"
-    return Legend(values, by_index, set_bit), list(problems.values())
+    steady = len({index for index, _ in entries}) == len(entries)
+    grey = max(colours, default=0) < COLOUR and len(colours) == len(entries)
+    by_index = steady and not grey and max(others, default=0) < COLOUR
+    return Legend(by_index=by_index, set_bit=1 if by_index or 1 in others else WHITE)
 
 
-def _values(codes: set[int], classes: int) -> tuple[int, ...]:
-    ordered = sorted(codes, key=lambda code: code - COLOUR if code >= COLOUR else code * 0x010101)
-    indices = [code for code in ordered if code != IGNORE]
-    if codes <= {0, 255}:
-        return (0, 255)
-    if indices == list(range(1, len(indices) + 1)) and len(indices) > 1 and classes in (0, len(indices)):
-        return tuple(indices)  # Counted from 1, as trimaps are.
-    if classes and (len(codes) != classes or max(indices) < classes):
-        return tuple(range(classes)) if max(indices) < COLOUR else tuple(ordered[:classes])
-    # Small numbers are indices, among which 255 means "ignore". Spread-out levels and colours are ranked.
-    return (
-        tuple(range(max(indices) + 1)) if not classes and max(indices) < max(2 * len(indices), 24) else tuple(ordered)
-    )
+def _no_data(surveys: Iterable[Survey]) -> set[int]:
+    """The codes that are negative, or that their files declare to be no data."""
+    return {code for found in surveys for code in found.codes if code < 0 or code == found.nodata}
 
 
-def _ambiguous(found: dict[str, set[int]], classes: int) -> dict[str, str]:
+def _checked(seen: Surveys, legend: Legend, may_snap: bool) -> Fit:
+    """Adds to the legend the values that mean "ignore" unless they are classes, and finds the masks that misfit."""
+    exact = [found for found in seen.values() if not found.lossy or found.distinct <= 2]
+    tops = {code for found in exact for code in found.codes if code in (WHITE, found.top)}
+    voids = (tops | _no_data(exact)) - set(legend.anchors)
+    legend = replace(legend, ignored=(*legend.ignored, *sorted(voids)))
+
+    problems, snapped = {}, 0
+    for path, found in seen.items():
+        sizes = {code: size for code, size in zip(found.codes, found.solid, strict=True) if code not in legend.anchors}
+        if not sizes:
+            continue
+        holds_indices = legend.by_index and found.indices is not None
+        if may_snap and not holds_indices and snapping.is_smear(found, legend.anchors):
+            snapped += 1
+        else:
+            largest = sorted(sizes, key=lambda code: -sizes[code])[:6]
+            problems[path] = f"it has the values {', '.join(map(spell, sorted(largest)))}, which belong to no class"
+    return Fit(legend, problems, snapped)
+
+
+def _looks_smeared(found: Survey, classes: int) -> bool:
+    return (found.lossy and found.distinct > 2) or found.fringed or (found.speckled and not classes)
+
+
+def _ranked(codes: Iterable[int]) -> tuple[int, ...]:
+    """In the order of their #rrggbb, so black comes first."""
+    return tuple(sorted(codes, key=lambda code: code - COLOUR if code >= COLOUR else code * 0x010101))
+
+
+def _values(codes: set[int], void: int, ignored: Collection[int], classes: int) -> tuple[int, ...]:
+    """Small numbers are indices, among which `void` means "ignore". Spread-out levels and colours are ranked."""
+    ranked = _ranked(codes)
+    if codes <= {0, void}:
+        return tuple(code for code in (0, void) if code not in ignored)
+    indices = [code for code in ranked if code != void]
+    highest = max(indices)
+    if min(indices) < 0 or highest >= COLOUR:
+        return ranked[: classes or None]
+
+    counted_from_one = len(indices) > 1 and indices == list(range(1, len(indices) + 1))  # As trimaps are.
+    if counted_from_one and classes in (0, len(indices)):
+        return tuple(indices)
+
+    countable = (index for index in itertools.count() if index not in ignored)
+    if classes:
+        first = tuple(itertools.islice(countable, classes))
+        spread_out = highest > first[-1] and classes in (len(codes), len(indices))
+        return ranked[:classes] if spread_out else first
+    if highest < max(2 * len(indices), _SMALL):
+        return tuple(itertools.takewhile(lambda index: index <= highest, countable))
+    return ranked
+
+
+def _ambiguous(held: dict[Path, set[int]], classes: int) -> Problems:
     """Masks whose values could be classes, but more likely are not."""
-    union, sizes = set().union(*found.values()), [len(codes) for codes in found.values()]
-    if union == {0, 1, 255} and not any({1, 255} <= codes for codes in found.values()):
-        return {
-            path: f"{path}: it has 0 and 255 where others have 0 and 1; save all alike"
-            for path, codes in found.items()
-            if 255 in codes
-        }
-    counted = all(codes == set(range(len(codes))) for codes in found.values())
-    if not classes and (len(union) > _MOST_GUESSED or (counted and len(union) > 5 and len(set(sizes)) > 2)):
-        usual = min(max(min(sizes), 2), _MOST_GUESSED)
-        suspects = {path: codes for path, codes in found.items() if len(codes) > usual} or found
-        return {
-            path: f"{path}: its {len(codes)} values look like instance ids, not classes"
-            for path, codes in suspects.items()
-        }
-    return {}
+    union = set().union(*held.values())
+    if union == {0, 1, WHITE} and not any({1, WHITE} <= codes for codes in held.values()):
+        cause = "it has 0 and 255 where others have 0 and 1"
+        return {path: cause for path, codes in held.items() if WHITE in codes}
+
+    sizes = {len(codes) for codes in held.values()}
+    each_counts_up = all(codes == set(range(len(codes))) for codes in held.values())
+    like_ids = len(union) > _MOST_GUESSED or (each_counts_up and len(union) > 5 and len(sizes) > 2)
+    if classes or not like_ids:
+        return {}
+    usual = min(max(min(sizes), 2), _MOST_GUESSED)
+    suspects = {path: codes for path, codes in held.items() if len(codes) > usual} or held
+    return {path: f"its {len(codes)} values look like instance ids, not classes" for path, codes in suspects.items()}

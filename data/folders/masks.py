@@ -1,44 +1,59 @@
-"""`images/` and `masks/`, paired by stem."""
+"""A user's images with masks: find the pairs, check them, decide what the values mean, decode, and split."""
 
-import json
-import re
-from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from common.cache import cached, digest
+from common.cache import digest
 from common.config import Count, Fraction
 from common.console import log
 from common.errors import UserError
-from data import files
-from data.cache.decoded import VERSION, attempt_all, decode_once, hashed, stamps
-from data.cache.patches import Store
-from data.examples import Batch, Examples, InMemory
-from data.folders import mask_values
-from data.folders.mask_values import Legend, Survey
+from data.cache.decoded import stamps
+from data.folders import proposals
+from data.folders.annotations import matching, run_lengths
+from data.folders.entries import Entry
 from data.folders.pixels import PictureFolder
-from data.folders.splitting import Entry, pictures_in, report, split_folders
+from data.folders.segmentation import decoding, finding, meanings, stacks
+from data.folders.segmentation.checking import Checked, check_once
+from data.folders.segmentation.finding import Found
+from data.folders.segmentation.layouts import NNUNET_IMAGES
+from data.folders.segmentation.meanings import Meaning
+from data.folders.splitting import Paired, report
+from data.folders.table import ENCODING
 from data.formats import images
-from data.source import Splits
+from data.formats.images import intensity
+from data.source import Case, Splits
 
-_LAYOUT = """It must be laid out in one of these ways:
-  DIR/images/1.jpg       DIR/train/images/1.jpg      DIR/images/train/1.jpg
-  DIR/masks/1.png        DIR/train/masks/1.png       DIR/masks/train/1.png
-                         DIR/val/..., DIR/test/...   DIR/images/val/..."""
-_IMAGES, _MASKS = ("images", "image", "imgs", "img"), ("masks", "mask", "labels", "label", "annotations")
-_MASK_SUFFIX = re.compile(r"[ ._-](masks?|seg|segmentation|labels?|gt|anno|annotation|trimap)$")
+_ABOUT_VALUES = """If the values are meant, list them in class order with --data.mask_values; smear then snaps to them.
+--data.ignore_values names values with no class, and --data.nonzero_is_foreground=true makes all but 0 one class."""
+_ABOUT_MISSING = "If an image without a mask has nothing to mark, give --data.missing_is_empty=true."
+_SAMPLED = 50
 
 
 @dataclass(frozen=True)
-class MaskFolder(PictureFolder, kind="mask_folder"):
-    """Your own images with masks."""
+class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
+    """Your own images with masks: as files, as COCO or LabelMe shapes, or as run lengths."""
 
     size: tuple[Count, ...] = (256, 256)
+    layout: str | None = None
+    """The known layout to read where there are no patterns, such as voc. By default the first that fits."""
     mask_values: tuple[str, ...] = ()
-    """Each class's number or #rrggbb colour in the masks; by default inferred. If 255 is not one, it is ignored."""
+    """Each class's number, #rrggbb colour or shape label; by default inferred. If 255 is not one, it is ignored."""
+    ignore_values: tuple[str, ...] = ()
+    """Values, colours or shape labels that count for neither loss nor score."""
+    nonzero_is_foreground: bool = False
+    """Make one class of every value but 0, as for instance ids."""
+    missing_is_empty: bool = False
+    """Take an image that has no mask as all background."""
+    run_order: Literal["columns", "rows"] | None = None
+    """How a table of run lengths numbers the pixels. By default down columns, unless rows give far smoother shapes."""
+    encoding: str = ENCODING
+    """The text encoding of that table."""
+    channel_files: tuple[str, ...] = ()
+    """The values of {channel}, where a case has several files. It is inferred."""
     tiles: bool | None = None
     """Train on crops at native resolution and predict by sliding window. By default if images are over 3 × size."""
     foreground: Fraction = 0.5
@@ -46,151 +61,148 @@ class MaskFolder(PictureFolder, kind="mask_folder"):
 
     target: ClassVar = "mask"
 
+    def __post_init__(self) -> None:
+        if matching.is_annotation(self.masks):
+            replace(self, masks=None)  # Checks all else: an annotation file needs no {id}.
+            return
+        super().__post_init__()
+        finding.check_layout(self.layout)
+        if self.nonzero_is_foreground and self.mask_values:
+            raise UserError("Give --data.mask_values or --data.nonzero_is_foreground, not both.")
+        if len(set(self.mask_values)) < len(self.mask_values):
+            raise UserError("--data.mask_values names a value twice.")
+
     @property
     def windowed(self) -> bool:
         return bool(self.tiles)
 
     def load(self) -> Splits:
-        entries, problems = _pair(self.folder(_LAYOUT))
-        key = stamps(path for entry in entries for path in (entry.image, entry.mask))
-        looks = _look_once(key, entries)
-        problems += [look["problem"] for look in looks if "problem" in look]
-        surveyed = {
-            entry: Survey(**look["survey"]) for entry, look in zip(entries, looks, strict=True) if "survey" in look
-        }
-        entries, hashes = list(surveyed), [look["hash"] for look in looks if "survey" in look]
-        by_file = {str(entry.mask): survey for entry, survey in surveyed.items()}
-        legend, misfits = mask_values.infer(by_file, self.mask_values, len(self.classes))
-        unreadable = [look["unreadable"] for look in looks if "unreadable" in look]
-        self.usable(problems + misfits, unreadable, mask_values.HINT if misfits else "")
+        found = finding.find(self.folder(finding.EXPECTED), self.images, self.masks, self.layout, self.encoding)
+        entries, problems = finding.entries_of(found, self.missing_is_empty)
+        finding.report(found, entries)
 
-        shapes = np.array([survey.shape for survey in surveyed.values()])
-        pixels = np.array([legend.counts(survey) for survey in surveyed.values()])
-        classes, values = self._classes(legend, pixels, shapes), tuple(map(mask_values.spell, legend.values))
-        tiles = bool(np.median(shapes.min(1)) > 3 * max(self.size)) if self.tiles is None else self.tiles
-        how = "cut into %d×%d crops at their own resolution; --data.tiles=false resizes them instead"
-        log.info(
-            "Images:     " + (how if tiles else "resized to %d×%d; --data.tiles=true crops them instead"), *self.size
+        image_files, unstacked = self._image_files(found, entries)
+        entries = [entry for entry in entries if entry.name in image_files]
+        source, inferred = self.decide_pixels(list(image_files.values()))
+        inputs = [file for entry in entries for file in (*entry.files, entry.mask) if file]
+        key = [stamps(dict.fromkeys(inputs)), digest([(e.name, e.mask) for e in entries]), source.pixel_key]
+        checked, misfits, unreadable = check_once(
+            key, entries, lambda entry: source.image_size(image_files[entry.name]), found.drawings, self.exif
         )
+        meaning = self._meaning(found, checked)
+        self._refuse_faults(found, [*problems, *misfits], meaning, [*unstacked, *unreadable])
+        if not checked:
+            raise UserError(f"--data.dir: none of the images in {found.root} can be read.")
+
+        decided: dict[str, Any] = {
+            "layout": found.layout.name or self.layout,
+            "mask_values": meaning.mask_values,
+            "ignore_values": meaning.ignore_values,
+            "run_order": self._run_order(found, checked),
+            "tiles": self._tiles(checked),
+        }
+        source = replace(source, **decided)
+        key += [meaning.legend, meaning.labels, meaning.background, source.run_order, self.encoding]
+        decoded = decoding.decode(source, key, checked, image_files, source._mask_reader(found, meaning))
+        channels = found.pairing.channels if len(found.pairing.channels) > 1 else ()
+        splits = self._divided(found, checked, meaning, decoded)
+        return replace(splits, inferred=inferred | decided | {"channel_files": channels})
+
+    def read_case(self, path: Path) -> Case:
+        """Where each channel is a file, any one of a case's files stands for them all."""
+        if not self.channel_files:
+            return super().read_case(path)
+        files = stacks.case_of(path, self.images or NNUNET_IMAGES, self.channel_files)
+        image = self.to_pixels(stacks.stacked(files, self.exif))
+        return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, intensity.viewable(image))
+
+    def _image_files(self, found: Found, entries: Sequence[Entry]) -> tuple[dict[str, Path], list[str]]:
+        """The one file to read for each entry's name, and a line for each entry that has none."""
+        channels = found.pairing.channels
+        if self.channel_files and channels != self.channel_files:
+            has = ", ".join(channels) or "none"
+            raise UserError(f"--data.channel_files is {', '.join(self.channel_files)}, but these cases have {has}.")
+        if len(channels) > 1:
+            return stacks.as_single_files(entries, self.exif)
+        return {entry.name: entry.image for entry in entries}, []
+
+    def _meaning(self, found: Found, checked: Sequence[Checked]) -> Meaning:
+        keys = meanings.Keys(self.classes, self.mask_values, self.ignore_values, self.nonzero_is_foreground)
+        if found.drawings:
+            return meanings.of_drawings(keys, found.annotations.all_labels())
+        surveys = {pair.entry.mask: pair.survey for pair in checked if pair.entry.mask and pair.survey}
+        settled = self.nonzero_is_foreground or (self.classes and self.mask_values) or not surveys
+        return meanings.of_files(keys, surveys, [] if settled else found.label_maps())
+
+    def _refuse_faults(self, found: Found, problems: list[str], meaning: Meaning, unreadable: list[str]) -> None:
+        hints = []
+        if found.pairing.unmasked and not self.missing_is_empty:
+            hints.append(_ABOUT_MISSING)
+        if found.pairing.unmasked and found.pairing.unused:
+            hints.append(proposals.advice(found.names, images.SUFFIXES))
+        if meaning.problems:
+            hints.append(_ABOUT_VALUES)
+        self.usable([*problems, *meaning.problems], unreadable, "\n".join(hints))
+
+    def _run_order(self, found: Found, checked: Sequence[Checked]) -> str | None:
+        if not found.drawings or found.layout.masks.lower().endswith(".json"):
+            return self.run_order
+        drawn = [(found.drawings[pair.entry.name], pair.size) for pair in checked if pair.entry.mask]
+        sample = [(drawing, size) for drawing, size in drawn if drawing.shapes][:_SAMPLED]
+        order = self.run_order or ("rows" if run_lengths.go_along_rows(sample) else "columns")
+        log.info("Runs:       they go by %s; check with `show`, since --data.run_order=columns|rows sets it", order)
+        return order
+
+    def _tiles(self, checked: Sequence[Checked]) -> bool:
+        """Whether resizing would lose too much: the images are large, or they are long strips."""
+        sizes = np.array([pair.size for pair in checked])
+        short, long = np.median(sizes.min(1)), np.median(sizes.max(1))
+        limit = 3 * max(self.size)
+        tiles = bool(short > limit or long > max(limit, 2 * short)) if self.tiles is None else self.tiles
+        if tiles:
+            how = "cut into %d×%d crops at their own resolution; --data.tiles=false resizes them instead"
+        else:
+            how = "resized to %d×%d; --data.tiles=true crops them instead"
+        log.info("Images:     " + how, *self.size)
+        return tiles
+
+    def _mask_reader(self, found: Found, meaning: Meaning) -> Callable[[Checked], np.ndarray]:
+        by_rows = self.run_order == "rows" and not found.layout.masks.lower().endswith(".json")
+
+        def read(pair: Checked) -> np.ndarray:
+            if drawing := found.drawings.get(pair.entry.name):
+                drawing = run_lengths.along_rows(drawing) if by_rows else drawing
+                return drawing.paint(pair.size, meaning.labels, meaning.background)
+            if pair.entry.mask:
+                return meaning.legend.read(pair.entry.mask, self.exif)
+            return np.full(pair.size, meaning.background, np.uint8)
+
+        return read
+
+    def _divided(self, found: Found, checked: list[Checked], meaning: Meaning, decoded: decoding.Decoded) -> Splits:
+        entries, hashes = [pair.entry for pair in checked], [pair.hash for pair in checked]
+        pixels = decoded.pixels[:, : len(meaning.classes)]
+        if np.count_nonzero(pixels.sum(0)) < 2 and not self.mask_values:
+            raise UserError("No mask marks anything: together they hold at most one value.")
+        total = sum(height * width for height, width in (pair.size for pair in checked))
+        meanings.report(meaning, pixels.sum(0), total, chosen_by_user=bool(self.mask_values))
+        decoded.warn_of_erased(entries, meaning.classes)
+
         present = pixels > 0
         rarest = np.where(present, present.sum(0), np.inf).argmin(1)
-        splits = self.assign(entries, rarest, hashes)
-        report(entries, classes, present, splits)
-        key = [key, legend, self.channels, self.white]
-        training, whole = replace(self, tiles=tiles)._examples(key, entries, legend)
+        splits = self.assign(entries, rarest, hashes, found.folds())
+        test_is_blank = splits["test"].any() and not present[splits["test"]].any()
+        if test_is_blank and found.layout.name != "plain":  # Cityscapes withholds its test labels in this way.
+            log.info("The test masks hold no class, so they are not scored. `predict` can label those images.")
+            splits["test"][:] = False
+        report(entries, meaning.classes, present, splits)
         train, valid, test = splits.values()
         return Splits(
-            training.select(train),
-            whole.select(valid),
-            whole.select(test),
-            classes,
+            decoded.training.select(train),
+            decoded.whole.select(valid),
+            decoded.whole.select(test),
+            meaning.classes,
             content=digest(hashes, pixels.tolist()),
-            eval_train=whole.select(train),
+            eval_train=decoded.whole.select(train),
             counts=pixels[train].sum(0),
-            inferred={"mask_values": values, "tiles": tiles},
         )
-
-    def _classes(self, legend: Legend, pixels: np.ndarray, shapes: np.ndarray) -> tuple[str, ...]:
-        """Names the classes, and says how the masks are read."""
-        classes = self.classes or tuple(f"class_{label}" for label in range(len(legend.values)))
-        if np.count_nonzero(pixels.sum(0) if len(pixels) else 0) < 2 and not self.mask_values:
-            raise UserError("No mask marks anything: together they hold at most one value.")
-        if len(classes) != len(legend.values) or len(classes) > 255:
-            counts = f"The masks have {len(legend.values)} classes, and --data.classes names {len(self.classes)}"
-            raise UserError(f"{counts}. At most 255 work.")
-        meanings = [f"{mask_values.spell(value)} is {name}" for value, name in zip(legend.values, classes, strict=True)]
-        if ignored := 1 - pixels.sum() / shapes.prod(1).sum():
-            meanings.append(f"255 is ignored ({ignored:.1%} of the pixels)")
-        log.info("Masks:      %s", ", ".join(meanings))
-        return classes
-
-    def _examples(self, key: object, entries: list[Entry], legend: Legend) -> tuple[Examples, Examples]:
-        """The entries in their form for training, and for evaluation."""
-        names = [entry.name for entry in entries]
-
-        def decode(entry: Entry) -> Batch:
-            assert entry.mask
-            inputs = self.prepare(self.read_image(entry.image))
-            return {
-                "inputs": inputs,
-                "mask": images.resize_mask(legend.read(entry.mask), inputs.shape[:2]),
-                "hash": hashed(),
-            }
-
-        if self.tiles:
-            store = Store("tiles", key, entries, decode)
-            return store.patches(names, self.size, self.foreground), store.whole(names)
-        arrays, _ = decode_once("folders", (key, self.size), entries, decode)
-        examples = InMemory({"inputs": arrays["inputs"], "targets": arrays["mask"]}, names)
-        return examples, examples
-
-
-def _look_once(key: object, entries: list[Entry]) -> list[dict[str, Any]]:
-    """For each pair its survey and hash, or what is wrong with it."""
-
-    def look(entry: Entry) -> dict[str, Any]:
-        assert entry.mask
-        try:
-            with images.opened(entry.image) as image:
-                height, width, _ = images.to_array(image, 1).shape
-            survey = mask_values.survey(entry.mask)
-        except images.BadFile as error:
-            return {"unreadable": str(error)}
-        if survey.shape != [height, width]:
-            turned = "; one of them may carry an EXIF rotation" if survey.shape == [width, height] else ""
-            return {
-                "problem": f"{entry.mask}: it is {survey.shape[1]}×{survey.shape[0]}, "
-                f"but its image is {width}×{height}{turned}"
-            }
-        return {"survey": asdict(survey), "hash": hashed(entry.image).item().decode()}
-
-    def build(folder: Path) -> None:
-        (folder / "looks.json").write_text(json.dumps(list(attempt_all(look, entries, "Checking files"))))
-
-    return json.loads((cached("surveys", (VERSION, key), build) / "looks.json").read_text())
-
-
-def _pair(root: Path) -> tuple[list[Entry], list[str]]:
-    """The images that have one mask, and a line for each that has not."""
-    entries, problems = [], []
-    places: dict[Path, str | None] = {root: None} if files.child(root, *_IMAGES) else dict(split_folders(root))
-    for place, split in places.items():
-        pictures, masks = files.child(place, *_IMAGES), files.child(place, *_MASKS)
-        if split == "test" and not masks:
-            log.info("%s has no masks, so it is not scored. `predict` can label it.", place)
-            continue
-        if not (pictures and masks and pictures.is_dir() and masks.is_dir()):
-            raise UserError(f"--data.dir: {place} does not have both images/ and masks/. {_LAYOUT}")
-        exact, suffixed = defaultdict(list), defaultdict(list)
-        for mask in files.walk(masks, images.SUFFIXES):
-            exact[stem := _stem(mask, masks)].append(mask)
-            suffixed[_MASK_SUFFIX.sub("", stem)].append(mask)
-        inner = split_folders(pictures)
-        unlabelled = [
-            path for path, name in inner.items() if name == "test" and name not in split_folders(masks).values()
-        ]
-        for path in unlabelled:
-            log.info("%s has no masks, so it is not scored. `predict` can label it.", path)
-        for image in pictures_in(pictures):
-            if any(map(image.is_relative_to, unlabelled)):
-                continue
-            stem = _stem(image, pictures)
-            found = exact.get(stem) or suffixed.get(stem) or exact.get(f"{stem}{image.suffix.lower()}", [])
-            if len(found) == 1:
-                top = pictures / image.relative_to(pictures).parts[0]
-                entries.append(Entry(image, image.relative_to(root).as_posix(), split or inner.get(top), mask=found[0]))
-            else:
-                problems.append(
-                    f"{image}: it has " + (f"several masks: {', '.join(m.name for m in found)}" if found else "no mask")
-                )
-        if unused := {mask for found in exact.values() for mask in found} - {entry.mask for entry in entries}:
-            rule = "A mask has its image's name, optionally with an ending such as _mask"
-            log.warning("%d masks have no image and are left out, such as %s. %s.", len(unused), min(unused), rule)
-    if not (entries or problems):
-        found_names = ", ".join(path.name for path in files.visible(root)[:6]) or "nothing"
-        raise UserError(f"--data.dir: {root} has no images with masks. It holds: {found_names}. {_LAYOUT}")
-    return sorted(entries, key=lambda entry: (entry.key, entry.name)), problems
-
-
-def _stem(path: Path, folder: Path) -> str:
-    return files.folded(path.relative_to(folder).with_suffix("").as_posix())

@@ -55,7 +55,7 @@ def test_every_bad_mask_is_named_in_one_message(tmp_path):
     root = masks_folder(tmp_path, lambda m: 255 * m, 2)
     (root / "masks/a.1.png").unlink()
     save(255 * mask(2, 2)[:-1], root / "masks/a.2.png")
-    save(255 * np.roll(mask(3, 2), 3), root / "masks/a.3.png", "JPEG")
+    save(127 * np.roll(mask(3, 3), 3), root / "masks/a.3.png", "JPEG")
     (root / "images/a.4.png").write_bytes(b"junk")
     assert re.search(
         r"\(4\):\n.*a.1.png: it has no mask\n.*a.2.png: it is 48×39.*\n.*a.3.png.*JPEG smear.*\n.*a.4.png: it is not",
@@ -129,7 +129,7 @@ def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_pat
     ("encode", "cause"),
     [
         (lambda m: m * (255 if m[0, 0] else 1), "0 and 255 where others have 0 and 1"),
-        (lambda m: Image.fromarray(255 * m[::2, ::2]).resize((48, 40), Image.Resampling.BILINEAR), "or a resize"),
+        (lambda m: np.where(m != np.roll(m, 1, 1), np.uint8(128), 255 * m), "or a resize"),
         (lambda m: 0 * m, "No mask marks anything"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Masks that are published as shapes: COCO, LabelMe and run-length tables."""

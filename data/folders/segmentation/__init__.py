@@ -1,0 +1,1 @@
+"""The parts of `MaskFolder`: layouts that pair images with masks, and what the masks' values mean."""

@@ -1,0 +1,124 @@
+"""Reads a mask file as one integer code for each pixel.
+
+A level or an index stands for itself, and a colour is COLOUR + 0xRRGGBB. A grey colour is its level.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError
+from data.formats import images
+
+COLOUR = 1 << 24
+NO_DATA = -COLOUR
+"""The code of NaN, and of a no-data value that is too large to stand for itself."""
+WHITE = 255
+
+
+@dataclass(frozen=True)
+class Coded:
+    codes: np.ndarray
+    indices: np.ndarray | None
+    """For a palette image, the index behind each pixel's code."""
+    one_bit: bool
+    lossy: bool
+    top: int
+    """The highest value of the file's sample type."""
+    nodata: int | None
+
+
+def spell(code: int) -> str:
+    if code == NO_DATA:
+        return "no-data"
+    return f"#{code - COLOUR:06x}" if code >= COLOUR else str(code)
+
+
+def parse(value: str, key: str) -> int:
+    if re.fullmatch(r"#[0-9a-fA-F]{6}", value):
+        return of_colour(bytes.fromhex(value[1:]))
+    if value == spell(NO_DATA):
+        return NO_DATA
+    if not re.fullmatch(r"-?\d+", value):
+        raise UserError(f"--data.{key} takes numbers and colours such as #ff0000, not {value!r}.")
+    return int(value) if abs(int(value)) < COLOUR else NO_DATA
+
+
+def of_colour(rgb: Iterable[int]) -> int:
+    return int(_of_colours(np.array(list(rgb))))
+
+
+def as_colours(codes: np.ndarray) -> np.ndarray:
+    """Red, green and blue on a new last axis, so that the distance between codes has a meaning."""
+    codes = codes.astype(np.int32)[..., None]
+    return np.where(codes >= COLOUR, codes >> np.int32([16, 8, 0]) & 255, codes)
+
+
+def read(path: Path, upright: bool = True) -> Coded:
+    raster = images.read_raster(path, upright)
+    values = raster.values
+    indices = values[..., 0] if raster.palette is not None else None
+    if raster.palette is not None:
+        codes = _of_colours(raster.palette).take(values[..., 0], mode="clip")
+    elif values.dtype == np.bool_:
+        codes = values[..., 0] * np.uint8(WHITE)
+    else:
+        codes = _without_paper(_of_bands(raster, path), _painted(raster, path))
+
+    top = int(np.iinfo(values.dtype).max) if values.dtype.kind in "iu" else WHITE
+    declared = raster.nodata is not None and abs(raster.nodata) < COLOUR
+    nodata = int(raster.nodata) if raster.nodata is not None and declared else None
+    return Coded(codes, indices, values.dtype == np.bool_, raster.format == "JPEG", top, nodata)
+
+
+def _of_colours(rgb: np.ndarray) -> np.ndarray:
+    red, green, blue = (rgb[..., band].astype(np.int32) for band in range(3))
+    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+
+
+def _of_bands(raster: images.Raster, path: Path) -> np.ndarray:
+    bands = raster.values.shape[-1] - raster.alpha
+    values = raster.values[..., : 3 if raster.rgb else bands]
+    if raster.rgb and values.dtype == np.uint16 and not ((values > 0) & (values < 256)).any():
+        values = (values >> 8).astype(np.uint8)  # Ordinary colours, saved with 16 bits.
+    if bands == 1 or (values == values[..., :1]).all():
+        return _of_levels(values[..., 0], raster.nodata, path)
+    if values.shape[-1] != 3 or values.dtype.kind != "u":
+        raise images.BadFile(f"{path}: it has {bands} bands of {values.dtype}, but a mask has one band or RGB colours")
+    return _of_colours(values >> 8 if values.max() > 255 else values)
+
+
+def _of_levels(levels: np.ndarray, nodata: float | None, path: Path) -> np.ndarray:
+    if levels.dtype == np.uint8:
+        return levels
+    too_large = ~((levels > -float(COLOUR)) & (levels < float(COLOUR)))
+    no_data = ~np.isfinite(levels) | (levels == nodata)
+    if levels.dtype.kind in "iu":
+        no_data |= levels == np.iinfo(levels.dtype).max
+    whole = ~too_large & (levels == np.rint(levels))
+    if not (whole | no_data).all():
+        raise images.BadFile(f"{path}: a mask must hold whole numbers below {COLOUR:,}")
+    return np.where(whole, np.where(whole, levels, 0).astype(np.int32), NO_DATA)
+
+
+def _painted(raster: images.Raster, path: Path) -> np.ndarray | None:
+    """Where a mask is opaque, if the rest of it is transparent."""
+    if raster.alpha:
+        alpha = raster.values[..., -1]
+        return alpha > alpha.max() // 2 if alpha.min() < alpha.max() else None
+    if raster.rgb and raster.format == "PNG":
+        with images.opened(path, upright=False) as image:
+            see_through = image.info.get("transparency")
+        if see_through and (painted := (raster.values != see_through).any(-1)).any():
+            return None if painted.all() else painted
+    return None
+
+
+def _without_paper(codes: np.ndarray, painted: np.ndarray | None) -> np.ndarray:
+    """Transparency is the background. If all the paint on it is black, that paint is the foreground."""
+    if painted is None:
+        return codes
+    return np.where(painted, codes if codes[painted].any() else WHITE, 0)

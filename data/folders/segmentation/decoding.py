@@ -1,0 +1,73 @@
+"""Decodes checked pairs into the cache: resized, or whole for tiles to be cut from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from common.console import log
+from common.errors import bullets
+from data.cache.decoded import decode_once, hashed
+from data.cache.patches import Store
+from data.examples import Batch, Examples, InMemory
+from data.folders.entries import Entry
+from data.folders.segmentation.checking import Checked
+from data.formats import images
+
+if TYPE_CHECKING:
+    from data.folders.masks import MaskFolder
+
+
+@dataclass(frozen=True)
+class Decoded:
+    training: Examples
+    whole: Examples
+    """The same examples, in their form for evaluation."""
+    pixels: np.ndarray
+    """`[examples, 256]`: the pixels of each class, at the mask's own resolution."""
+    kept: np.ndarray
+    """The same after resizing."""
+
+    def warn_of_erased(self, entries: Sequence[Entry], classes: Sequence[str]) -> None:
+        had = self.pixels[:, : len(classes)] > 0
+        erased = had & (self.kept[:, : len(classes)] == 0)
+        lines = [
+            f"{name}: from {lost.sum()} of its {present.sum()} masks, such as that of {entries[lost.argmax()].name}"
+            for name, lost, present in zip(classes, erased.T, had.T, strict=True)
+            if lost.any()
+        ]
+        if lines:
+            remedy = "--data.tiles=true keeps every pixel, and a larger --data.size keeps more."
+            log.warning("Resizing erases these classes, from training and from scores:%s\n%s", bullets(lines), remedy)
+
+
+def decode(
+    source: "MaskFolder",
+    key: object,
+    pairs: Sequence[Checked],
+    image_files: Mapping[str, Path],
+    read_mask: Callable[[Checked], np.ndarray],
+) -> Decoded:
+    """`key` must cover all that shapes the pixels and the masks, but for `source.size`."""
+    names = [pair.entry.name for pair in pairs]
+
+    def example(pair: Checked) -> Batch:
+        inputs = source.prepare(source.read_image(image_files[pair.entry.name]))
+        own = read_mask(pair)
+        mask = images.resize_mask(own, inputs.shape[:2])
+        return {"inputs": inputs, "mask": mask, "pixels": _counted(own), "kept": _counted(mask), "hash": hashed()}
+
+    if source.tiles:
+        store = Store("tiles", key, pairs, example)
+        pixels, kept = (np.array([np.array(store.column(i, c)) for i in range(len(pairs))]) for c in ("pixels", "kept"))
+        return Decoded(store.patches(names, source.size, source.foreground), store.whole(names), pixels, kept)
+    arrays, _ = decode_once("folders", (key, source.size), pairs, example)
+    examples = InMemory({"inputs": arrays["inputs"], "targets": arrays["mask"]}, names)
+    return Decoded(examples, examples, np.array(arrays["pixels"]), np.array(arrays["kept"]))
+
+
+def _counted(mask: np.ndarray) -> np.ndarray:
+    chunks = np.array_split(mask.ravel(), 1 + mask.size // 2**22)  # `bincount` widens its input to 64 bits.
+    return np.sum([np.bincount(chunk, minlength=256) for chunk in chunks], axis=0)

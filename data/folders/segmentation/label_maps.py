@@ -1,0 +1,123 @@
+"""The files in which a dataset names its classes, and the tables of datasets that come without one."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import UserError
+from data import files
+from data.folders import nnunet
+from data.folders.annotations.drawing import UNKNOWN, blamed_on
+from data.folders.segmentation.codes import of_colour, spell
+from data.folders.splitting import split_folders
+
+_VOC_OUTLINE = of_colour((224, 224, 192))
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    origin: str
+    names: dict[int, str]
+    """Each class's name by its code, in class order."""
+    ignored: tuple[int, ...] = ()
+
+
+def _listed(origin: object, classes: Iterable[tuple[int, str]], ignored: tuple[int, ...] = ()) -> LabelMap:
+    """A name that is repeated gets its value added, since scores are kept by name."""
+    classes = [(code, name.strip()) for code, name in classes]
+    if not classes:
+        raise ValueError("it names no class")
+    if repeated := [code for code, count in Counter(code for code, _ in classes).items() if count > 1]:
+        raise ValueError(f"two classes have the value {spell(repeated[0])}")
+    uses = Counter(name for _, name in classes)
+    names = {code: name if uses[name] == 1 else f"{name}_{spell(code)}" for code, name in classes}
+    return LabelMap(str(origin), names, tuple(code for code in ignored if code not in names))
+
+
+_STREET = (
+    "road", "sidewalk", "building", "wall", "fence", "pole", "traffic light", "traffic sign", "vegetation", "terrain",
+    "sky", "person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle",
+)  # fmt: skip
+_STREET_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
+_VOC = (
+    "background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable",
+    "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
+)  # fmt: skip
+CITYSCAPES_TRAIN_IDS = _listed("Cityscapes' table", enumerate(_STREET))
+CITYSCAPES_IDS = _listed("Cityscapes' table", zip(_STREET_IDS, _STREET, strict=True), ignored=tuple(range(34)))
+PASCAL_VOC = _listed("Pascal VOC's table", enumerate(_VOC))
+
+
+def _lines(path: Path) -> list[str]:
+    return [line.strip() for line in files.read_text(path).splitlines() if line.strip() and not line.startswith("#")]
+
+
+def _colour(parts: Iterable[str]) -> int:
+    red, green, blue = bytes(map(int, parts))
+    return of_colour((red, green, blue))
+
+
+def _cvat(path: Path) -> list[LabelMap]:
+    """`name:r,g,b::` on each line. The masks hold those colours, or else the lines' numbers."""
+    classes = []
+    for line in _lines(path):
+        if not (found := re.fullmatch(r"(.+?):(\d+\s*,\s*\d+\s*,\s*\d+)(:.*)?", line)):
+            raise ValueError(f"{line[:60]!r} is not of the form name:red,green,blue")
+        classes.append((_colour(found[2].split(",")), found[1]))
+    by_colour = _listed(path, classes, ignored=(_VOC_OUTLINE,))
+    return [by_colour, _listed(path, enumerate(by_colour.names.values()))]
+
+
+def _roboflow(path: Path) -> list[LabelMap]:
+    """`Pixel Value, Class`."""
+    _, *rows = csv.reader(_lines(path), skipinitialspace=True)
+    return [_listed(path, ((int(value), name) for value, name in rows))]
+
+
+def _colour_table(path: Path) -> list[LabelMap]:
+    """`name,r,g,b`."""
+    _, *rows = csv.reader(_lines(path), skipinitialspace=True)
+    return [_listed(path, ((_colour(colour), name) for name, *colour in rows))]
+
+
+def _ade20k(path: Path) -> list[LabelMap]:
+    """An index, three statistics, and the class's names. 0 marks all other objects, which are not scored."""
+    _, *rows = (line.split(maxsplit=4) for line in _lines(path))
+    return [_listed(path, ((int(row[0]), row[-1].split(",")[0]) for row in rows), ignored=(0,))]
+
+
+def _labelme(path: Path) -> list[LabelMap]:
+    """A name on each line."""
+    return [_listed(path, enumerate(line.strip("_") for line in _lines(path) if line != UNKNOWN))]
+
+
+_READERS: dict[str, Callable[[Path], list[LabelMap]]] = {
+    "labelmap.txt": _cvat,
+    "_classes.csv": _roboflow,
+    "class_dict.csv": _colour_table,
+    "objectinfo150.txt": _ade20k,
+    "class_names.txt": _labelme,
+}
+
+
+def in_files(root: Path) -> list[LabelMap]:
+    """The ways to read the label map in `root` or in its split folders, likeliest first."""
+    for name, reader in _READERS.items():
+        paths = [path for folder in (root, *split_folders(root)) if (path := files.child(folder, name))]
+        maps = []
+        for path in paths:
+            with blamed_on(path, "it cannot be read as a label map; mend it, or move it away"):
+                maps.append(reader(path))
+        if any(other[0].names != maps[0][0].names for other in maps):
+            raise UserError(f"These files name the classes differently: {', '.join(map(str, paths))}. Make them alike.")
+        if maps:
+            return maps[0]
+    return []
+
+
+def of_nnunet(root: Path) -> list[LabelMap]:
+    described = nnunet.describe(root)
+    return [_listed(root / "dataset.json", described.labels.items(), described.ignore)] if described else []

@@ -1,0 +1,97 @@
+"""What one mask file holds, in few enough numbers to keep for every file of a dataset."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from data.folders.segmentation import codes as coding
+from data.folders.segmentation.codes import COLOUR, WHITE
+
+_MOST_CODES = 300
+
+
+@dataclass(frozen=True)
+class Survey:
+    shape: list[int]
+    codes: list[int]
+    """Of very many, only the commonest."""
+    counts: list[int]
+    solid: list[int]
+    """For each code, the pixels that lie in an area of about that code, and so not on an edge or in noise."""
+    indices: list[int] | None
+    """For a palette image, the index behind each code."""
+    distinct: int
+    """The number of codes, however many there are."""
+    one_bit: bool
+    lossy: bool
+    fringed: bool
+    """Whether the codes between the lowest and the highest fill no area, as resizing leaves them along edges."""
+    top: int
+    nodata: int | None
+
+    @property
+    def speckled(self) -> bool:
+        """Whether there are many codes, most of them on very few pixels."""
+        rare = sum(count < 1e-3 * self.shape[0] * self.shape[1] for count in self.counts)
+        return len(self.codes) > 8 and 2 * rare > len(self.codes)
+
+
+def survey(path: Path, upright: bool = True) -> Survey:
+    mask = coding.read(path, upright)
+    stored = mask.codes if mask.indices is None else mask.indices
+    present, counts = _tally(stored)
+    codes = present
+    if mask.indices is not None:
+        code_of_index = np.zeros(int(present[-1]) + 1, np.int32)
+        code_of_index[mask.indices] = mask.codes
+        codes = code_of_index[present]
+
+    solid = dict(zip(*_tally(stored[:-1, :-1][_is_even(mask.codes, codes)]), strict=True))
+    kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CODES])
+    return Survey(
+        shape=list(stored.shape),
+        codes=codes[kept].tolist(),
+        counts=counts[kept].tolist(),
+        solid=[int(solid.get(value, 0)) for value in present[kept]],
+        indices=None if mask.indices is None else present[kept].tolist(),
+        distinct=len(present),
+        one_bit=mask.one_bit,
+        lossy=mask.lossy,
+        fringed=not mask.lossy and _is_fringed(mask, np.unique(codes)),
+        top=mask.top,
+        nodata=mask.nodata,
+    )
+
+
+def _tally(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values in order, and how often each occurs."""
+    return np.unique(values.astype(np.int32), return_counts=True)  # NumPy sorts bytes several times more slowly.
+
+
+def _spread(plane: np.ndarray) -> np.ndarray:
+    """The highest less the lowest value of each 2×2 block."""
+    high, low = np.maximum(plane[1:], plane[:-1]), np.minimum(plane[1:], plane[:-1])
+    return np.maximum(high[:, 1:], high[:, :-1]) - np.minimum(low[:, 1:], low[:, :-1])
+
+
+def _is_even(pixels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """For each 2×2 block, whether it varies by no more than JPEG's noise."""
+    noise = np.ptp(coding.as_colours(codes), axis=0).max() // 32
+    if codes.max() < COLOUR:
+        return _spread(pixels) <= noise
+    is_colour = pixels >= COLOUR
+    planes = (np.where(is_colour, pixels >> shift, pixels).astype(np.uint8) for shift in (16, 8, 0))
+    return np.all([_spread(plane) <= noise for plane in planes], axis=0)
+
+
+def _is_fringed(mask: coding.Coded, codes: np.ndarray) -> bool:
+    between = codes[1:-1]
+    if not len(between) or coding.as_colours(between).max() <= 32:  # Small numbers are indices.
+        return False
+    black_and_white = mask.indices is None and (codes[0], codes[-1]) == (0, WHITE)
+    if len(between) < 6 and not black_and_white:
+        return False
+    is_between = (mask.codes != codes[0]) & (mask.codes != codes[-1])
+    in_flat_block = is_between[:-1, :-1] & (_spread(mask.codes) == 0)
+    return bool(in_flat_block.sum() < 0.1 * is_between.sum())
