@@ -27,7 +27,7 @@ def unetr_hippocampus() -> Experiment:
 
 
 def unetr_msd() -> Experiment:
-    """Any Decathlon-style folder of NIfTI volumes, with the paper's 92.8M UNETR on 96³ patches."""
+    """Any folder of volumes with labels, with the paper's 92.8M UNETR on 96³ patches."""
     return Experiment(
         data=Decathlon(),
         model=UNETR(encoder=Encoder(size="B", qkv_bias=False), norm="instance"),

@@ -9,6 +9,7 @@ nnU-Net's folders, of images or of volumes, are read like this:
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,14 +68,13 @@ def describe(root: Path) -> Description | None:
     try:
         fields = _typed(_read_json(path), dict, "the whole file")
         labels, ignore = _labels(fields.get("labels"))
-        count = fields.get("numTraining")
         return Description(
             channels=_channels(fields),
             labels=labels,
             ignore=ignore,
             file_ending=_typed(fields.get("file_ending", ""), str, '"file_ending"').strip(),
             cases=_cases(fields),
-            count=count if isinstance(count, int) else None,
+            count=_whole(fields.get("numTraining")),
         )
     except ValueError as error:
         raise UserError(f"{path} cannot be used: {error}. {_FORMS}") from error
@@ -132,6 +132,11 @@ def _whole(value: Any) -> int | None:
     return int(found[1]) if found else None
 
 
+def _word(text: str) -> str:
+    """A name that has a meaning, such as CT, however it was typed."""
+    return unicodedata.normalize("NFKC", text).strip().rstrip(".")
+
+
 def _channels(fields: dict[str, Any]) -> tuple[str, ...]:
     key = "modality" if fields.get("modality") else "channel_names"
     named = fields.get(key) or {}
@@ -141,7 +146,7 @@ def _channels(fields: dict[str, Any]) -> tuple[str, ...]:
     if None in numbers or len(set(numbers)) < len(numbers):
         raise ValueError(f'the keys of "{key}" must be the channels\' numbers, each once')
     in_order = sorted(zip(numbers, named.values(), strict=True))
-    return tuple(_typed(name, str, "a channel's name").strip() for _, name in in_order)
+    return tuple(_word(_typed(name, str, "a channel's name")) or "unknown" for _, name in in_order)
 
 
 def _labels(given: Any) -> tuple[dict[int, str], tuple[int, ...]]:
@@ -152,7 +157,7 @@ def _labels(given: Any) -> tuple[dict[int, str], tuple[int, ...]]:
             f"these labels are regions, which overlap and are not supported:{bullets(regions)}\n"
             "Give each value in the masks a name of its own"
         )
-    by_value = all(_whole(key) is not None and isinstance(name, str) for key, name in given.items())
+    by_value = any(_whole(key) is not None and isinstance(name, str) for key, name in given.items())
     names: dict[int, str] = {}
     for key, item in given.items():
         value, name = (key, item) if by_value else (item[0] if isinstance(item, list) else item, key)
@@ -160,8 +165,8 @@ def _labels(given: Any) -> tuple[dict[int, str], tuple[int, ...]]:
             raise ValueError(f"the label {name!r} has the value {value!r}, which is no whole number")
         if number in names:
             raise ValueError(f"the labels {names[number]!r} and {name!r} both have the value {number}")
-        names[number] = name
-    ignore = () if by_value else tuple(number for number, name in names.items() if name.strip().lower() == "ignore")
+        names[number] = "" if name is None else str(name)
+    ignore = () if by_value else tuple(number for number, name in names.items() if _word(name).lower() == "ignore")
     labels = {number: names[number] for number in sorted(names) if number not in ignore}
     if not labels.keys() - {0}:
         raise ValueError('"labels" has no class but the background')

@@ -74,6 +74,7 @@ def trained(tmp_path_factory):
     return root, scans
 
 
+@pytest.mark.slow
 def test_scores_agree_with_scikit_image_on_what_predict_writes(trained):
     root, scans = trained
     ok("predict", f"--workdir={root}/run", f"--input={root}/data/singlecoil_val", f"--output={root}/out")
@@ -88,6 +89,7 @@ def test_scores_agree_with_scikit_image_on_what_predict_writes(trained):
     assert summary["valid/psnr"] != summary["valid/zero_filled_psnr"]
 
 
+@pytest.mark.slow
 def test_a_test_file_is_predicted_with_its_own_mask(trained, tmp_path):
     data, _ = write_scan(tmp_path / "scan.h5", 0)
     with h5py.File(tmp_path / "scan.h5", "a") as file:
@@ -99,6 +101,7 @@ def test_a_test_file_is_predicted_with_its_own_mask(trained, tmp_path):
     assert kireji.load(trained[0] / "run").predict(tmp_path / "scan.h5").shape == (3, 16, 16)
 
 
+@pytest.mark.slow
 def test_the_saved_model_takes_zero_filled_slices(trained, tmp_path):
     from data.formats.tfds_store import tensorflow
 

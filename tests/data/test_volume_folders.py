@@ -91,8 +91,9 @@ def test_a_dataset_json_that_cannot_be_followed(fields, message, tmp_path):
         load(write_nnunet(tmp_path, count=4, **fields))
 
 
-def test_a_list_with_the_keys_of_nnunet(tmp_path):
-    describe(write_pairs(tmp_path), channel_names={"0": "ct"}, labels=LABELS, training=listed(range(8)))
+@pytest.mark.parametrize("modality", ["ct", " ＣＴ."])
+def test_a_list_with_the_keys_of_nnunet(modality, tmp_path):
+    describe(write_pairs(tmp_path), channel_names={"0": modality}, labels=LABELS, training=listed(range(8)))
     np.testing.assert_allclose(cases(load(tmp_path))["c0"][0][..., 0], (box(0)[0] - 37.5) / 212.5, atol=1e-3)
     for image in list((tmp_path / "imagesTr").iterdir()):
         image.rename(str(image).replace(".nii", "_0000.nii"))

@@ -100,7 +100,16 @@ def test_dicom_series_pair_with_nifti_labels_and_name_their_modality(pattern, tm
         np.testing.assert_array_equal(inputs[..., 0] > 0.2, targets)
     found = [(path.name, str(name)) for path, name in data.list_inputs(tmp_path / "data/images")]
     assert found == [(f"p{i}", f"p{i}.nii.gz") for i in range(4)]
-    assert [str(name) for _, name in data.list_inputs(tmp_path / "data/images/p1")] == ["p1.nii.gz"]
+    series = (tmp_path / "data/images/p1").rename(tmp_path / "1.2.840")
+    assert [str(name) for _, name in data.list_inputs(series)] == ["1.2.840.nii.gz"]
+
+
+def test_each_multi_frame_dicom_file_is_a_volume(tmp_path):
+    voxels = (box(0)[0] + 100).astype(np.uint16)
+    for name in "ab":
+        SimpleITK.WriteImage(SimpleITK.GetImageFromArray(voxels.T), tmp_path / f"{name}.dcm")
+    assert list(volumes.walk(tmp_path)) == [tmp_path / "a.dcm", tmp_path / "b.dcm"]
+    np.testing.assert_array_equal(volumes.open_volume(tmp_path / "a.dcm").read()[::-1, ::-1, :, 0], voxels)
 
 
 def test_nrrd_gives_its_unit_and_its_channels(tmp_path):

@@ -88,6 +88,7 @@ def trained(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_dice_is_by_case_on_the_files_that_predict_writes(trained):
     ok("predict", f"--workdir={trained}/run", f"--input={trained}/data/imagesTr", f"--output={trained}/out")
     scores = []
@@ -103,6 +104,7 @@ def test_dice_is_by_case_on_the_files_that_predict_writes(trained):
     assert len(scores) == 2 and summary["test/dice"] > 0.7
 
 
+@pytest.mark.slow
 def test_another_orientation_gives_the_same_anatomy_on_its_own_grid(trained, tmp_path):
     original = nibabel.load(trained / "data/imagesTr/case_0.nii.gz")
     turned = original.as_reoriented([[2, -1], [0, 1], [1, -1]])
@@ -120,6 +122,7 @@ def test_another_orientation_gives_the_same_anatomy_on_its_own_grid(trained, tmp
     assert set(np.unique(first.get_fdata())) == {0, 1, 2}
 
 
+@pytest.mark.slow
 def test_the_saved_model_slides_over_a_volume(trained, tmp_path):
     from data.formats.tfds_store import tensorflow
 
@@ -133,8 +136,5 @@ def test_the_saved_model_slides_over_a_volume(trained, tmp_path):
 
 def test_the_hippocampus_sample(samples):
     splits = source("unetr_hippocampus", dir=samples / "Task04_Hippocampus").load()
-    assert [len(split) for split in splits.present().values()] == [153, 21, 31] and splits.inferred["spacing"] == (
-        1,
-        1,
-        1,
-    )
+    assert splits.fingerprint() == {"train": 153, "valid": 21, "test": 31, "hash": "7406acb03bc537ee25ee"}
+    assert splits.inferred["spacing"] == (1, 1, 1)

@@ -61,7 +61,7 @@ class ChannelFiles:
         if seen and others and len(self.patterns) > 1:
             log.info("Leaving out %d files that are named like no channel, such as %s.", len(others), others[0])
         else:
-            yield from ((path, path.absolute().with_name(files.stem(path, volumes.SUFFIXES))) for path in others)
+            yield from ((path, Path(files.without_suffix(os.path.abspath(path), volumes.SUFFIXES))) for path in others)
 
     def beside(self, path: Path) -> list[Path]:
         """All the files of the case that `path` is a channel of, in order."""
@@ -86,9 +86,11 @@ class ChannelFiles:
 
 
 def _fields(path: Path, pattern: Pattern) -> dict[str, str] | None:
-    return pattern.match("/".join(path.absolute().parts[-1 - pattern.text.count("/") :]))
+    return pattern.match("/".join(Path(os.path.abspath(path)).parts[-1 - pattern.text.count("/") :]))
 
 
 def _member(path: Path, pattern: Pattern) -> Member | None:
     fields = _fields(path, pattern)
-    return Member(path.absolute().parents[pattern.text.count("/")], tuple(fields.values())) if fields else None
+    if not fields:
+        return None
+    return Member(Path(os.path.abspath(path)).parents[pattern.text.count("/")], tuple(fields.values()))

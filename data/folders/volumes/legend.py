@@ -51,7 +51,7 @@ class Legend:
             if self.nonzero:
                 mask[at] = np.where(np.isin(plane, self.all_ignored), IGNORE, np.abs(plane) > 1e-3)
             else:
-                mask[at] = numbers[np.searchsorted(known, plane - 0.5)]
+                mask[at] = numbers[np.searchsorted(known, plane.astype(np.float64) - 0.5)]
         return mask
 
     def names(self, described: Mapping[int, str]) -> tuple[str, ...]:

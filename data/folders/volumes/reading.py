@@ -1,6 +1,7 @@
 """How a case's files become the network's input, in training and in `predict` alike."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +102,7 @@ class VolumeFolder(Paired, abstract=True):
 
     def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
         """A DICOM series is one input, and so are the files of a case's channels."""
-        root = (given if given.is_dir() else given.parent).absolute()
+        root = Path(os.path.abspath(given if given.is_dir() else given.parent))
         paths = volumes.walk(given, skip) if given.is_dir() else [given]
         for path, case in ChannelFiles(self.channel_patterns).cases(paths):
             folder = case.parent.relative_to(root) if case.parent.is_relative_to(root) else Path()
@@ -119,5 +120,5 @@ class VolumeFolder(Paired, abstract=True):
         if self.spacing and findings.is_far(image.spacing, self.spacing, _WRONG_UNIT):
             spacings = map(findings.spelled, (image.spacing, self.spacing))
             log.warning("%s has a spacing of %s, and the model %s. Check the unit in its header.", path, *spacings)
-        restore = legend.decoder(self.mask_values).take if self.mask_values else np.asarray
+        restore = legend.decoder(self.mask_values).__getitem__ if self.mask_values else np.asarray
         return Case(self.inputs_of(case)[None], image.shape, image.save_labels, restore=restore)

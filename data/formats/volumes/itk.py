@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 _MILLIMETRES = {"m": 1e3, "cm": 10.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3, "microns": 1e-3, "nm": 1e-6}
 _HEADER_END = re.compile(rb"^ElementDataFile *=.*\n|\ANRRD(?s:.*?)\n\r?\n", re.MULTILINE)
 _BLOCK = 2**20
+_ONE_READER = threading.Lock()  # The NRRD library collects its errors in a global.
 
 
 def library() -> Any:
@@ -157,7 +159,8 @@ def _cause(error: Exception) -> str:
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:
-        yield
+        with _ONE_READER:
+            yield
     except (RuntimeError, OSError, EOFError, zlib.error) as error:
         kind = _FORMATS.get(WRITTEN_AS.get(path.suffix.lower(), ""), "DICOM")
         raise BadFile(f"{path}: it is truncated or not a valid {kind} file ({_cause(error)})") from error
