@@ -124,6 +124,11 @@ def test_a_doubtful_number_is_refused(header, cells, expected, tmp_path):
     assert re.search(expected, message(VALUES, tabled(tmp_path, header, cells)))
 
 
+def test_ids_are_not_taken_for_the_value(tmp_path):
+    tabled(tmp_path, "file,PatientID,site_id,fold,acid", ["7,1,0,2.5", "8,2,1,3"])
+    assert targets(VALUES, tmp_path) == (("acid",), [[2.5], [3]] * 5)
+
+
 def test_a_workbooks_numbers_are_taken_as_they_are_stored(tmp_path):
     rows = [(i, "note", 1.125 + i, -i) for i in range(COUNT)]
     workbook(pictures(tmp_path, "images/00{i}.png") / "a.xlsx", data=[("id", "label", "x", "y"), *rows])

@@ -128,6 +128,11 @@ def test_several_labels_in_a_cell_point_to_their_experiment(cells, tmp_path, cap
     assert re.search("Warning.*several labels.*vit_multilabel", capsys.readouterr().err)
 
 
+def test_an_odd_label_among_numbers_gets_a_warning(tmp_path, capsys):
+    load("vit_folder", tabled(tmp_path, "file,label", ["0", "1", "0", "1", "1?"]))
+    assert "'1?' is not plainly one" in capsys.readouterr().err
+
+
 def test_many_whole_numbers_train_as_classes_with_a_pointer(tmp_path, capsys):
     rows = "".join(f"p{i},{20 + i // 3}\n" for i in range(36))
     (pictures(tmp_path, count=36) / "ages.csv").write_text(f"id,target\n{rows}")

@@ -68,8 +68,17 @@ def check_labels(labels: Sequence[str], heading: str) -> None:
             raise UserError(f"{found} {remedy}")
         if len(distinct) > _FEW_CLASSES:
             log.warning("%s Each becomes a class. %s", found, remedy)
+    elif odd := _odd_among_numbers(labels):
+        log.warning("Most labels in %s are numbers, but %r is not plainly one. It becomes a class.", heading, odd)
     elif several := _a_list_among(distinct):
         log.warning("%r looks like several labels, but becomes one class. %s", several, MULTI_LABEL)
+
+
+def _odd_among_numbers(labels: Sequence[str]) -> str | None:
+    """A label such as `2?` or `(1)`."""
+    others = [label for label in labels if not re.fullmatch(r"[+-]?\d*[.,]?\d+", label)]
+    odd = (label for label in others if re.search(r"\d|^-?inf", label))
+    return next(odd, None) if len(others) < len(labels) / 2 else None
 
 
 def _a_list_among(labels: Sequence[str]) -> str | None:

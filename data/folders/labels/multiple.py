@@ -88,7 +88,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         names = [spelling.identity(heading) for heading in found.headings]
         if len(set(names)) < len(names):
             raise UserError(f"Two of the columns {', '.join(found.headings)} have one name. Rename one of them.")
-        classes = self.classes or tuple(found.headings)
+        classes = self.classes or _in_order(found.headings)
         self._refuse_unknown(classes, found.headings)
         columns = [names.index(spelling.identity(name)) for name in classes]
         unknown = marks[:, columns] == spelling.MISSING
@@ -142,7 +142,10 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
 
 
 def _classes(labels: set[str]) -> tuple[str, ...]:
-    names = [spelling.class_name(label) for label in labels if spelling.identity(label) not in _NO_LABEL]
+    return _in_order([spelling.tidy(label) for label in labels if spelling.identity(label) not in _NO_LABEL])
+
+
+def _in_order(names: list[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: spelling.natural(spelling.identity(name))))
 
 

@@ -61,6 +61,9 @@ class Records:
     def unify_groups(self) -> None:
         """A patient who is 7 in one row and 7.0 in another stays in one split."""
         usual = spelling.usual(record.entry.group for record in self.rows if record.entry.group)
+        if unknown := [text for text in usual if spelling.is_missing(text)]:
+            log.warning("The rows whose group is %s count as one group. Their true groups may be split.", unknown[0])
+        usual = {text: spelling.tidy(name) for text, name in usual.items()}
         self.rows = [
             record._replace(entry=replace(record.entry, group=usual.get(record.entry.group or "")))
             for record in self.rows

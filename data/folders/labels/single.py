@@ -116,8 +116,10 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             pictures = advice.without_masks(root, pictures)
         try:
             listing = from_folders(root, pictures)
-        except UserError as error:
-            raise no_table or error from None
+        except UserError:
+            if no_table:
+                raise UserError(f"{no_table}\nThe folders of {root} give no classes either. {LAYOUT}") from None
+            raise
         if no_table:
             log.warning("The folders give the classes, because %s", no_table)
         return listing
@@ -134,7 +136,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         usual = spelling.usual((record.cells[0] for record in rows), self.classes)
         if merged := spelling.merged(usual):
             log.info("Each line here is one class:%s", bullets(merged))
-        names = {text: name if name in self.classes else spelling.class_name(name) for text, name in usual.items()}
+        names = {text: name if name in self.classes else spelling.tidy(name) for text, name in usual.items()}
         labels = [names[record.cells[0]] for record in rows]
         entries = [replace(rows[i].entry, label=labels[i]) for i in found.unique(rows, labels)]
         if any("labelled both" in problem for problem in found.problems):

@@ -45,10 +45,12 @@ def usual(texts: Iterable[str], preferred: Sequence[str] = ()) -> dict[str, str]
     return {text: chosen[identity(text)] for text in counts}
 
 
-def class_name(label: str) -> str:
-    """`2.0` and `2E+00` are the class 2."""
+def tidy(label: str) -> str:
+    """`2.0` and `2E+00` are called 2, while `02` keeps its name."""
     number = numbers.whole(label)
-    return " ".join(label.split()) if number is None or label.lstrip("+-").isdecimal() else str(number)
+    if number is None or re.fullmatch(r"[+-]?[0-9]+", label):
+        return " ".join(label.split())
+    return str(number)
 
 
 def merged(spellings: dict[str, str]) -> list[str]:

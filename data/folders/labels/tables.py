@@ -74,6 +74,8 @@ class Reader(NamedTuple):
     def _first_columns(self, table: Table, side: str | None) -> Columns:
         labels = [_named(table, name, "label_columns") for name in self.label_columns]
         if not labels:
+            if not table.rows and table.column(*self.usual_headings) is None:
+                raise NoHeader(f"{table.path} has no header `{self.usual_headings[0]}`, and no rows.")
             used = {table.column(*self._file_names), table.column(*SPLIT), table.column(self.group_column or "")}
             spare = [column for column, heading in enumerate(table.headings) if heading and column not in used]
             labels = self.find_labels(table, spare)

@@ -1,5 +1,6 @@
 """One or more numbers an image, from a table."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -19,6 +20,7 @@ from data.folders.table import NoHeader, Table, plain
 from data.source import Splits
 
 _LARGEST = float(np.finfo(np.float32).max)
+_IDENTIFIER = re.compile(r"[a-z](ID|Id)$|(?i:[\W_]id$|^(patient|subject|index|fold|kfold)$)")
 _STRATUM, _STRATA = 25, 10
 
 
@@ -58,7 +60,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         holds_classes = usual == table.column("label") and usual not in numeric
         found = numeric if usual is None or holds_classes else [usual]
         if len(found) != 1:
-            what = "several columns of numbers" if numeric else "no column of numbers, only"
+            what = "several columns of numbers" if numeric else "no column of numbers among"
             other = "" if numeric else " Classes are for --experiment=vit_folder."
             raise NoHeader(
                 f"{table.path} has {what}: {tables.headings_of(table, numeric or None)}. "
@@ -132,10 +134,13 @@ class ValueFolder(TableFolder, kind="value_folder"):
 
 
 def numeric_columns(table: Table, spare: list[int]) -> list[int]:
-    """The columns that hold numbers, other than the images' ids."""
+    """The columns that hold numbers, other than those that identify something."""
 
     def is_numeric(column: int) -> bool:
         filled = [cell for cell in table.cells(column) if not spelling.is_missing(cell)]
         return sum(numbers.parse(cell) is not None for cell in filled) > spelling.MOST * len(filled)
 
-    return [column for column in spare if plain(table.headings[column]) not in tables.FILE and is_numeric(column)]
+    def identifies(heading: str) -> bool:
+        return plain(heading) in tables.FILE or bool(_IDENTIFIER.search(heading))
+
+    return [column for column in spare if not identifies(table.headings[column]) and is_numeric(column)]
