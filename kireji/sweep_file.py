@@ -1,4 +1,4 @@
-"""Reads the grid of a W&B sweep file. What would change W&B's trials is honoured or refused, never passed over."""
+"""Reads the grid of a W&B sweep file. What cannot be honoured is refused or named, never passed over."""
 
 import difflib
 import itertools
@@ -34,11 +34,11 @@ def read_grid(path: Path) -> dict[str, list[str]]:
         )
     if ignored := [key for key in sweep if key in _NEEDS_WANDB]:
         log.warning("%s: only W&B acts on %s. Here every trial runs to its end.", path, " and ".join(ignored))
-    grid = {key: _values(path, key, spec) for key, spec in sweep["parameters"].items()}
-    fixed = _flags_in(path, sweep.get("command", []))
-    if both := sorted(grid.keys() & fixed.keys()):
-        raise UserError(f"{path} has {both[0]} both as a parameter and in `command`. Remove one.")
-    return grid | fixed
+    command = sweep.get("command", [])
+    words = command if isinstance(command, list) else str(command).split()
+    if flags := [word for word in map(str, words) if word.startswith("--")]:
+        log.warning("%s: only W&B reads `command`. Give its flags here too if they apply: %s", path, " ".join(flags))
+    return {key: _values(path, key, spec) for key, spec in sweep["parameters"].items()}
 
 
 def _check_unknown(path: Path, key: str, value: Any) -> None:
@@ -96,15 +96,3 @@ def _values(path: Path, key: str, spec: Any) -> list[str]:
         raise UserError(f"{path}: the parameter {key} has `{others[0]}`, which a grid cannot use. Check its indent.")
     texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
     return ["null" if text in _NULL else text for text in texts]
-
-
-def _flags_in(path: Path, command: Any) -> dict[str, list[str]]:
-    """An agent gives every trial the flags that are written into `command`."""
-    words = command if isinstance(command, list) else [command]
-    flags = {}
-    for word in map(str, words):
-        if flag := re.fullmatch(r"--([\w.-]+)=(.*)", word):
-            flags[flag[1].replace("-", "_")] = [flag[2]]
-        if re.search(r"(^|\s)--\w", word) and (not flag or "${" in word):
-            raise UserError(f"{path}: write {word!r} in `command` as a line `- --KEY=VALUE`, or as a parameter.")
-    return flags

@@ -36,6 +36,7 @@ def test_sheets_are_splits_or_one_is_named(tmp_path):
     assert names(load("vit_folder", tmp_path).valid) == ["images/p8.png", "images/p9.png"]
     workbook(tmp_path / "a.xlsx", first=ROWS, second=[ROWS[0], *((file, f"{label}2") for file, label in ROWS[1:])])
     assert re.search("first, second.*data.sheet", message("vit_folder", tmp_path))
+    tabled(tmp_path, "file,label", OK_BAD)
     assert labels(tmp_path, sheet="Second") == ["ok2", "bad2"] * 5
 
 

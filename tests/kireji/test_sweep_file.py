@@ -11,18 +11,19 @@ def grid(tmp_path, text):
     return read_grid(tmp_path / "sweep.yaml")
 
 
-def test_values_and_the_commands_flags_become_flag_text(tmp_path, capsys):
+def test_values_become_flag_text_and_what_needs_wandb_is_named(tmp_path, capsys):
     text = """
 run_cap: 2
 parameters:
   a: {values: [1e-3,0.5, ~]}
   b: {values: [0,1,2], distribution: categorical}
   c: {value: [8, 8]}
-command: ["${interpreter}", "${program}", "--data.dir=my photos", "${args}"]
+command: ["${interpreter}", "${program}", "--data.dir=photos", "${args}"]
 """
-    expected = {"a": ["1e-3", "0.5", "null"], "b": ["0", "1", "2"], "c": ['["8", "8"]'], "data.dir": ["my photos"]}
+    expected = {"a": ["1e-3", "0.5", "null"], "b": ["0", "1", "2"], "c": ['["8", "8"]']}
     assert grid(tmp_path, text) == expected
-    assert "only W&B acts on run_cap" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "only W&B acts on run_cap" in warnings and "data.dir=photos" in warnings
 
 
 @pytest.mark.parametrize(
@@ -37,8 +38,6 @@ command: ["${interpreter}", "${program}", "--data.dir=my photos", "${args}"]
         ("parameters:\n  a:\n    value: 1\n    b: {value: 2}", "has `b`"),
         ("method\u00a0: random\nparameters: {a: {value: 1}}", "Did you mean method"),
         ("Method: random\nparameters: {a: {value: 1}}", "Did you mean method"),
-        ("parameters: {a: {value: 1}}\ncommand: [--a=2]", "both as a parameter and in `command`"),
-        ("parameters: {a: {value: 1}}\ncommand: [--b, 2]", "--KEY=VALUE"),
     ],
 )
 def test_nothing_that_was_written_is_lost_in_silence(text, expected, tmp_path):

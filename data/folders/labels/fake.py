@@ -10,7 +10,7 @@ from data.source import Splits
 
 
 def labelled_shapes(size: tuple[int, ...], channels: int, classes: tuple[str, ...]) -> Splits:
-    """Each class is a colour, which an image has half of the time."""
+    """Each class is a colour, and an image has up to three."""
 
     def example(rng: np.random.Generator) -> Batch:
         present = rng.random(len(classes)) < 0.5

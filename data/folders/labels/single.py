@@ -47,6 +47,11 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     def _wants_table(self) -> bool:
         return any((self.csv, self.sheet, self.file_column, self.label_column, self.label_columns, self.group_column))
 
+    def idle_keys(self) -> dict[str, str]:
+        later = ("sheet", "encoding", "label_columns", "missing_labels", "use_table", "keep_masks")
+        reason = "this run reads its labels as the first release did"
+        return super().idle_keys() | (dict.fromkeys(later, reason) if self.label_rules == 1 else {})
+
     def default_classes(self) -> tuple[str, ...]:
         return self.classes or tuple(f"class_{i}" for i in range(self.num_classes or 3))
 

@@ -49,6 +49,8 @@ class Reader(NamedTuple):
         return [first, *filter(None, (self._later_columns(table, side, headings) for table, side in found[1:]))]
 
     def _sheets(self, path: Path, side: str | None) -> list[tuple[Table, str | None]]:
+        if self.sheet and path.suffix.lower() not in tables.WORKBOOKS:
+            raise NoHeader(f"--data.sheet: {path} is no .xlsx workbook, so it has no sheets.")
         likely = [(name,) for name in self.label_columns] or [self.usual_headings]
         try:
             sheets = tables.read_tables(path, self.encoding, [self._file_names], () if self.sheet else likely)
@@ -56,7 +58,7 @@ class Reader(NamedTuple):
             hint = "" if path.suffix.lower() in tables.UNREAD else " --data.file_column names the column of files."
             raise NoHeader(f"{error}{hint}") from None
         names = ", ".join(str(table.sheet) for table in sheets)
-        if self.sheet and sheets[0].sheet is not None:
+        if self.sheet:
             sheets = [table for table in sheets if files.folded(str(table.sheet)) == files.folded(self.sheet)]
             if not sheets:
                 raise UserError(f"--data.sheet: {path} has no table in a sheet {self.sheet!r}. It has: {names}.")
