@@ -1,6 +1,6 @@
 """A user's images with masks: find the pairs, check them, decide what the values mean, decode, and split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -22,7 +22,6 @@ from data.folders.segmentation.finding import Found
 from data.folders.segmentation.layouts import NNUNET_IMAGES
 from data.folders.segmentation.meanings import Meaning
 from data.folders.splitting import Paired, report
-from data.folders.table import ENCODING
 from data.formats import images
 from data.formats.images import intensity
 from data.source import Case, Splits
@@ -50,12 +49,10 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
     """Take an image that has no mask as all background."""
     run_order: Literal["columns", "rows"] | None = None
     """How a table of run lengths numbers the pixels. By default down columns, unless rows give far smoother shapes."""
-    encoding: str = ENCODING
-    """The text encoding of that table."""
     channel_files: tuple[str, ...] = ()
     """The values of {channel}, where a case has several files. It is inferred."""
     tiles: bool | None = None
-    """Train on crops at native resolution and predict by sliding window. By default if images are over 3 × size."""
+    """Train on crops at native resolution and predict by sliding window. By default for large images and strips."""
     foreground: Fraction = 0.5
     """The share of those crops that are centred on a class other than the first."""
 
@@ -83,12 +80,13 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
 
         image_files, unstacked = self._image_files(found, entries)
         entries = [entry for entry in entries if entry.name in image_files]
-        source, inferred = self.decide_pixels(list(image_files.values()))
-        inputs = [file for entry in entries for file in (*entry.files, entry.mask) if file]
-        key = [stamps(dict.fromkeys(inputs)), digest([(e.name, e.mask) for e in entries]), source.pixel_key]
-        checked, misfits, unreadable = check_once(
-            key, entries, lambda entry: source.image_size(image_files[entry.name]), found.drawings, self.exif
-        )
+        source, about_pixels = self.decide_pixels(list(image_files.values()))
+
+        def size_of(entry: Entry) -> tuple[int, int]:
+            return source.image_size(image_files[entry.name])
+
+        files_key = (_stamps(entries), source.pixel_key)
+        checked, misfits, unreadable = check_once(files_key, entries, size_of, found.drawings, self.exif)
         meaning = self._meaning(found, checked)
         self._refuse_faults(found, [*problems, *misfits], meaning, [*unstacked, *unreadable])
         if not checked:
@@ -96,33 +94,48 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
 
         decided: dict[str, Any] = {
             "layout": found.layout.name or self.layout,
+            "channel_files": found.channel_files,
             "mask_values": meaning.mask_values,
             "ignore_values": meaning.ignore_values,
             "run_order": self._run_order(found, checked),
             "tiles": self._tiles(checked),
         }
         source = replace(source, **decided)
-        key += [meaning.legend, meaning.labels, meaning.background, source.run_order, self.encoding]
-        decoded = decoding.decode(source, key, checked, image_files, source._mask_reader(found, meaning))
-        channels = found.pairing.channels if len(found.pairing.channels) > 1 else ()
-        splits = self._divided(found, checked, meaning, decoded)
-        return replace(splits, inferred=inferred | decided | {"channel_files": channels})
+        masks_key = (meaning.legend, meaning.labels, meaning.background, source.run_order, self.encoding)
+        read_mask = source._mask_reader(found, meaning)
+        decoded = decoding.decode(source, (files_key, masks_key), checked, image_files, read_mask)
+        return replace(self._divided(found, checked, meaning, decoded), inferred=about_pixels | decided)
+
+    def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
+        """Where each channel is a file, a case is predicted once, and named by its id."""
+        for path, saved in super().list_inputs(given, skip):
+            case = stacks.case_of(path, self._image_pattern, self.channel_files) if self.channel_files else None
+            if not case:
+                yield path, saved
+            elif path == given or path.absolute() == case.files[0] or not case.files[0].exists():
+                yield path, saved.with_name(case.id + self.output_suffix)
 
     def read_case(self, path: Path) -> Case:
         """Where each channel is a file, any one of a case's files stands for them all."""
         if not self.channel_files:
             return super().read_case(path)
-        files = stacks.case_of(path, self.images or NNUNET_IMAGES, self.channel_files)
-        image = self.to_pixels(stacks.stacked(files, self.exif))
+        if not (case := stacks.case_of(path, self._image_pattern, self.channel_files)):
+            needed = f"a file for each of {', '.join(self.channel_files)}, named as in {self._image_pattern}"
+            raise images.BadFile(f"{path}: this model needs {needed}")
+        image = self.to_pixels(stacks.stacked(case.files, self.exif))
         return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, intensity.viewable(image))
+
+    @property
+    def _image_pattern(self) -> str:
+        return self.images or NNUNET_IMAGES
 
     def _image_files(self, found: Found, entries: Sequence[Entry]) -> tuple[dict[str, Path], list[str]]:
         """The one file to read for each entry's name, and a line for each entry that has none."""
-        channels = found.pairing.channels
+        channels = found.channel_files
         if self.channel_files and channels != self.channel_files:
             has = ", ".join(channels) or "none"
             raise UserError(f"--data.channel_files is {', '.join(self.channel_files)}, but these cases have {has}.")
-        if len(channels) > 1:
+        if channels:
             return stacks.as_single_files(entries, self.exif)
         return {entry.name: entry.image for entry in entries}, []
 
@@ -145,7 +158,7 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
         self.usable([*problems, *meaning.problems], unreadable, "\n".join(hints))
 
     def _run_order(self, found: Found, checked: Sequence[Checked]) -> str | None:
-        if not found.drawings or found.layout.masks.lower().endswith(".json"):
+        if not found.has_run_lengths:
             return self.run_order
         drawn = [(found.drawings[pair.entry.name], pair.size) for pair in checked if pair.entry.mask]
         sample = [(drawing, size) for drawing, size in drawn if drawing.shapes][:_SAMPLED]
@@ -167,7 +180,7 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
         return tiles
 
     def _mask_reader(self, found: Found, meaning: Meaning) -> Callable[[Checked], np.ndarray]:
-        by_rows = self.run_order == "rows" and not found.layout.masks.lower().endswith(".json")
+        by_rows = self.run_order == "rows" and found.has_run_lengths
 
         def read(pair: Checked) -> np.ndarray:
             if drawing := found.drawings.get(pair.entry.name):
@@ -206,3 +219,9 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
             eval_train=decoded.whole.select(train),
             counts=pixels[train].sum(0),
         )
+
+
+def _stamps(entries: Sequence[Entry]) -> object:
+    """Changes when a file does, and when the files are paired in another way."""
+    paths = dict.fromkeys(path for entry in entries for path in (*entry.files, entry.mask) if path)
+    return stamps(paths), digest([(entry.name, entry.mask) for entry in entries])

@@ -143,6 +143,7 @@ def test_a_file_for_each_channel_equals_one_file_of_bands(dtype, count, tmp_path
     np.testing.assert_array_equal(inputs, together.read_image(whole / "images/3.tif"))
     np.testing.assert_array_equal(apart.read_case(root / "imagesTs/new3_0001.tif").inputs[0], inputs)
     assert inputs.shape[-1] == count
+    assert [str(saved) for _, saved in apart.list_inputs(root / "imagesTs")] == [f"new{i}.png" for i in range(10)]
 
     (root / "imagesTr/c1_0001.tif").unlink()
     (root / "imagesTr/c2_0001.tif").write_bytes(b"junk")

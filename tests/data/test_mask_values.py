@@ -51,6 +51,7 @@ def no_data(value):
         (".jpg", (0, 128), lambda m: m),
         (".png", (0, 255), lambda m: as_jpeg(m, 40)),
         (".png", (0, 255), lambda m: blurred(m, 2)),
+        (".png", (0, 255), lambda m: Image.fromarray(m[::2, ::2]).resize((48, 40), Image.Resampling.BILINEAR)),
         (".png", (40, 200), lambda m: blurred(m, 1)),
         (".gif", (0, 255), lambda m: blurred(m, 1)),
         (".png", (0, 65535), lambda m: blurred((m // 257).astype(np.uint8), 1).astype(np.uint16) * 257),
@@ -96,6 +97,15 @@ def test_any_jpeg_mask_snaps_to_values_that_are_given(palette, values, tmp_path)
 def test_a_class_that_was_not_listed_never_snaps(encode, values, stray, tmp_path):
     refusal = message("unetr_folder", masks_folder(tmp_path, encode), mask_values=values)
     assert stray in refusal.split("it has the values")[1].split("which")[0] and "data.ignore_values" in refusal
+
+
+def test_classes_of_thin_lines_are_not_taken_for_soft_edges(tmp_path):
+    lines = np.zeros((40, 48), np.uint8)
+    lines[3], lines[6], lines[9], lines[20:] = 1, 2, 3, 4
+    levels = np.uint8([0, 64, 128, 192, 255])
+    root = discs(tmp_path, lambda i, path: save(levels[lines], path.with_suffix(".png")))
+    assert "data.mask_values" in message("unetr_folder", root)
+    assert_masks(root, lambda i: lines, mask_values="0,64,128,192,255")
 
 
 def test_indices_beside_255_are_not_taken_for_smear(tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from common.console import log
 from common.errors import UserError, bullets, suggest
 from data import files
-from data.folders import nnunet, patterns, proposals
+from data.folders import nnunet, patterns, proposals, table
 from data.folders.annotations import matching
 from data.folders.annotations.drawing import Drawing
 from data.folders.entries import Entry, Fold
@@ -37,6 +37,15 @@ class Found:
     annotations: matching.Annotations
     drawings: dict[str, Drawing]
     """By the image's name. It is empty where the masks are files."""
+
+    @property
+    def channel_files(self) -> tuple[str, ...]:
+        """The values of {channel}, if there are several."""
+        return self.pairing.channels if len(self.pairing.channels) > 1 else ()
+
+    @property
+    def has_run_lengths(self) -> bool:
+        return self.layout.masks.lower().endswith(table.TEXT)
 
     def label_maps(self) -> list[label_maps.LabelMap]:
         if self.layout.label_map:
@@ -102,8 +111,8 @@ def report(found: Found, entries: Sequence[Entry]) -> None:
     where = ", ".join(sorted(str(mask.relative_to(root)) for mask in masks)) if few_files else folders_of(root, masks)
     chosen = f" (the {layout.name} layout); --data.images and --data.masks choose others" if layout.name else ""
     log.info("Files:      images from %s and masks from %s%s", folders_of(root, images), where, chosen)
-    if len(found.pairing.channels) > 1:
-        log.info("Channels:   a file each for %s", ", ".join(found.pairing.channels))
+    if found.channel_files:
+        log.info("Channels:   a file each for %s", ", ".join(found.channel_files))
     if not found.drawings:
         found.pairing.warn()
 

@@ -53,7 +53,9 @@ def two_levels(surveys: Collection[Survey], ignored: Collection[int]) -> tuple[i
         solid.update(dict(zip(found.codes, found.solid, strict=True)))
     codes = [code for code, _ in counts.most_common() if code not in ignored]
     lossy = any(found.lossy for found in surveys)
-    if len(codes) < (2 if lossy else 5):  # One or two levels in between may as well be thin classes.
+    # One level along the edges may be a class of outlines, and a few that lie apart may be classes of thin lines.
+    like_classes = len(codes) < 4 or (len(codes) < 8 and any(found.ridged for found in surveys))
+    if len(codes) < 2 or (like_classes and not lossy):
         return None
 
     commonest = codes[0]

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,20 +52,24 @@ def as_single_files(entries: Sequence[Entry], upright: bool) -> tuple[dict[str, 
     return {name: folder / f"{name}.tif" for name in whole}, list(filter(None, errors))
 
 
-def case_of(path: Path, pattern: str, channels: Sequence[str]) -> list[Path]:
-    """The files of the case that `path` is one channel of, wherever it lies. `pattern` is `data.images`."""
-    parts = pattern.replace("**/", "").split("/")
-    first = next(at for at, part in enumerate(parts) if "{id}" in part or "{channel}" in part)
-    ending = "/".join(parts[first:]).replace("{split}", "*")
-    named = Pattern(ending, images.SUFFIXES)
+class Channels(NamedTuple):
+    id: str
+    files: list[Path]
 
-    folder = path.absolute().parents[min(len(parts) - first, len(path.absolute().parents)) - 1]
-    name = path.absolute().relative_to(folder).as_posix()
-    if fields := named.match(name):
-        siblings = [_with_channel(name, named, fields, channel) for channel in channels]
-        if all(siblings):
-            return [folder / str(sibling) for sibling in siblings]
-    raise images.BadFile(f"{path}: this model needs a file for each of {', '.join(channels)}, named like {ending}")
+
+def case_of(path: Path, pattern: str, channels: Sequence[str]) -> Channels | None:
+    """The case that `path` is one channel of, if the end of its path fits the end of `pattern`."""
+    parts = pattern.replace("**/", "").replace("{split}", "*").split("/")
+    first = next(at for at, part in enumerate(parts) if "{id}" in part or "{channel}" in part)
+    ending = Pattern("/".join(parts[first:]), images.SUFFIXES)
+
+    depth, whole = len(parts) - first, path.absolute().parts
+    folder, name = Path(*whole[:-depth]), "/".join(whole[-depth:])
+    fields = ending.match(name)
+    if not fields or fields.get("channel") not in channels:
+        return None
+    siblings = [_with_channel(name, ending, fields, channel) for channel in channels]
+    return Channels(fields["id"], [folder / sibling for sibling in siblings if sibling]) if all(siblings) else None
 
 
 def _with_channel(name: str, pattern: Pattern, fields: dict[str, str], channel: str) -> str | None:

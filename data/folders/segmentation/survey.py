@@ -27,6 +27,8 @@ class Survey:
     lossy: bool
     fringed: bool
     """Whether the codes between the lowest and the highest fill no area, as resizing leaves them along edges."""
+    ridged: bool
+    """Whether that fringe is mostly lines of its own, and not a slope from one level to another."""
     top: int
     nodata: int | None
 
@@ -48,6 +50,7 @@ def survey(path: Path, upright: bool = True) -> Survey:
         codes = code_of_index[present]
 
     solid = dict(zip(*_tally(stored[:-1, :-1][_is_even(mask.codes, codes)]), strict=True))
+    fringed = not mask.lossy and _is_fringed(mask, np.unique(codes))
     kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CODES])
     return Survey(
         shape=list(stored.shape),
@@ -58,7 +61,8 @@ def survey(path: Path, upright: bool = True) -> Survey:
         distinct=len(present),
         one_bit=mask.one_bit,
         lossy=mask.lossy,
-        fringed=not mask.lossy and _is_fringed(mask, np.unique(codes)),
+        fringed=fringed,
+        ridged=fringed and _is_ridged(mask.codes),
         top=mask.top,
         nodata=mask.nodata,
     )
@@ -95,3 +99,11 @@ def _is_fringed(mask: coding.Coded, codes: np.ndarray) -> bool:
     is_between = (mask.codes != codes[0]) & (mask.codes != codes[-1])
     in_flat_block = is_between[:-1, :-1] & (_spread(mask.codes) == 0)
     return bool(in_flat_block.sum() < 0.1 * is_between.sum())
+
+
+def _is_ridged(pixels: np.ndarray) -> bool:
+    padded = np.pad(pixels, 1, "edge")
+    neighbours = [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
+    on_slope = (np.min(neighbours, axis=0) < pixels) & (pixels < np.max(neighbours, axis=0))
+    is_between = (pixels.min() < pixels) & (pixels < pixels.max())
+    return bool(on_slope.sum() < is_between.sum() / 2)
