@@ -54,7 +54,7 @@ def of_colour(rgb: Iterable[int]) -> int:
 def as_colours(codes: np.ndarray) -> np.ndarray:
     """Red, green and blue on a new last axis, so that the distance between codes has a meaning."""
     codes = codes.astype(np.int32)[..., None]
-    return np.where(codes >= COLOUR, codes >> np.int32([16, 8, 0]) & 255, codes)
+    return np.where(codes >= COLOUR, codes >> np.array([16, 8, 0], np.int32) & 255, codes)
 
 
 def read(path: Path, upright: bool = True) -> Coded:

@@ -98,7 +98,7 @@ def report(meaning: Meaning, pixels: np.ndarray, total: int, chosen_by_user: boo
         for value, name, share in zip(values, meaning.classes, shares, strict=True)
     ]
     if ignored := 1 - pixels.sum() / total:
-        spelled = [spell(code) for code in meaning.legend.ignored] or meaning.ignore_values or ["what has no outline"]
+        spelled = [spell(code) for code in meaning.legend.ignored] or meaning.ignore_values or ["what has no class"]
         parts.append(f"{' or '.join(spelled)} is ignored ({_percent(ignored)} of the pixels)")
     log.info("Masks:      %s; --data.mask_values and --data.ignore_values change this", ", ".join(parts))
 
@@ -140,7 +140,8 @@ def _check_count(classes: Sequence[str], count: int) -> None:
 def _meaning(fit: Fit, names: tuple[str, ...], ignored: Sequence[int]) -> Meaning:
     values = fit.legend.values
     classes = names or tuple(f"class_{label}" for label in range(len(values)))
-    if both := set(values) & set(ignored) if not fit.legend.nonzero else None:
+    both = set(values) & set(ignored)
+    if both and not fit.legend.nonzero:
         raise UserError(f"{spell(min(both))} is in both --data.mask_values and --data.ignore_values.")
     if not fit.problems:
         _check_count(classes, len(values))
@@ -153,13 +154,12 @@ def _meaning(fit: Fit, names: tuple[str, ...], ignored: Sequence[int]) -> Meanin
 
 def _by_label_map(keys: Keys, surveys: Surveys, maps: Sequence[LabelMap]) -> Meaning | None:
     """By the reading of the label map that fits the most masks, unless it misfits most of them."""
-    fits = []
-    for label_map in filter(None, (_as_asked(label_map, keys) for label_map in maps)):
-        fits.append((mask_values.given(surveys, tuple(label_map.names), label_map.ignored), label_map))
-    fit, label_map = min(fits, key=lambda pair: len(pair[0].problems), default=(None, None))
-    if fit and label_map and len(fit.problems) <= len(surveys) / 2:
-        log.info("Classes:    from %s", label_map.origin)
-        return _meaning(fit, tuple(label_map.names.values()), label_map.ignored)
+    asked = [found for label_map in maps if (found := _as_asked(label_map, keys))]
+    fits = [(mask_values.given(surveys, tuple(found.names), found.ignored), found) for found in asked]
+    if usable := [(fit, found) for fit, found in fits if len(fit.problems) <= len(surveys) / 2]:
+        fit, best = min(usable, key=lambda pair: len(pair[0].problems))
+        log.info("Classes:    from %s", best.origin)
+        return _meaning(fit, tuple(best.names.values()), best.ignored)
     if maps and not keys.mask_values:
         log.warning("%s is not used: it does not fit the masks' values, or --data.classes.", maps[0].origin)
     return None
