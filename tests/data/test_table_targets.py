@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from data.folders.labels import numbers
+from data.folders.labels.tables import numbers
 from tests.folders import message
 from tests.helpers import source
 from tests.tables import COUNT, load, names, pictures, tabled, targets, workbook

@@ -170,6 +170,12 @@ def test_a_namesake_is_never_taken_for_a_missing_file(tmp_path):
     assert re.search(faults, message("vit_folder", tmp_path))
 
 
+def test_a_table_of_groups_is_not_taken_for_labels(tmp_path):
+    rows = "".join(f"p{i}.png,{i // 2}\n" for i in range(COUNT))
+    (tabled(tmp_path, "file,label", OK_BAD) / "groups.csv").write_text(f"file,group\n{rows}")
+    assert labels(tmp_path, group_table="groups.csv") == OK_BAD
+
+
 def test_a_group_is_one_however_it_is_spelled(tmp_path):
     cells = [f"{label},{i // 2}{'.0' * (i % 2)}" for i, label in enumerate(OK_BAD)]
     tabled(tmp_path, "file,label,patient", cells)

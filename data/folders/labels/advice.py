@@ -8,7 +8,7 @@ from pathlib import Path
 from common.console import log
 from common.errors import UserError
 from data import files
-from data.folders.labels import numbers, spelling
+from data.folders.labels.tables import numbers, spelling
 from data.folders.splitting import split_folders
 from data.formats import images
 

@@ -12,12 +12,12 @@ from common.errors import UserError
 from data.cache.decoded import decode_once, hashed, stamps
 from data.examples import InMemory
 from data.folders.entries import Entry
-from data.folders.labels import records, spelling, tables
 from data.folders.labels.listing import Listing
-from data.folders.labels.records import Record, Records
+from data.folders.labels.tables import choosing, records, spelling
+from data.folders.labels.tables.records import Record, Records
 from data.folders.pixels import PictureFolder
 from data.folders.splitting import pictures_in
-from data.folders.table import ENCODING, NoHeader, Table
+from data.folders.table import NoHeader, Table
 from data.formats import images
 from data.source import Splits
 
@@ -30,8 +30,6 @@ class LabelledFolder(PictureFolder, abstract=True):
     """The table of labels, a CSV, TSV or .xlsx file, relative to `dir`. By default one that lies there."""
     sheet: str | None = None
     """The workbook's sheet. By default the one with a column of files, or one for each split."""
-    encoding: str = ENCODING
-    """That of a CSV or TSV file, as Python names it: cp1252, utf-16, cp932, gbk."""
     file_column: str | None = None
     label_column: str | None = None
     label_columns: tuple[str, ...] = ()
@@ -50,6 +48,10 @@ class LabelledFolder(PictureFolder, abstract=True):
         super().__post_init__()
         if self.label_column and self.label_columns:
             raise UserError("Give --data.label_column or --data.label_columns, not both.")
+
+    def idle_keys(self) -> dict[str, str]:
+        overruled = self.group_pattern or self.group_table
+        return super().idle_keys() | ({"group_column": "another key gives the groups"} if overruled else {})
 
     def find_labels(self, table: Table, spare: list[int]) -> list[int]:
         """The label columns among the `spare` ones, where no key names them. It raises `NoHeader` if there are none."""
@@ -76,7 +78,7 @@ class LabelledFolder(PictureFolder, abstract=True):
         """The rows of the table that is named, or else of one that lies in `root`. None if none does."""
         named = self.named_table(root)
         labels = (self.label_column,) if self.label_column else self.label_columns
-        reader = tables.Reader(
+        reader = choosing.Reader(
             self.encoding,
             self.sheet,
             self.file_column,
@@ -85,8 +87,9 @@ class LabelledFolder(PictureFolder, abstract=True):
             self.usual_headings,
             self.find_labels,
         )
+        of_groups = self._beside(self.group_table) if self.group_table else None
         reasons = []
-        for paths in [[named]] if named else tables.candidates(root, pictures):
+        for paths in [[named]] if named else choosing.candidates(root, pictures, of_groups):
             try:
                 found = records.join(root, pictures, reader.read(paths))
             except NoHeader as error:

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from data import files
-from data.folders.labels import records, tables
 from data.folders.labels.listing import Listing, from_folders
+from data.folders.labels.tables import choosing, records
 from data.folders.table import TEXT, NoHeader, Row, Table
 
-_FILE = tables.FILE[: tables.FILE.index("name") + 1]
+_FILE = choosing.FILE[: choosing.FILE.index("name") + 1]
 
 
 class Headings(NamedTuple):
@@ -29,7 +29,7 @@ class Headings(NamedTuple):
 
 
 def list_entries(root: Path, pictures: list[Path], table: Path | None, named: Headings) -> Listing:
-    paths = [table] if table else tables.tables_in(root, TEXT)
+    paths = [table] if table else choosing.tables_in(root, TEXT)
     if paths:
         try:
             return _from_tables(root, pictures, paths, named)
@@ -41,7 +41,7 @@ def list_entries(root: Path, pictures: list[Path], table: Path | None, named: He
 
 def _from_tables(root: Path, pictures: list[Path], paths: list[Path], named: Headings) -> Listing:
     read = []
-    for path, side in tables.sides(paths).items():
+    for path, side in choosing.sides(paths).items():
         if columns := _read(path, side, named):
             read.append(columns)
         elif side != "test":
@@ -60,7 +60,7 @@ def _read(path: Path, side: str | None, named: Headings) -> records.Columns | No
         rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         for at, (_, header) in enumerate(rows[:20]):
             file = _column(header, (named.file,) if named.file else _FILE)
-            label = _column(header, (named.label,) if named.label else tables.LABEL)
+            label = _column(header, (named.label,) if named.label else choosing.LABEL)
             if file is None or label is None:
                 continue
             group = _column(header, (named.group or "",))
@@ -68,7 +68,7 @@ def _read(path: Path, side: str | None, named: Headings) -> records.Columns | No
                 raise UserError(f"--data.group_column: {path} has no column {named.group!r}.")
             body = [row for row in rows[at + 1 :] if any(row.cells) and row.cells != header]
             table = Table(path, header, [Row(line, cells + [""] * len(header)) for line, cells in body])
-            return records.Columns(table, file, [label], _column(header, tables.SPLIT), group, side)
+            return records.Columns(table, file, [label], _column(header, choosing.SPLIT), group, side)
     return None
 
 

@@ -10,11 +10,12 @@ from tabulate import tabulate
 from common.console import log
 from common.errors import UserError, bullets, suggest
 from data.folders.entries import Entry
-from data.folders.labels import fake, spelling, tables
+from data.folders.labels import fake
 from data.folders.labels.base import TableFolder
 from data.folders.labels.listing import Listing
-from data.folders.labels.marks import columns_of_marks, read_marks
-from data.folders.labels.records import Records
+from data.folders.labels.tables import choosing, spelling
+from data.folders.labels.tables.marks import columns_of_marks, read_marks
+from data.folders.labels.tables.records import Records
 from data.folders.table import NoHeader, Table, plain
 from data.source import Splits
 
@@ -31,7 +32,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
     """What to do with NA, and with a blank or −1 in columns that also hold 0. `absent` counts it as 0."""
 
     usual_headings: ClassVar = (
-        "labels", "tags", "findings", "findinglabels", "classes", "categories", "targets", *tables.LABEL, "tag",
+        "labels", "tags", "findings", "findinglabels", "classes", "categories", "targets", *choosing.LABEL, "tag",
     )  # fmt: skip
     missing_hint: ClassVar = "--data.missing_labels=absent counts such a cell as 0."
     layout: ClassVar = """It must hold images and a table, CSV or .xlsx, in one of these forms:
@@ -59,7 +60,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         if marks or len(spare) == 1:
             return marks or spare
         raise NoHeader(
-            f"{table.path} has no column `labels` and no columns of 0 and 1, only: {tables.headings_of(table)}. "
+            f"{table.path} has no column `labels` and no columns of 0 and 1, only: {choosing.headings_of(table)}. "
             "Name the labels with --data.label_column or --data.label_columns."
         )
 

@@ -12,11 +12,12 @@ from common.errors import UserError, bullets, suggest
 from data import files
 from data.folders import splitting
 from data.folders.entries import Entry
-from data.folders.labels import advice, first_release, spelling, tables
+from data.folders.labels import advice, first_release
 from data.folders.labels.base import LabelledFolder
 from data.folders.labels.listing import LAYOUT, Listing, from_folders
-from data.folders.labels.marks import columns_of_marks, read_marks
-from data.folders.labels.records import Records
+from data.folders.labels.tables import choosing, spelling
+from data.folders.labels.tables.marks import columns_of_marks, read_marks
+from data.folders.labels.tables.records import Records
 from data.folders.labels.values import numeric_columns
 from data.folders.table import NoHeader, Table
 from data.source import Splits
@@ -35,7 +36,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     label_rules: Literal[1, 2] = added(2, earlier=1)
     """Runs of the first release have 1: they read their folder and table as that release did."""
 
-    usual_headings: ClassVar = tables.LABEL
+    usual_headings: ClassVar = choosing.LABEL
     missing_hint: ClassVar = "If a word such as NA is a class, name all the classes with --data.classes."
 
     def __post_init__(self) -> None:
@@ -91,7 +92,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
                 return columns
             hint = f"Its columns of 0 and 1 do not give each image one class. {advice.MULTI_LABEL}"
         raise NoHeader(
-            f"{table.path} has no header `label`, only: {tables.headings_of(table)}. Name the column of classes with "
+            f"{table.path} has no header `label`, only: {choosing.headings_of(table)}. Name the column of classes with "
             f"--data.label_column, or one-hot columns with --data.label_columns. {hint}".strip()
         )
 

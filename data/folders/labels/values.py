@@ -11,11 +11,12 @@ from tabulate import tabulate
 from common.console import log
 from common.errors import UserError
 from data.folders.entries import Entry
-from data.folders.labels import fake, numbers, spelling, tables
+from data.folders.labels import fake
 from data.folders.labels.base import TableFolder
 from data.folders.labels.listing import Listing
-from data.folders.labels.numbers import Number
-from data.folders.labels.records import Record, Records
+from data.folders.labels.tables import choosing, numbers, spelling
+from data.folders.labels.tables.numbers import Number
+from data.folders.labels.tables.records import Record, Records
 from data.folders.table import NoHeader, Table, plain
 from data.source import Splits
 
@@ -63,7 +64,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
             what = "several columns of numbers" if numeric else "no column of numbers among"
             other = "" if numeric else " Classes are for --experiment=vit_folder."
             raise NoHeader(
-                f"{table.path} has {what}: {tables.headings_of(table, numeric or None)}. "
+                f"{table.path} has {what}: {choosing.headings_of(table, numeric or None)}. "
                 f"Name the one to predict with --data.label_column, or several with --data.label_columns.{other}"
             )
         if self.classes and plain(self.classes[0]) != plain(table.headings[found[0]]):
@@ -141,6 +142,6 @@ def numeric_columns(table: Table, spare: list[int]) -> list[int]:
         return sum(numbers.parse(cell) is not None for cell in filled) > spelling.MOST * len(filled)
 
     def identifies(heading: str) -> bool:
-        return plain(heading) in tables.FILE or bool(_IDENTIFIER.search(heading))
+        return plain(heading) in choosing.FILE or bool(_IDENTIFIER.search(heading))
 
     return [column for column in spare if not identifies(table.headings[column]) and is_numeric(column)]

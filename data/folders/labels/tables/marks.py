@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from data.folders.labels import spelling
-from data.folders.labels.records import Records
+from data.folders.labels.tables import spelling
+from data.folders.labels.tables.records import Records
 from data.folders.table import Table
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from data.folders.labels import numbers
+from data.folders.labels.tables import numbers
 
 MOST = 0.75
 """A column is of one kind if over this share of its cells are. The rest are then faults, to be reported."""

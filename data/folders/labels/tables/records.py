@@ -8,9 +8,9 @@ from typing import NamedTuple
 from common.console import log
 from common.errors import UserError
 from data.folders.entries import ALIASES, Entry
-from data.folders.labels import spelling
-from data.folders.labels.finder import Finder, path_parts
 from data.folders.labels.listing import split_in
+from data.folders.labels.tables import spelling
+from data.folders.labels.tables.finder import Finder, path_parts
 from data.folders.table import Row, Table
 
 

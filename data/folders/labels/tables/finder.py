@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from data import files
 from data.folders.entries import ALIASES
-from data.folders.labels import numbers
+from data.folders.labels.tables import numbers
 from data.formats import images
 
 

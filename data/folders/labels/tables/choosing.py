@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from common.errors import UserError
 from data import files
-from data.folders import table as tables
 from data.folders.labels.listing import split_in
-from data.folders.labels.records import Columns
+from data.folders.labels.tables.records import Columns
 from data.folders.splitting import split_folders
-from data.folders.table import NoHeader, Table
+from data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_tables
 
 FILE = (
     "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imagefile", "imageid", "img", "id",
@@ -49,13 +48,13 @@ class Reader(NamedTuple):
         return [first, *filter(None, (self._later_columns(table, side, headings) for table, side in found[1:]))]
 
     def _sheets(self, path: Path, side: str | None) -> list[tuple[Table, str | None]]:
-        if self.sheet and path.suffix.lower() not in tables.WORKBOOKS:
+        if self.sheet and path.suffix.lower() not in WORKBOOKS:
             raise NoHeader(f"--data.sheet: {path} is no .xlsx workbook, so it has no sheets.")
-        likely = [(name,) for name in self.label_columns] or [self.usual_headings]
+        likely: list[tuple[str, ...]] = [(name,) for name in self.label_columns] or [self.usual_headings]
         try:
-            sheets = tables.read_tables(path, self.encoding, [self._file_names], () if self.sheet else likely)
+            sheets = read_tables(path, self.encoding, [self._file_names], () if self.sheet else likely)
         except NoHeader as error:
-            hint = "" if path.suffix.lower() in tables.UNREAD else " --data.file_column names the column of files."
+            hint = "" if path.suffix.lower() in UNREAD else " --data.file_column names the column of files."
             raise NoHeader(f"{error}{hint}") from None
         names = ", ".join(str(table.sheet) for table in sheets)
         if self.sheet:
@@ -103,13 +102,13 @@ class Reader(NamedTuple):
         return Columns(table, file, labels, table.column(*SPLIT), group, side)
 
 
-def candidates(root: Path, pictures: Sequence[Path]) -> Iterator[list[Path]]:
-    """The sets of files that may hold the labels, the likeliest first."""
-    for suffixes in (tables.TEXT, tables.WORKBOOKS, tables.UNREAD):
-        if found := tables_in(root, suffixes):
+def candidates(root: Path, pictures: Sequence[Path], other: Path | None) -> Iterator[list[Path]]:
+    """The sets of files that may hold the labels, the likeliest first. The table `other` is for something else."""
+    for suffixes in (TEXT, WORKBOOKS, UNREAD):
+        if found := [path for path in tables_in(root, suffixes) if path != other]:
             yield found
     # As Roboflow and Hugging Face lay them out: in each split's folder, beside its images.
-    inside = {folder: tables_in(folder, tables.TEXT) for folder in split_folders(root)}
+    inside = {folder: tables_in(folder, TEXT) for folder in split_folders(root)}
     labelled = [folder for folder, found in inside.items() if found]
     if labelled and set(inside) <= {path.parent for path in pictures}:
         yield [path for folder in labelled for path in inside[folder]]
