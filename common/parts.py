@@ -1,8 +1,9 @@
 """Parts: the pieces of an experiment that can be swapped, each stored under a stable `kind`."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from common.errors import UserError
@@ -68,21 +69,33 @@ def _definition(cls: type, name: str) -> object:
     return next((vars(owner)[name] for owner in cls.__mro__ if name in vars(owner)), None)
 
 
-def changed_fields(config: Any) -> list[str]:
-    """The fields that are not at their default."""
-    return [field.name for field in dataclasses.fields(config) if getattr(config, field.name) != field.default]
+def keys_set(config: Any) -> list[str]:
+    """The dotted keys whose values are not their field's default."""
+    return [
+        f"{key}.{field.name}".removeprefix(".")
+        for key, inner in configs_in(config)
+        for field in dataclasses.fields(inner)
+        if getattr(inner, field.name) != field.default and not any(configs_in(getattr(inner, field.name)))
+    ]
 
 
-def fields_read(config: Any, use: Callable[[Any], object]) -> set[str]:
-    """The fields of `config` that `use` looks at."""
-    seen = set()
+@contextlib.contextmanager
+def watching(config: Any) -> Iterator[set[str]]:
+    """Gives a set that collects the dotted keys of `config` that the block reads."""
+    places: dict[int, list[str]] = {}
+    for key, inner in configs_in(config):
+        places.setdefault(id(inner), []).append(key)
+    classes = {type(inner) for _, inner in configs_in(config)}
+    read: set[str] = set()
 
-    class Watched(type(config), abstract=True):  # type: ignore[misc, call-arg]
-        def __getattribute__(self, name: str) -> Any:
-            seen.add(name)
-            return super().__getattribute__(name)
+    def note(inner: object, name: str) -> Any:
+        read.update(f"{key}.{name}".removeprefix(".") for key in places.get(id(inner), ()))
+        return object.__getattribute__(inner, name)
 
-    watched = object.__new__(Watched)
-    vars(watched).update(vars(config))
-    use(watched)
-    return seen & {field.name for field in dataclasses.fields(config)}
+    for cls in classes:
+        cls.__getattribute__ = note
+    try:
+        yield read
+    finally:
+        for cls in classes:
+            del cls.__getattribute__

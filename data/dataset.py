@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.errors import UserError
+from common.errors import UserError, suggest
 from data.examples import Batch, Examples
 from data.sampler import Host, InOrder, Plan, Shuffled
 from data.source import Splits
+
+SPLITS = ("train", "eval_train", "valid", "test")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Dataset:
     keys: bool = False
 
     def examples(self, split: str) -> Examples:
+        if split not in SPLITS:
+            raise UserError(f"There is no split {split!r}. {suggest(split, SPLITS)}")
         splits = self.splits
         found = (splits.eval_train or splits.train) if split == "eval_train" else getattr(splits, split)
         if not found:
@@ -55,6 +59,7 @@ class Dataset:
 
     def evaluation(self, split: str, limit: int | None = None) -> Iterator[Batch]:
         """Each example of `split` once, or at most `limit` batches of them."""
+        split = "eval_train" if split == "train" else split
         return self._batches(self.examples(split), self.eval_plan(split, limit))
 
     def _batches(self, examples: Examples, plan: Plan) -> Iterator[Batch]:

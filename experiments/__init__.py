@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.errors import UserError, suggest
+from common.parts import Part, configs_in
 from experiments import classification, medical, segmentation
 from training.experiment import Experiment
 from training.workdir.own_code import run_file
@@ -29,4 +30,9 @@ def get(name: str | Path) -> Experiment:
     make = getattr(run_file(path), "experiment", None)
     if not (callable(make) and isinstance(experiment := make(), Experiment)):
         raise UserError(f"{name} must define a function `experiment()` that returns a kireji.Experiment.")
+    for key, part in configs_in(experiment):
+        if isinstance(part, Part) and part.family.get(part.kind) is not type(part):
+            raise UserError(
+                f"{key}: two classes have the kind {part.kind!r}, so the run could not be opened. Rename one."
+            )
     return replace(experiment, name=path.stem, code=str(path))

@@ -12,8 +12,9 @@ from data.sources.mlperf import MLPerf
 from data.sources.mnist import MNIST
 from data.sources.tfds import TFDS
 from experiments.segmentation import DINOV2
+from models.encoder import Encoder
 from models.resnet import ResNet
-from models.vit import Encoder, ViT
+from models.vit import ViT
 from training.experiment import Experiment, Train
 from training.optimizer import Optimizer
 from training.tasks.classification import Classification

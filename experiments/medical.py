@@ -3,8 +3,8 @@
 from data.augment import Augment
 from data.sources.decathlon import Decathlon
 from data.sources.fastmri import FastMRI
+from models.encoder import Encoder
 from models.unetr import UNETR
-from models.vit import Encoder
 from training.experiment import Experiment, Train
 from training.optimizer import Optimizer
 from training.tasks.losses import CrossEntropy, Dice

@@ -6,8 +6,8 @@ from data.augment import Augment
 from data.folders.masks import MaskFolder
 from data.sources.fake import FakeMasks
 from data.sources.pets import Pets
+from models.encoder import Encoder
 from models.unetr import UNETR
-from models.vit import Encoder
 from training.experiment import Experiment, Train
 from training.optimizer import Optimizer
 from training.tasks.segmentation import Segmentation

@@ -2,12 +2,14 @@
 
 import signal
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from common.errors import UserError
 from data.augment import Augment
 from data.augment.sample import Sample
+from data.dataset import Dataset
 from data.examples import Computed, InMemory
 from data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
 from data.folders.masks import MaskFolder
@@ -24,18 +26,25 @@ from data.sources.pets import Pets
 from data.sources.tfds import TFDS
 from experiments import get
 from kireji import flags
-from models.base import Mode, Model
-from models.layers.linear import conv, dense, dropout
-from models.layers.norms import BatchNorm
+from models.base import Model
+from models.decoder import Block, Decoder, Residual, Skips
+from models.encoder import Encoder, Features
+from models.layers.linear import conv, dense, dropout, upsample
+from models.layers.norms import BatchNorm, layer_norm
+from models.mode import Mode
 from models.resnet import ResNet
-from models.unetr import UNETR, Block, Residual
-from models.vit import Encoder, ViT
+from models.unetr import UNETR
+from models.vit import ViT
 from training import run
 from training.experiment import Experiment, Train
 from training.hardware import runtime
 from training.hardware.signals import Stopped
-from training.inference.trained import Trained, load
+from training.inference.loading import load
+from training.inference.trained import Trained
+from training.objectives.base import Objective
+from training.objectives.supervised import Supervised
 from training.optimizer import Optimizer
+from training.resolve import set_up
 from training.run import Run
 from training.tasks.base import Loss, Picture, Task
 from training.tasks.classification import Classification
@@ -44,13 +53,14 @@ from training.tasks.multi_label import MultiLabelClassification, SigmoidCrossEnt
 from training.tasks.reconstruction import L1, SSIM, Reconstruction
 from training.tasks.regression import ScaledAbsoluteError, ScaledSquaredError, ValueRegression
 from training.tasks.segmentation import Segmentation
+from training.workdir import own_code
 
 __all__ = [
-    "get", "override", "train", "load", "Run", "Trained", "UserError",
-    "Experiment", "Train", "Optimizer", "Augment", "Sample",
+    "get", "override", "train", "load", "dataset", "Run", "Trained", "UserError",
+    "Experiment", "Train", "Optimizer", "Augment", "Sample", "Objective", "Supervised",
     "Source", "Splits", "InMemory", "Computed", "Indexed",
-    "Model", "Mode", "UNETR", "ViT", "ResNet", "Encoder", "Block", "Residual", "BatchNorm",
-    "conv", "dense", "dropout",
+    "Model", "Mode", "UNETR", "ViT", "ResNet", "Encoder", "Features", "Decoder", "Skips", "Block", "Residual",
+    "BatchNorm", "conv", "dense", "dropout", "layer_norm", "upsample",
     "Task", "Loss", "Picture", "Classification", "Segmentation", "Reconstruction",
     "CrossEntropy", "Focal", "Jaccard", "Dice", "L1", "SSIM",
     "FakeLabels", "FakeMasks", "Pets", "Food101", "ImageNet", "MLPerf", "MNIST", "TFDS", "HuggingFace",
@@ -71,10 +81,17 @@ def train(
     *,
     devices: int | None = None,
     accept_changes: bool = False,
+    run_code: bool = True,
 ) -> Run:
     """Trains, or resumes `workdir`, as the command line does. An interrupt saves first."""
-    folder = None if workdir is None else Path(workdir).expanduser()
     try:
-        return run.train(experiment, folder, runtime.start(runtime.Hardware(devices)), accept_changes)
+        with own_code.allowed(run_code):
+            return run.train(experiment, workdir, runtime.start(runtime.Hardware(devices)), accept_changes)
     except Stopped as stop:
         raise (KeyboardInterrupt() if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
+
+
+def dataset(experiment: Experiment) -> Dataset:
+    """The run's data. `.train(start=0)` and `.evaluation(split)` yield NumPy batches, before augmentation."""
+    without_weights = replace(experiment, model=replace(experiment.model, pretrained="none"))
+    return replace(set_up(without_weights).dataset, keys=True)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,13 @@ VERBS = {
     "convert": "write raw ImageNet folders as MLPerf shards",
     "cache": "list, verify or clear the cache",
 }
+_OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "sweep")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trust:
+    run_code: bool = True
+    """Whether to run the experiment.py of a workdir or an export. If not, one that has it is refused."""
 
 
 @command_line()
@@ -64,26 +72,45 @@ def _dispatch(arguments: list[str]) -> int:
             f"Its keys:    {command('--experiment=unetr_fake', '--help')}"
         )
         return 0
-    module = importlib.import_module(f"kireji.commands.{verb}")
-    switches = [field.name for cls in module.OPTIONS for field in dataclasses.fields(cls) if field.type is bool]
-    words, given = flags.split(arguments, switches)
-    if given.pop("help", None):
-        from experiments import get
+    return _run_verb(verb, arguments)
 
+
+def _run_verb(verb: str, arguments: list[str]) -> int:
+    from experiments import get
+    from training.workdir import own_code
+
+    module = importlib.import_module(f"kireji.commands.{verb}")
+    classes = [*module.OPTIONS, Trust] if verb in _OPEN_RUNS else list(module.OPTIONS)
+    fields = [field for cls in classes for field in dataclasses.fields(cls)]
+    words, given = flags.split(arguments, switches=[field.name for field in fields if field.type is bool])
+    if given.pop("help", None):
         experiment = get(given["experiment"]) if "experiment" in given else None
-        flags.print_help(command(verb), module.__doc__ or "", module.OPTIONS, experiment)
+        flags.print_help(command(verb), module.__doc__ or "", classes, experiment)
         return 0
-    rest = getattr(module, "TAKES", None)
-    if words and rest != "words":
+    takes = getattr(module, "TAKES", None)
+    if words and takes != "words":
         raise UserError(f"Unexpected {words[0]!r}. Flags look like --key=value, and lists like --key=1,2.")
-    known = [field.name for cls in module.OPTIONS for field in dataclasses.fields(cls)]
-    flags.refuse_unknown(
-        {key: value for key, value in given.items() if key not in known}, module.OPTIONS, rest == "keys"
-    )
+    known = {field.name for field in fields}
+    flags.refuse_unknown({key: value for key, value in given.items() if key not in known}, classes, takes == "keys")
+    trust = flags.take(Trust, given)
     options = [flags.take(cls, given) for cls in module.OPTIONS]
-    if rest:
-        options.append(given if rest == "keys" else words)
-    return module.main(*options) or 0
+    if takes:
+        options.append(given if takes == "keys" else words)
+    with own_code.allowed(trust.run_code):
+        return module.main(*options) or 0
+
+
+class _Results(io.TextIOWrapper):
+    """Standard output. A reader that leaves early, as in `list | head`, is no fault; any other broken pipe is one."""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(BrokenPipeError):
+            super().write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            super().flush()
 
 
 def main() -> NoReturn:
@@ -100,10 +127,11 @@ def main() -> NoReturn:
     # A failure in one of Orbax's threads is raised again in this one, where it gets a message.
     threading.excepthook = lambda failure: log.debug("A thread failed.", exc_info=failure.exc_value)
     sys.unraisablehook = lambda failure: log.debug("A callback failed: %r", failure.exc_value)
+    if sys.stdout:
+        encoding, errors = sys.stdout.encoding, sys.stdout.errors
+        sys.stdout = sys.__stdout__ = _Results(sys.stdout.detach(), encoding, errors, line_buffering=True)  # type: ignore
     try:
         status = run(sys.argv[1:])
-    except BrokenPipeError:  # As in `list | head`.
-        status = 0
     except Exception:
         traceback.print_exc()
         status = 1

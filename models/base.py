@@ -1,32 +1,18 @@
-"""What a model is, and what it is told about each forward pass."""
+"""What a model is."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+import dataclasses
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 
 from common.config import Part
+from common.errors import UserError
+from models.encoder import Encoder, Features
+from models.mode import Mode
 
-Tree = dict[str, dict[str, Any]]
-"""Haiku's layout for parameters and state: module name, then leaf name."""
-
-
-@dataclass(frozen=True)
-class Mode:
-    """The circumstances of one forward pass."""
-
-    train: bool = False
-    bfloat16: bool = False
-    axis_name: str | None = None
-    """The pmap axis to synchronise over; None outside the train step."""
-    rows: jax.Array | None = None
-    """Each example's row in the global batch. Random draws depend on it, never on the device."""
-
-    @property
-    def dtype(self) -> Any:
-        """The type of activations. A CPU is fastest with bfloat16 inside matmuls only."""
-        return jnp.bfloat16 if self.bfloat16 and jax.default_backend() != "cpu" else jnp.float32
+Outputs = dict[str, Any]
+"""All that a model gives for a batch. The task reads the entry `main`."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +25,33 @@ class Model(Part):
     pretrained: str = "none"
     """Where the first weights come from: a hub name, a local folder, a workdir, an export or `none`."""
 
-    def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> jax.Array:
-        """Maps `[batch, *space, channels]` to `outputs` values an example, or a position."""
+    pictured: ClassVar[tuple[str, ...]] = ()
+    """The outputs to draw beside each example, such as an attention map."""
+
+    def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> jax.Array | Outputs:
+        """Maps `[batch, *space, channels]` to `outputs` values an example, or a position.
+
+        It may return a dict with those under `main`. Entries with one number an example are logged.
+        """
         raise NotImplementedError
+
+    def represent(self, x: jax.Array, mode: Mode) -> Features:
+        """What the network makes of `x` before its head or decoder. By default its encoder's features."""
+        if not (encoders := self.encoders()):
+            raise UserError(f"The {self.kind} model has no features: give it an Encoder field or a `represent` method.")
+        return next(iter(encoders.values())).features(x, mode)
+
+    def encoders(self) -> dict[str, Encoder]:
+        """The fields that hold one. The first takes pretrained weights."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Encoder)}
 
     def check(self, shape: tuple[int, ...]) -> None:
         """Raises `UserError` if the network cannot take inputs of this spatial shape."""
 
     def resolve(self, shape: tuple[int, ...], origin: Any) -> Self:
         """Fills in what the input shape and the pretrained `Encoder` (or None) decide."""
-        return self
+        if not (origin and self.encoders()):
+            return self
+        name, encoder = next(iter(self.encoders().items()))
+        return replace(self, **{name: encoder.matched(origin)})  # type: ignore[arg-type]

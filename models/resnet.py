@@ -9,9 +9,11 @@ import jax.numpy as jnp
 
 from common.config import Count
 from common.errors import UserError
-from models.base import Mode, Model
+from models.base import Model
+from models.encoder import Features
 from models.layers.initialize import ONES, ZEROS, Normal
 from models.layers.norms import BatchNorm
+from models.mode import Mode
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,21 @@ class ResNet(Model, kind="resnet"):
         network = hk.nets.ResNet(self.blocks, outputs, name="resnet")
         with hk.intercept_methods(stable_norm), hk.custom_creator(in_float32), hk.custom_getter(as_asked):
             return network(x.astype(mode.dtype), is_training=mode.train)
+
+    def represent(self, x: jax.Array, mode: Mode) -> Features:
+        grids = []
+
+        def keep_grids(call: Any, args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
+            if context.method_name == "__call__" and isinstance(context.module, hk.Linear):
+                return args[0]  # The head is left out.
+            result = call(*args, **kwargs)
+            if context.method_name == "__call__" and isinstance(context.module, hk.nets.ResNet.BlockGroup):
+                grids.append(result)
+            return result
+
+        with hk.intercept_methods(keep_grids):
+            pooled = self(x, 1, mode)
+        return Features(pooled, grids[-1], tuple(grids))
 
     def check(self, shape: tuple[int, ...]) -> None:
         if len(shape) != 2:

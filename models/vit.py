@@ -1,134 +1,15 @@
-"""The Vision Transformer (Dosovitskiy et al., arXiv 2010.11929), for images and volumes."""
+"""The Vision Transformer as a classifier, for images and volumes."""
 
-import dataclasses
-import functools
-import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Amount, Count, Rate
-from common.errors import UserError
-from models.base import Mode, Model
-from models.layers import kernels
-from models.layers.initialize import Normal
-from models.layers.linear import dense, dropout, embed_patches, parameter
-from models.layers.norms import layer_norm
-from models.layers.positions import resize_grid, sincos
-
-SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}
-_FIXED_BY_WEIGHTS = ("width", "heads", "mlp", "class_token", "positions", "layer_scale", "qkv_bias", "gelu", "epsilon")
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """A ViT without a head. Pretrained weights decide whatever is left at its default."""
-
-    size: Literal["Ti", "S", "B", "L"] | None = None
-    """Width, depth and heads by name. Without weights the default is S."""
-    patch: Count = 16
-    """The side of a patch. Pretrained weights are resized to it."""
-    width: Count | None = None
-    depth: Count | None = None
-    """With pretrained weights, a smaller depth keeps the first blocks."""
-    heads: Count | None = None
-    mlp: Count | None = None
-    """The MLP's hidden width; 4 × width by default."""
-    class_token: bool = False
-    positions: Literal["learned", "sincos"] = "learned"
-    grid: tuple[Count, ...] = ()
-    """The shape of the learned positions; by default the input's. They are resized for other inputs."""
-    layer_scale: Amount | None = None
-    """The first value of LayerScale (arXiv 2103.17239), or None for none."""
-    qkv_bias: bool = True
-    gelu: Literal["exact", "tanh"] = "exact"
-    epsilon: Amount = 1e-6
-    dropout: Rate = 0.0
-    stochastic_depth: Rate = 0.0
-    """The chance of skipping a branch of the last block. It rises linearly from the first."""
-    remat: bool = False
-    """Recompute each block in the backward pass, to save memory."""
-
-    def __call__(self, x: jax.Array, mode: Mode) -> tuple[jax.Array, list[jax.Array]]:
-        """The final, normed tokens and each block's output, as `[batch, tokens, width]`."""
-        width, depth, _, _ = self.dimensions
-        with hk.name_scope("encoder"):
-            x = embed_patches(x, self.patch, width, mode, "patches")
-            grid = x.shape[1:-1]
-            if self.positions == "learned":
-                learned = parameter("positions", "embedding", (*(self.grid or grid), width), Normal(0.02))
-                x += resize_grid(learned, grid).astype(x.dtype)
-            else:
-                x += jnp.asarray(sincos(grid, width), x.dtype)
-            x = x.reshape(x.shape[0], math.prod(grid), width)
-            if self.class_token:
-                token = parameter("class_token", "embedding", (width,), Normal(0.02)).astype(x.dtype)
-                x = jnp.concatenate([jnp.broadcast_to(token, (x.shape[0], 1, width)), x], axis=1)
-            x = dropout(x, self.dropout, mode)
-            hidden = []
-            for index in range(depth):
-                block = functools.partial(self._block, index=index, mode=mode)
-                x = (hk.remat(block) if self.remat and mode.train else block)(x)
-                hidden.append(x)
-            return layer_norm(x, self.epsilon, "norm"), hidden
-
-    def _block(self, x: jax.Array, index: int, mode: Mode) -> jax.Array:
-        width, depth, heads, mlp = self.dimensions
-        linear = functools.partial(dense, mode=mode, std=0.02)
-
-        def branch(y: jax.Array, name: str) -> jax.Array:
-            y = dropout(y, self.dropout, mode)
-            if self.layer_scale is not None:
-                y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale)).astype(y.dtype)
-            return dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
-
-        with hk.name_scope(f"block_{index}"):
-            qkv = linear(layer_norm(x, self.epsilon, "attention_norm"), 3 * width, name="qkv", bias=self.qkv_bias)
-            q, k, v = (y.reshape(*x.shape[:2], heads, width // heads) for y in jnp.split(qkv, 3, -1))
-            y = linear(kernels.attention(q, k, v).reshape(x.shape), width, name="attention_out")
-            x += branch(y, "attention_scale")
-            y = linear(layer_norm(x, self.epsilon, "mlp_norm"), mlp, name="mlp_in")
-            y = dropout(kernels.gelu(y, exact=self.gelu == "exact"), self.dropout, mode)
-            return x + branch(linear(y, width, name="mlp_out"), "mlp_scale")
-
-    @property
-    def dimensions(self) -> tuple[int, int, int, int]:
-        """Width, depth, heads and MLP width."""
-        width, depth, heads = SIZES[self.size or "S"]
-        width = self.width or width
-        return width, self.depth or depth, self.heads or heads, self.mlp or 4 * width
-
-    def check(self, shape: tuple[int, ...]) -> None:
-        if any(size % self.patch for size in shape):
-            fits = ",".join(str(max(round(size / self.patch), 1) * self.patch) for size in shape)
-            raise UserError(
-                f"The patch size {self.patch} does not divide the input size {'×'.join(map(str, shape))}. "
-                f"Try --data.size={fits}, or change --model.encoder.patch."
-            )
-        width, _, heads, _ = self.dimensions
-        if width % heads and self.width and self.heads:
-            raise UserError(f"--model.encoder.heads={heads} must divide the width, {width}.")
-
-    def resolve(self, shape: tuple[int, ...], origin: Self | None) -> Self:
-        """Writes out every dimension, taking the architecture from `origin` if there is one."""
-        named = dict(zip(("width", "depth", "heads", "mlp"), self.dimensions, strict=True))
-        resolved = replace(self, **named) if self.size or not origin else self  # type: ignore[arg-type]
-        if origin:
-            defaults = {field.name: field.default for field in dataclasses.fields(Encoder)}
-            for name in (*_FIXED_BY_WEIGHTS, "depth"):
-                ours, theirs = getattr(resolved, name), getattr(origin, name)
-                if ours == defaults[name]:
-                    resolved = replace(resolved, **{name: theirs})
-                elif ours > theirs if name == "depth" else ours != theirs:
-                    raise UserError(
-                        f"model.encoder.{name} is {ours}, but the pretrained weights have {theirs}. "
-                        "Leave the encoder's size unset, or pass --model.pretrained=none."
-                    )
-        resolved.check(shape)
-        return replace(resolved, grid=self.grid or tuple(size // self.patch for size in shape))
+from models.base import Model
+from models.encoder import Encoder, Features
+from models.layers.linear import dense
+from models.mode import Mode
 
 
 @dataclass(frozen=True)
@@ -142,16 +23,21 @@ class ViT(Model, kind="vit"):
     """Put a tanh layer before the logits."""
 
     def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> jax.Array:
-        encoder = replace(self.encoder, class_token=True) if self.pool == "token" else self.encoder
-        tokens, _ = encoder(x, mode)
-        x = tokens[:, 0] if self.pool == "token" else tokens[:, encoder.class_token :].mean(1)
+        x = self.represent(x, mode).pooled
         if self.mlp_head:
             x = jnp.tanh(dense(x, x.shape[-1], mode, "pre_head"))
         return dense(x, outputs, mode, "head", std=0.0)
+
+    def represent(self, x: jax.Array, mode: Mode) -> Features:
+        features = self._pooling_encoder().features(x, mode)
+        return features if self.pool == "token" else features._replace(pooled=features.mean())
 
     def check(self, shape: tuple[int, ...]) -> None:
         self.encoder.check(shape)
 
     def resolve(self, shape: tuple[int, ...], origin: Encoder | None) -> Self:
-        encoder = replace(self.encoder, class_token=True) if self.pool == "token" else self.encoder
-        return replace(self, encoder=encoder.resolve(shape, origin))
+        return replace(self, encoder=self._pooling_encoder().resolve(shape, origin))
+
+    def _pooling_encoder(self) -> Encoder:
+        lacks_token = self.pool == "token" and not self.encoder.class_token
+        return replace(self.encoder, class_token=True) if lacks_token else self.encoder

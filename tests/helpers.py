@@ -109,9 +109,15 @@ def record(workdir):
 
 
 def saved_steps(workdir):
-    from training.workdir.checkpoints import Checkpoints
+    from training.workdir.layout import Workdir
 
-    return Checkpoints(workdir).steps()
+    return Workdir(workdir).saved_steps()
+
+
+def saved_weights(workdir, step):
+    from training.workdir.checkpoints import read_weights
+
+    return read_weights(workdir / f"checkpoints/{step}", ema=False)[0]
 
 
 def checksums(workdir):
@@ -126,7 +132,7 @@ def contents(folder):
 def source(experiment, /, **keys):
     """The checked source of an experiment, with `data.` keys changed."""
     import kireji
-    from training.resolve import checked
+    from training.checks import checked
 
     return checked(kireji.override(kireji.get(experiment), {f"data.{key}": value for key, value in keys.items()})).data
 
@@ -201,3 +207,12 @@ def prepare_tfds(name, data_dir, downloaded=None, manual_dir=None, **options):
     with mock.patch.object(tfds().download.DownloadManager, "download_and_extract", return_value=downloaded):
         tfds().builder(name, data_dir=data_dir, **options).download_and_prepare(download_config=config)
     return data_dir
+
+
+def tiny(experiment, keys=None):
+    """The experiment with a very small encoder, for eight steps and two evaluations."""
+    import kireji
+
+    small = dict(flag[2:].split("=") for flag in [*TINY, EXACT]) if hasattr(experiment.model, "encoder") else {}
+    short = {"train.steps": 8, "train.batch_size": 8, "train.log_every": 2, "train.eval_every": 4}
+    return kireji.override(experiment, small | short | {"data.size": 16, "train.eval_batch_size": 32} | (keys or {}))

@@ -3,54 +3,69 @@
 import contextlib
 import errno
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 
 from common.console import command, log
-from common.errors import Fault, brief
+from common.errors import Fault, brief, bullets
 from common.files import write_atomically
+from training.evaluation import Interrupted
 from training.hardware.devices import Devices
-from training.hardware.signals import Stopped
-from training.loop import Diverged
-from training.reporting.report import Silence
-from training.workdir.checkpoints import Checkpoints
+from training.hardware.signals import Signals, Stopped
+from training.reporting.report import Listener
+from training.workdir.layout import Workdir
 
 _DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EACCES)
 
 
+class Diverged(Fault):
+    """The loss or the state is no longer finite."""
+
+    status = 3
+
+    def __init__(self, what: str, step: int, examples: list[str]) -> None:
+        super().__init__(
+            f"The {what} is not finite at step {step}, and nothing non-finite was saved. The batch held:"
+            f"{bullets(examples, 32)}\nTry a lower --optimizer.learning_rate, or --optimizer.clip=1."
+        )
+
+
 @contextlib.contextmanager
-def closing(report: Silence, checkpoints: Checkpoints, devices: Devices) -> Iterator[None]:
+def closing(listener: Listener, signals: Signals, devices: Devices) -> Iterator[None]:
     """However the run ends, a save under way is finished first, and then the logs."""
-    status, together = 1, False
+    status, all_hosts_know = 1, False
     try:
         try:
             yield
+        except Interrupted:
+            raise Stopped(signals.received) from None
         finally:
-            checkpoints.close()
+            listener.settle()
         status = 0
     except (Stopped, Diverged) as end:
-        status, together = end.status, True
+        status, all_hosts_know = end.status, True
         raise
     finally:
-        report.close(status)
-        if together:  # A launcher may kill all processes once one has failed, so they wait for host 0.
+        listener.close(status)
+        if all_hosts_know:  # A launcher may kill all processes once one has failed, so they wait for host 0.
             devices.anywhere(False)
 
 
 @contextlib.contextmanager
-def explained(folder: Path, devices: Devices) -> Iterator[None]:
+def explained(workdir: Workdir, devices: Devices) -> Iterator[None]:
     try:
         yield
     except Stopped:
-        if (folder / "config.json").exists():
-            steps = Checkpoints(folder).steps()
-            at = f"Saved step {steps[-1]}" if steps else "Stopped before the first step"
-            log.info("%s. To resume:\n  %s", at, command(f"--workdir={folder}"))
+        if workdir.config.exists():
+            steps = workdir.saved_steps()
+            where = f"Saved step {steps[-1]}" if steps else "Stopped before the first step"
+            log.info("%s. To resume:\n  %s", where, _resume_command(workdir, devices))
         raise
     except Diverged as error:
+        replay = f"To replay it and find what made a NaN:\n  JAX_DEBUG_NANS=1 {_resume_command(workdir, devices)}"
+        error.args = (f"{error.args[0]} {replay}",)
         if devices.lead:
-            write_atomically(folder / "diverged.txt", f"{error}\n")
+            write_atomically(workdir.diverged, f"{error}\n")
         raise
     except OSError as error:
         if error.errno not in _DISK:
@@ -67,3 +82,9 @@ def explained(folder: Path, devices: Devices) -> Iterator[None]:
             "Lower --train.batch_size (and --train.eval_batch_size), keep it but split it "
             "with --train.accumulate=N, or rematerialise with --model.encoder.remat=true."
         ) from error
+
+
+def _resume_command(workdir: Workdir, devices: Devices) -> str:
+    hardware = [f"--devices={devices.limit}"] if devices.limit else []
+    hosts = f"  # On all {devices.host.total} hosts, launched as before." if devices.host.total > 1 else ""
+    return command(f"--workdir={workdir}", *hardware) + hosts

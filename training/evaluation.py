@@ -3,21 +3,26 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import numpy as np
 
 from common.console import progress
+from data.augment.encoding import network_inputs
 from data.dataset import Dataset
 from data.examples import Batch
+from models.base import Outputs
 from training.hardware.devices import Devices
 from training.hardware.prefetch import prefetch
-from training.network import Network, Weights
-from training.tasks.base import Picture, Stats
+from training.inference.predictor import Predictor
+from training.network import Network, Weights, logged
+from training.tasks.base import Picture, Stats, assert_row_each
 
 PICTURES = 8
 EVAL_TRAIN_BATCHES = 16
+_LOGGED = "model output: "
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,20 @@ class Scores:
     split: str
     metrics: dict[str, float | None]
     """Under their full names, such as `valid/mean_iou`. None where there was nothing to score."""
-    confusion: np.ndarray | None
+    confusion: Any
+    """An array, which is sparse for very many classes, or None for a task without classes."""
     pictures: list[Picture]
+
+
+@dataclass(frozen=True)
+class _Measured:
+    """This host's share of a batch. All but `batch` may still be on the devices."""
+
+    batch: Batch
+    stats: Any
+    predictions: Any
+    outputs: Outputs = field(default_factory=dict)
+    fetch: Callable[[Any], Any] = lambda tree: tree
 
 
 class Interrupted(Exception):
@@ -34,68 +51,113 @@ class Interrupted(Exception):
 
 
 class Evaluator:
-    def __init__(self, network: Network, dataset: Dataset, devices: Devices) -> None:
-        self.experiment, self.devices = network.experiment, devices
-        task, source = self.experiment.task, self.experiment.data
-        # Whole volumes are large and differ in shape, so each host takes one at a time.
-        self.dataset = replace(dataset, eval_batch_size=devices.host.total) if source.windowed else dataset
+    def __init__(
+        self, network: Network, dataset: Dataset, devices: Devices, should_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.experiment, self.task, self.source = network.experiment, network.experiment.task, network.experiment.data
+        self.dataset, self.devices, self._should_stop = dataset, devices, should_stop
+        self._predictor = Predictor(network)
+        self._measure = devices.pmap(self._measure_on_device)
 
-        def measure(weights: Weights, batch: Batch) -> tuple[dict[str, jax.Array], jax.Array]:
-            outputs = network.predict(weights, batch["inputs"])
-            batch = batch | {"inputs": network.normalized(batch["inputs"])}  # As a loss has them in training.
-            return task.measure(outputs, batch, source), task.decide(outputs)
-
-        self._measure, self._predict = devices.pmap(measure), jax.jit(network.predict)
-
-    def __call__(self, weights: Weights, split: str, stop: Callable[[], bool] = lambda: False) -> Scores:
-        """`weights` are replicated. All hosts must call it together."""
-        task, source = self.experiment.task, self.experiment.data
-        limit = self.experiment.train.eval_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
+    def __call__(self, weights: Weights, split: str, *, limited: bool = True) -> Scores:
+        """`weights` are replicated. All hosts must call it together. `limited` obeys `train.eval_batches`."""
+        limit = self._limit(split) if limited else None
         total = len(self.dataset.eval_plan(split, limit))
-        shown = set(np.linspace(0, total - 1, PICTURES).astype(int).tolist())
-        rows: list[Stats] = []
-        pictures: list[Picture] = []
+        pictured_batches = set(np.linspace(0, total - 1, PICTURES).astype(int).tolist())
+        pictures_each = math.ceil(PICTURES / len(pictured_batches))
+        tally, pictures = _Tally(), []
         with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
-            results = (self._whole if source.windowed else self._batched)(weights, batches)
-            for number, (batch, stats, predictions) in enumerate(progress(results, f"Scoring {split}", total)):
-                if self.devices.anywhere(stop()):
+            results = self._whole(weights, batches) if self.source.windowed else self._batched(weights, batches)
+            for number, measured in enumerate(progress(results, f"Scoring {split}", total)):
+                if self.devices.anywhere(self._should_stop()):
                     raise Interrupted
-                real = batch["weights"] > 0
-                if real.any():
-                    rows.append({name: values[real] for name, values in (stats | {"index": batch["index"]}).items()})
-                if number in shown:
-                    for row in np.flatnonzero(real)[: math.ceil(PICTURES / len(shown))]:
-                        example = {key: column[row] for key, column in batch.items()}
-                        name = self.dataset.examples(split).name(example["index"])
-                        pictures.append(task.picture(example, predictions()[row], source).of(name))
-        stats = self.devices.gather({name: np.concatenate([r[name] for r in rows]) for name in rows[0]} if rows else {})
-        order = np.argsort(stats.pop("index"))  # Sums then round alike on any number of hosts.
-        stats = {name: values[order] for name, values in stats.items()}
-        metrics = task.finish(stats, source) | {"examples": len(order)}
-        if "loss" in stats:
-            metrics["loss"] = float(stats["loss"].mean(dtype=np.float64))
-        named = {f"{split}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}
-        return Scores(split, named, task.confusion(stats, source), pictures[:PICTURES])
+                real = np.flatnonzero(measured.batch["weights"] > 0)
+                if len(real):
+                    stats = {name: values[real] for name, values in measured.fetch(measured.stats).items()}
+                    tally.add(measured.batch["index"][real], *self.task.condense(stats))
+                if number in pictured_batches:
+                    pictures += self._pictures(measured, real[:pictures_each], split)
+        return self._scores(split, *tally.gathered(self.devices), pictures[:PICTURES])
 
-    def _batched(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[tuple[Batch, Stats, Callable]]:
-        def fetched(batch: Batch, stats: Stats, predictions: jax.Array) -> tuple[Batch, Stats, Callable]:
-            return batch, self.devices.rows(stats), lambda: self.devices.rows(predictions)
+    def rehearse(self, weights: Weights) -> None:
+        """Traces the first validation batch, so that whatever would be refused is refused now."""
+        batch = next(self.dataset.evaluation("valid", limit=1))
+        if not self.source.windowed:
+            self._measure.lower(weights, self.devices.shard(batch))  # type: ignore[attr-defined]
 
-        running = None
-        for batch in batches:  # The next batch is under way while the host reads the last.
-            running, finished = (batch, *self._measure(weights, self.devices.shard(batch))), running
-            if finished:
-                yield fetched(*finished)  # type: ignore[arg-type]
-        if running:
-            yield fetched(*running)  # type: ignore[arg-type]
+    def _limit(self, split: str) -> int | None:
+        return self.experiment.train.eval_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
 
-    def _whole(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[tuple[Batch, Stats, Callable]]:
-        task, source = self.experiment.task, self.experiment.data
+    def _measure_on_device(self, weights: Weights, batch: Batch) -> tuple[Any, jax.Array, Outputs]:
+        outputs = self._predictor.outputs(weights, batch["inputs"], rows=batch["index"])
+        as_in_training = batch | {"inputs": network_inputs(batch["inputs"], self.source), "outputs": outputs}
+        stats = self.task.measure(outputs["main"], as_in_training, self.source)
+        assert_row_each(stats, len(batch["weights"]), f"The {self.task.kind} task's `measure`")
+        numbers = logged(outputs)
+        stats |= {_LOGGED + name: values for name, values in numbers.items()}
+        by_example = {name: value for name, value in outputs.items() if np.shape(value)[:1] == batch["weights"].shape}
+        del by_example["main"]
+        return stats, self.task.decide(outputs["main"]), by_example | numbers
+
+    def _batched(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
+        """The next batch is under way while the host reads the last."""
+        previous = None
+        for batch in batches:
+            stats, predictions, outputs = self._measure(weights, self.devices.shard(batch))
+            if previous:
+                yield previous
+            previous = _Measured(batch, stats, predictions, outputs, self.devices.rows)
+        if previous:
+            yield previous
+
+    def _whole(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
         local = jax.device_put(self.devices.first(weights), self.devices.local[0])
         for batch in batches:
             targets = batch["targets"][0]
-            prediction = task.infer(
-                lambda x: np.asarray(self._predict(local, x)), batch["inputs"], targets.shape, source
-            )
-            stats = {name: value[None] for name, value in task.measure_whole(prediction, targets, source).items()}
-            yield batch, stats, lambda prediction=prediction: [prediction]
+            prediction = self._predictor.whole(local, batch["inputs"], targets.shape)
+            stats = self.task.measure_whole(prediction, targets, self.source)
+            yield _Measured(batch, {name: value[None] for name, value in stats.items()}, [prediction])
+
+    def _pictures(self, measured: _Measured, rows: np.ndarray, split: str) -> list[Picture]:
+        predictions, outputs = measured.fetch((measured.predictions, measured.outputs))
+        pictures = []
+        for row in rows:
+            example = {key: column[row] for key, column in measured.batch.items()}
+            example["outputs"] = {name: column[row] for name, column in outputs.items()}
+            picture = self.task.picture(example, predictions[row], self.source)
+            maps = {name: value for name, value in example["outputs"].items() if name in self.experiment.model.pictured}
+            name = self.dataset.examples(split).name(example["index"])
+            pictures.append(replace(picture, maps=picture.maps | maps).of(name))
+        return pictures
+
+    def _scores(self, split: str, stats: Stats, examples: int, pictures: list[Picture]) -> Scores:
+        averaged = {name.removeprefix(_LOGGED): stats.pop(name) for name in list(stats) if name.startswith(_LOGGED)}
+        if "loss" in stats:
+            averaged["loss"] = stats["loss"]
+        metrics = {name: float(value) for name, value in self.task.finish(stats, self.source).items()}
+        metrics["examples"] = examples
+        for name, values in averaged.items():
+            if name == "loss" or name not in metrics:
+                metrics[name] = float(values.mean(dtype=np.float64))
+        named = {f"{split}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}
+        return Scores(split, named, self.task.confusion(stats, self.source), pictures)
+
+
+class _Tally:
+    """A split's statistics as they arrive: those kept for each example, and those that are only summed."""
+
+    def __init__(self) -> None:
+        self._batches: list[Stats] = []
+        self._sums: Stats = {}
+
+    def add(self, indices: np.ndarray, rows: Stats, sums: Stats) -> None:
+        self._batches.append(rows | {"index": indices})
+        self._sums = {name: self._sums.get(name, 0) + total for name, total in sums.items()}
+
+    def gathered(self, devices: Devices) -> tuple[Stats, int]:
+        """All hosts' statistics, and the number of examples. A sum has one row for each host."""
+        names = self._batches[0] if self._batches else ()
+        rows = devices.gather({name: np.concatenate([batch[name] for batch in self._batches]) for name in names})
+        order = np.argsort(rows.pop("index"))  # Sums then round alike on any number of hosts.
+        sums = devices.gather({name: total[None] for name, total in self._sums.items()})
+        return {name: values[order] for name, values in rows.items()} | sums, len(order)

@@ -8,6 +8,8 @@ from common.config import Amount, Count, Natural, Range, Rate
 from data.augment import Augment
 from data.source import Source
 from models.base import Model
+from training.objectives.base import Objective
+from training.objectives.supervised import Supervised
 from training.optimizer import Optimizer
 from training.tasks.base import Task
 
@@ -83,13 +85,12 @@ class Experiment:
     """Names the default workdir and the W&B group."""
     code: str | None = None
     """A Python file that defines the experiment's own parts. It is copied into the workdir."""
+    objective: Objective = Supervised()
 
     @property
     def best_metric(self) -> str:
         return "valid/" + (self.train.best_metric or self.task.scores[0]).removeprefix("valid/")
 
-    def ranking(self, value: float | None) -> float:
-        """A sort key for values of the best metric: the best first, a missing one last."""
-        if value is None:
-            return math.inf
-        return value if self.best_metric.removeprefix("valid/") in self.task.lower_is_better else -value
+    @property
+    def goal(self) -> Literal["minimize", "maximize"]:
+        return "minimize" if self.best_metric.removeprefix("valid/") in self.task.lower_is_better else "maximize"

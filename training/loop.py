@@ -1,95 +1,66 @@
 """The training loop: step, save, evaluate, log. It knows no task and no dataset."""
 
 import contextlib
-import functools
 import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
-
-from common.console import command, log
-from common.errors import Fault, bullets
+from common.console import log
 from data.dataset import Dataset
 from data.examples import Batch
 from data.sampler import Host
-from training.evaluation import Evaluator, Interrupted, Scores
+from training.endings import Diverged
+from training.evaluation import Evaluator
 from training.hardware import flops
-from training.hardware.devices import AXIS, Devices
 from training.hardware.prefetch import prefetch
+from training.hardware.profiler import Profiler
 from training.hardware.signals import Signals, Stopped
-from training.network import Network, Weights
 from training.reporting.meter import Meter, memory
-from training.reporting.report import Silence
-from training.step import Controls, Metrics, State, train_step
-from training.workdir.checkpoints import Checkpoints
-from training.workdir.history import Record
-
-
-class Diverged(Fault):
-    """The loss or the state is no longer finite."""
-
-    status = 3
-
-
-def compile_step(network: Network, devices: Devices) -> Any:
-    return devices.pmap(functools.partial(train_step, network, axis_name=AXIS), donate=0)
-
-
-def controls(devices: Devices, seed: int, rates: np.ndarray, flags: tuple[bool, bool] = (False, False)) -> Controls:
-    values = (np.uint32(seed), rates, np.array(flags, np.int32))
-    return Controls(*(np.broadcast_to(value, (len(devices.local), *value.shape)) for value in values))
+from training.reporting.report import Listener
+from training.state import State
+from training.step import Metrics, Requests, Step
+from training.updates import rates_by_step
+from training.workdir.history import Row
+from training.workdir.layout import Workdir
 
 
 class Loop:
-    def __init__(self, network: Network, dataset: Dataset, devices: Devices, workdir: Path, signals: Signals) -> None:
-        self.network, self.dataset, self.devices, self.workdir = network, dataset, devices, workdir
-        self.experiment, self.signals = network.experiment, signals
-        self.total = self.experiment.train.total_steps(dataset.train_plan().size)
-        dataset.examples("valid")  # Without it no checkpoint could be chosen.
-        self.checkpoints, self.record, self.report = Checkpoints(workdir), Record(workdir), Silence()
-        self._train_step, self._evaluator = compile_step(network, devices), Evaluator(network, dataset, devices)
-        self._running: deque[tuple[int, Metrics]] = deque()
-        self._stop = self._save_soon = False
+    def __init__(
+        self, step: Step, evaluator: Evaluator, dataset: Dataset, signals: Signals, state: State, meter: Meter
+    ) -> None:
+        """`state` comes from the host. The loop replicates it, and each step donates it."""
+        self._step, self._evaluator, self._dataset, self._signals = step, evaluator, dataset, signals
+        self._train, self._devices = step.experiment.train, step.devices
+        self._state, self._meter = self._devices.replicate(state), meter
+        self._total = self._train.total_steps(len(dataset.examples("train")))
+        self._rates = rates_by_step(step.experiment.optimizer, self._total)
+        self._peak_speed = flops.examples_per_second_at_peak(step.network, self._devices)
+        self._start = self._done = self._saved = int(state.step)
+        self._saved_at = time.monotonic()
+        self._running: deque[tuple[int, Metrics, Requests]] = deque()
+        self._stop_agreed = self._save_agreed = False
+        self._listener = Listener()
 
-    def begin(self, state: State, meter: Meter) -> None:
-        """From here on `self.state` is replicated, and each step donates it."""
-        self.step, self.state, self.meter = int(state.step), self.devices.replicate(state), meter
-        self._start, self._saved, self._saved_at = self.step, self.step, time.monotonic()
-        self._rates = self.experiment.optimizer.rates(self.total)
-        self._peak = flops.examples_per_second_at_peak(self.network, self.devices)
+    def rehearse(self) -> None:
+        """Traces the step and the evaluation, so that whatever they would refuse is refused now."""
+        with contextlib.closing(prefetch(self._dataset.train(self._done))) as batches:
+            self._step.lower(self._state, self._devices.shard(next(batches)))
+        self._evaluator.rehearse(self._state.scored)
 
-    def run(self) -> None:
+    def run(self, listener: Listener, workdir: Workdir) -> None:
+        self._listener = listener
         # A checkpoint is taken before its step is evaluated and logged, so that may still be due.
-        if self.meter.steps:
-            self._after_step()
-        sharded = (self.devices.shard(batch) for batch in self.dataset.train(self.step))
-        with contextlib.closing(prefetch(sharded, self._stopping_alone)) as batches, contextlib.ExitStack() as trace:
-            while self.step < self.total:
-                first, last = self.experiment.train.profile or (0, 0)
-                if self.step + 1 == max(first, self._start + 1) <= last:
-                    self._catch_up()
-                    trace.enter_context(jax.profiler.trace(self.workdir / "profile"))
-                self._advance(self._next(batches))
-                if self.step == last:
-                    self._catch_up()
-                    trace.close()
-                self._after_step()
-        self.checkpoints.wait()
-
-    def evaluate(self, weights: Weights, split: str) -> Scores:
-        try:
-            return self._evaluator(weights, split, lambda: bool(self.signals.received))
-        except Interrupted:
-            raise Stopped(self.signals.received) from None
-
-    def _stopping_alone(self) -> bool:
-        """A single host has no one to agree with, so it need not wait for its flag to come back."""
-        return self.devices.host.total == 1 and bool(self.signals.received)
+        if self._meter.steps:
+            self._do_what_is_due()
+        sharded = (self._devices.shard(batch) for batch in self._dataset.train(self._done))
+        profiler = Profiler(self._train.profile, workdir.profile, wait=self._catch_up)
+        with contextlib.closing(prefetch(sharded, self._stopping_alone)) as batches, contextlib.closing(profiler):
+            while self._done < self._total:
+                with profiler.around(self._done + 1):
+                    self._advance(self._next(batches))
+                self._do_what_is_due()
+        del self._state  # The final scoring needs its memory.
 
     def _next(self, batches: Iterator[Batch]) -> Batch:
         began = time.perf_counter()
@@ -98,94 +69,93 @@ class Loop:
         except Exception:
             self._save()  # Bad data or a dead worker should not cost the steps before it.
             if self._stopping_alone():
-                raise Stopped(self.signals.received) from None
+                raise Stopped(self._signals.received) from None
             raise
         finally:
-            self.meter.waited(time.perf_counter() - began)
+            self._meter.waited(time.perf_counter() - began)
 
     def _advance(self, batch: Batch) -> None:
-        minutes = self.experiment.train.checkpoint_minutes
-        flags = (
-            bool(self.signals.received),
-            self.devices.lead and 0 < minutes * 60 < time.monotonic() - self._saved_at,
-        )
-        if self.step <= self._start + 1:
-            self.meter.restart_clock()  # The first step's time is compilation.
-        inputs = controls(self.devices, self.experiment.seed, self._rates[self.step], flags)
-        self.state, metrics = self._train_step(self.state, batch, inputs)
-        self.step += 1
-        self._running.append((self.step, metrics))
-        self._catch_up(0 if self.step == self._start + 1 else self.devices.lag)
+        taken_here = self._done - self._start
+        if taken_here <= 1:
+            self._meter.restart_clock()  # The first step's time is compilation.
+        requests = Requests(stop=bool(self._signals.received), save=self._devices.lead and self._save_is_overdue())
+        self._state, metrics, agreed = self._step(self._state, batch, self._rates(self._done), requests)
+        self._done += 1
+        self._running.append((self._done, metrics, agreed))
+        self._catch_up(self._devices.lag if taken_here else 0)
 
     def _catch_up(self, lag: int = 0) -> None:
         """Reads the results of all but the last `lag` steps, waiting for them if need be."""
         while len(self._running) > lag:
-            step, results = self._running.popleft()
-            results = self.devices.first(results)
-            stop, save = results.pop("flags")
-            self._stop, self._save_soon = self._stop or bool(stop), self._save_soon or bool(save)
-            metrics = {name: float(value) for name, value in results.items()}
-            if not all(map(math.isfinite, metrics.values())):
-                raise self._diverged(step, "The gradient" if math.isfinite(metrics["loss"]) else "The loss")
-            self.meter.add(metrics)
-            self.report.advance(step, metrics["loss"])
+            number, *results = self._running.popleft()
+            arrays, agreed = self._devices.first(results)
+            self._stop_agreed |= bool(agreed.stop)
+            self._save_agreed |= bool(agreed.save)
+            metrics = {name: float(value) for name, value in arrays.items()}
+            for name in ("loss", *metrics):
+                if not math.isfinite(metrics[name]):
+                    raise self._diverged(number, name.removesuffix("_norm"))
+            self._meter.add(metrics)
+            self._listener.advance(number, metrics["loss"])
 
-    def _after_step(self) -> None:
-        """Does what is due. Every host takes the same branches."""
-        train = self.experiment.train
-
-        def due(every: int | None) -> bool:
-            return self.step == self.total or bool(every and self.step % every == 0)
-
-        evaluate = due(train.eval_every or math.ceil(self.total / 5))
-        stop = self._stop or self._stopping_alone()
-        if evaluate or stop or self._save_soon or due(train.checkpoint_every):
+    def _do_what_is_due(self) -> None:
+        """Every host takes the same branches."""
+        evaluate = self._is_due(self._train.eval_every or math.ceil(self._total / 5))
+        stop = self._stop_agreed or self._stopping_alone()
+        if evaluate or stop or self._save_agreed or self._is_due(self._train.checkpoint_every):
             self._save()
         if stop:
-            raise Stopped(self.signals.received)
-        if evaluate or due(train.log_every):
+            raise Stopped(self._signals.received)
+        if evaluate or self._is_due(self._train.log_every):
             self._log(evaluate)
+
+    def _is_due(self, every: int | None) -> bool:
+        return self._done == self._total or bool(every and self._done % every == 0)
+
+    def _save_is_overdue(self) -> bool:
+        seconds = 60 * self._train.checkpoint_minutes
+        return bool(seconds) and time.monotonic() - self._saved_at > seconds
+
+    def _stopping_alone(self) -> bool:
+        """A single host has no one to agree with, so it need not wait for its request to come back."""
+        return self._devices.host.total == 1 and bool(self._signals.received)
 
     def _save(self) -> None:
         self._catch_up()
-        train, saving = self.experiment.train, self.step > self._saved
-        self._save_soon, self._saved, self._saved_at = False, self.step, time.monotonic()
-        if not saving:
+        self._save_agreed, self._saved_at = False, time.monotonic()
+        if self._done == self._saved:
             return
-        state = self.devices.first(self.state)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-            raise self._diverged(self.step, "The state")
-
-        def keep(steps: list[int]) -> list[int]:
-            best = [row["step"] for row in self.record.ranked(self.experiment) if row["step"] in steps]
-            return steps[-train.keep_latest :] + best[: train.keep_best]
-
-        if self.devices.lead:
-            self.checkpoints.save(state, {"meter": self.meter.save()}, keep)
+        self._saved = self._done
+        state = self._devices.first(self._state)
+        if not state.is_finite():
+            raise self._diverged(self._done, "state")
+        self._listener.save(state, self._meter.save())
 
     def _log(self, evaluate: bool) -> None:
         self._catch_up()
-        self.checkpoints.poll()
-        batch_size, (rate, encoder_rate) = self.dataset.batch_size, self._rates[self.step - 1].tolist()
-        row = {"step": self.step, "epoch": self.step * batch_size / len(self.dataset.examples("train"))}
-        row |= self.meter.row(batch_size) | memory(self.devices.local[0]) | {"train/learning_rate": rate}
-        if self.experiment.optimizer.encoder_learning_rate is not None:
+        row, valid = self._training_row(), None
+        if evaluate and self._train.eval_train:
+            row |= self._evaluator(self._state.scored, "eval_train").metrics
+        if evaluate:
+            valid = self._evaluator(self._state.scored, "valid")
+            row |= valid.metrics
+        self._listener.write(row, valid)
+        self._meter = Meter()
+
+    def _training_row(self) -> Row:
+        batch_size, examples = self._dataset.batch_size, len(self._dataset.examples("train"))
+        rate, encoder_rate = self._rates(self._done - 1).tolist()
+        row = {"step": self._done, "epoch": self._done * batch_size / examples}
+        row |= self._meter.row(batch_size) | memory(self._devices.local[0])
+        row["train/learning_rate"] = rate
+        if self._step.experiment.optimizer.encoder_learning_rate is not None:
             row["train/encoder_learning_rate"] = encoder_rate
-        if self._peak and "train/examples_per_second" in row:
-            row["train/mfu"] = row["train/examples_per_second"] / self._peak
-        scores = None
-        for split in (["eval_train"] * self.experiment.train.eval_train + ["valid"]) * evaluate:
-            scores = self.evaluate(self.state.scored, split)
-            row |= scores.metrics  # type: ignore[arg-type]
-        self.report.write(row, scores)
-        self.meter = Meter()
+        if self._peak_speed and "train/examples_per_second" in row:
+            row["train/mfu"] = row["train/examples_per_second"] / self._peak_speed
+        return row
 
     def _diverged(self, step: int, what: str) -> Diverged:
-        examples, rows = self.dataset.examples("train"), self.dataset.train_plan(host=Host())[step - 1]
-        log.debug("The whole batch of step %d: %s", step, ", ".join(map(examples.name, rows.indices)))
-        return Diverged(
-            f"{what} is not finite at step {step}, and nothing non-finite was saved. The batch held:"
-            f"{bullets([examples.name(index) for index in rows.indices], 32)}\n"
-            "Try a lower --optimizer.learning_rate, or --optimizer.clip=1. To replay it and find what made a NaN:\n"
-            f"  JAX_DEBUG_NANS=1 {command(f'--workdir={self.workdir}')}"
-        )
+        whole_batch = self._dataset.train_plan(host=Host())[step - 1]
+        names = [self._dataset.examples("train").name(index) for index in whole_batch.indices]
+        log.debug("The whole batch of step %d: %s", step, ", ".join(names))
+        return Diverged(what, step, names)

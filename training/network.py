@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import chex
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from common.console import log
 from common.errors import UserError
-from data.augment.encoding import network_inputs
-from models.base import Mode, Tree
-from models.layers.initialize import blanks, draw
-from models.pretrained.transfer import Pretrained, describe, transfer
+from models.base import Outputs
+from models.encoder import Features
+from models.layers.initialize import Tree, blanks, draw
+from models.mode import Mode
+from models.pretrained.transfer import Pretrained, transfer
 from training.experiment import Experiment
+
+T = TypeVar("T")
 
 
 class Weights(NamedTuple):
@@ -26,8 +30,12 @@ class Weights(NamedTuple):
 
     def flat(self) -> dict[str, Any]:
         """Under the names that checkpoints and exports use, such as `params/head/w`."""
-        trees = self._asdict().items()
-        return {f"{part}/{m}/{name}": leaf for part, tree in trees for m in tree for name, leaf in tree[m].items()}
+        return {
+            f"{part}/{module}/{name}": leaf
+            for part, tree in self._asdict().items()
+            for module, leaves in tree.items()
+            for name, leaf in leaves.items()
+        }
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "Weights":
@@ -37,6 +45,9 @@ class Weights(NamedTuple):
             getattr(weights, part).setdefault("/".join(module), {})[name] = leaf
         return weights
 
+    def shapes(self) -> "Weights":
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), self)
+
 
 class Network:
     def __init__(self, experiment: Experiment) -> None:
@@ -44,54 +55,76 @@ class Network:
         self.outputs = experiment.task.outputs(experiment.data)
         self.bfloat16 = experiment.train.precision == "bfloat16"
 
-    def apply(self, weights: Weights, key: jax.Array | None, x: jax.Array, mode: Mode) -> tuple[jax.Array, Tree]:
-        """The float32 outputs for normalised inputs, and the new state."""
-        forward = hk.transform_with_state(lambda: self.experiment.model(x, self.outputs, mode))
+    def apply(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> tuple[Outputs, Tree]:
+        """The outputs for normalised inputs, and the new state."""
+        return self._run(lambda: self._forward(x, mode), weights, key)
+
+    def features(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> Features:
+        return self._run(lambda: self.experiment.model.represent(x, mode), weights, key)[0]
+
+    def _run(self, function: Callable[[], T], weights: Weights, key: jax.Array) -> tuple[T, Tree]:
         # Left alone, GPUs and TPUs round the inputs of a float32 matmul.
         exact = not self.bfloat16 and jax.default_backend() != "cpu"
         with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
-            outputs, state = forward.apply(weights.params, weights.state, key)
-        return outputs.astype(jnp.float32), dict(state)
+            result, state = hk.transform_with_state(function).apply(weights.params, weights.state, key)
+        return jax.tree.map(_widened, result), dict(state)
 
-    def predict(self, weights: Weights, inputs: jax.Array) -> jax.Array:
-        """The outputs for inputs as the source gives them."""
-        return self.apply(weights, None, self.normalized(inputs), Mode(bfloat16=self.bfloat16))[0]
-
-    def normalized(self, inputs: jax.Array) -> jax.Array:
-        return network_inputs(inputs, self.experiment.data)
+    def _forward(self, x: jax.Array, mode: Mode) -> Outputs:
+        model, data = self.experiment.model, self.experiment.data
+        result = model(x, self.outputs, mode)
+        outputs = dict(result) if isinstance(result, Mapping) else {"main": result}
+        if not hasattr(outputs.get("main"), "shape"):
+            raise UserError(f"The {model.kind} model must return an array, or a dict with that array under 'main'.")
+        if missing := [name for name in model.pictured if name not in outputs and not mode.train]:
+            raise UserError(f"The {model.kind} model pictures {missing[0]!r}, but gives only {', '.join(outputs)}.")
+        wanted = (x.shape[0], *data.target_type.output_shape(x.shape[1:-1], self.outputs))
+        try:
+            chex.assert_shape(outputs["main"], wanted)
+        except AssertionError:
+            found = outputs["main"].shape
+            raise UserError(f"The {model.kind} model gives the shape {found}, but the task needs {wanted}.") from None
+        return outputs
 
     @functools.cached_property
     def blank(self) -> Weights:
         """The names and shapes of the weights."""
-        data, model = self.experiment.data, self.experiment.model
-        params, state, shape = blanks(
-            lambda x: model(x, self.outputs, Mode(train=True)), (1, *data.size, data.channels)
-        )
-        wanted = (self.outputs,) if data.target in ("label", "values") else (*data.size, self.outputs)
-        if shape[1:] != wanted:
-            raise UserError(f"The {model.kind} model gives the shape {shape[1:]}, but the task needs {wanted}.")
+        data = self.experiment.data
+        params, state, _ = blanks(lambda x: self._forward(x, Mode(train=True)), (1, *data.size, data.channels))
         return Weights(params, state)
 
     def initial(self, pretrained: Pretrained | None) -> Weights:
         params, state = self.blank
         if pretrained:
-            theirs, their_state = pretrained.load()
-            keep_head = _choose_head(theirs, pretrained.class_names, self.experiment.data.class_names())
-            params, report = transfer(theirs, params, keep_head)
-            state = transfer(their_state, state, keep_head)[0] if their_state else state
-            log.info("Weights:    %s: %s", pretrained.name, describe(report))
+            their_params, their_state = pretrained.load()
+            params, fates = transfer(their_params, params, self._head_rows(pretrained))
+            state = transfer(their_state, state, None)[0] if their_state else state
+            log.info("Weights:    %s: %s", pretrained.name, fates)
         return Weights(draw(params, self.experiment.seed), draw(state, self.experiment.seed))
 
+    def _head_rows(self, pretrained: Pretrained) -> list[int] | None:
+        """Codes tell classes apart where names, such as ImageNet's two cranes, do not."""
+        ours, theirs = self.experiment.data.classes, pretrained.classes
+        if ours and set(ours) <= set(theirs):
+            return [theirs.index(code) for code in ours]
+        return self.experiment.data.head_rows(pretrained.class_names)
 
-def _choose_head(params: Tree, theirs: tuple[str, ...], ours: tuple[str, ...]) -> bool:
-    """Whether their head knows our classes. For a subset, it is cut down in place."""
-    if theirs == ours or len(theirs) == len(ours) == 1000:  # ImageNet's classes go by several names.
-        return True
-    if "head" not in params or not set(ours) <= set(theirs):
-        return False
-    params["head"] = {name: leaf[..., [theirs.index(c) for c in ours]] for name, leaf in params["head"].items()}
-    return True
+
+def _widened(array: Any) -> jax.Array:
+    array = jnp.asarray(array)
+    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def logged(outputs: Outputs) -> dict[str, jax.Array]:
+    """The outputs that are one number, or one an example, each as one an example."""
+    examples = len(outputs["main"])
+    numbers = {name: value for name, value in outputs.items() if getattr(value, "shape", None) in ((), (examples,))}
+    return {name: jnp.broadcast_to(value, (examples,)).astype(jnp.float32) for name, value in numbers.items()}
+
+
+def merged(trained: Tree, frozen: Tree) -> Tree:
+    """Undoes `Optimizer.partition`."""
+    return {module: trained.get(module, {}) | frozen.get(module, {}) for module in trained | frozen}
 
 
 def count(params: Tree) -> int:
-    return sum(int(np.prod(leaf.shape)) for leaf in jax.tree.leaves(params))
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))

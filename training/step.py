@@ -1,31 +1,40 @@
-"""The state of a run, and the step that advances it. The step is written for one device of many."""
+"""The step that advances a run. It is written for one device of many."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from common.errors import UserError
+from data.augment import Augment
 from data.examples import Batch
-from models.base import Mode, Tree
-from training.experiment import Experiment
-from training.network import Network, Weights
-from training.optimizer import in_encoder
+from models.layers.initialize import Tree
+from models.mode import Mode
+from training.checks import check_batch
+from training.hardware.devices import AXIS, Devices
+from training.inference.trained import Trained
+from training.network import Network, Weights, merged
+from training.objectives.base import Terms
+from training.objectives.networks import Networks
+from training.state import State
+from training.tasks.base import assert_one_each
+from training.updates import Updater
 
 Metrics = dict[str, jax.Array]
+_OBJECTIVE_STREAM = 2**31 - 1
+_LOGGED_BY_THE_LOOP = {"gradient_norm", "learning_rate", "encoder_learning_rate", "examples_per_second", "input_wait"}
 
 
-class State(NamedTuple):
-    step: Any
-    weights: Weights
-    optimizer: optax.OptState
-    ema: Weights | None
+class Requests(NamedTuple):
+    """What a host asks for. The sums over hosts come back, so all hosts act on them at one step."""
 
-    @property
-    def scored(self) -> Weights:
-        """The weights that selection, `evaluate`, `predict` and `export` use."""
-        return self.ema or self.weights
+    stop: Any = False
+    save: Any = False
 
 
 class Controls(NamedTuple):
@@ -34,69 +43,121 @@ class Controls(NamedTuple):
     seed: Any
     rates: Any
     """The learning rate, and the encoder's."""
-    flags: Any
-    """This host's requests. Their sum over hosts comes back, so all hosts act on them at one step."""
+    requests: Requests
 
 
-def initial_state(experiment: Experiment, weights: Weights) -> State:
-    """The state before the first step, on the host. Blank weights give its names and shapes."""
-    trained, _ = experiment.optimizer.partition(weights.params)
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), trained)
-    # Every optimizer here starts from zeros, so nothing needs compiling.
-    optimizer = jax.eval_shape(experiment.optimizer.direction().init, shapes)
-    optimizer = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), optimizer)
-    return State(np.int32(0), weights, optimizer, weights if experiment.train.ema else None)
+class Step:
+    def __init__(self, network: Network, devices: Devices, teachers: dict[str, Trained]) -> None:
+        self.network, self.experiment, self.devices = network, network.experiment, devices
+        self.updater = Updater(self.experiment.optimizer, network.blank.params)
+        self._teachers = teachers
+        self._teacher_weights = devices.replicate({name: teacher.weights for name, teacher in teachers.items()})
+        self._compiled = devices.pmap(self._advance, donate=0)
+
+    def initial_state(self, weights: Weights) -> State:
+        """The state before the first step, on the host."""
+        ema = weights if self.experiment.train.ema else None
+        return State(np.int32(0), weights, self.updater.initial(weights.params), ema)
+
+    def blank_state(self) -> State:
+        """The state's names and shapes."""
+        weights = self.network.blank
+        return State(np.int32(0), weights, self.updater.blank(), weights if self.experiment.train.ema else None)
+
+    def __call__(
+        self, state: State, batch: Batch, rates: np.ndarray, requests: Requests
+    ) -> tuple[State, Metrics, Requests]:
+        """`state` is replicated and is donated, and `batch` is sharded."""
+        return self._compiled(state, batch, self._controls(rates, requests), self._teacher_weights)
+
+    def lower(self, state: State, batch: Batch) -> Any:
+        """Traces the step without running it."""
+        controls = self._controls(np.ones(2, np.float32), Requests())
+        return self._compiled.lower(state, batch, controls, self._teacher_weights)  # type: ignore[attr-defined]
+
+    def _controls(self, rates: np.ndarray, requests: Requests) -> Controls:
+        controls = Controls(np.uint32(self.experiment.seed), rates, Requests(*map(np.int32, requests)))
+        return jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), controls)
+
+    def _advance(
+        self, state: State, batch: Batch, controls: Controls, teacher_weights: dict[str, Weights]
+    ) -> tuple[State, Metrics, Requests]:
+        experiment = self.experiment
+        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(controls.seed), state.step))
+        batch = self._views(augment_key, check_batch(batch, experiment.data))
+        total_weight = jax.lax.psum(batch["weights"].sum(), AXIS)
+        trained, frozen = experiment.optimizer.partition(state.weights.params)
+        teachers = {name: replace(self._teachers[name], weights=weights) for name, weights in teacher_weights.items()}
+
+        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, tuple[Metrics, Tree]]:
+            weights = Weights(merged(trained, frozen), model_state)
+            mode = Mode(train=True, bfloat16=self.network.bfloat16, axis_name=AXIS, rows=batch["rows"])
+            networks = Networks(self.network, weights, state.ema, teachers, model_key, mode)
+            terms = self._terms(batch, model_key, networks)
+            shares = {name: (batch["weights"] * values).sum() / total_weight for name, values in terms.items()}
+            return shares["loss"], (shares, networks.weights.state)
+
+        gradient = _accumulated(jax.grad(loss, has_aux=True), experiment.train.accumulate)
+        grads, (metrics, model_state) = gradient(trained, state.weights.state, batch)
+        grads, metrics = jax.lax.psum((grads, metrics), AXIS)
+        metrics["gradient_norm"] = optax.tree.norm(grads)
+
+        trained, optimizer = self.updater.update(grads, state.optimizer, trained, controls.rates, metrics["loss"])
+        weights = Weights(merged(trained, frozen), jax.tree.map(_agreed, model_state))
+        ema = _averaged(state.ema, weights, experiment.train.ema, state.step) if state.ema else None
+        return State(state.step + 1, weights, optimizer, ema), metrics, jax.lax.psum(controls.requests, AXIS)
+
+    def _views(self, key: jax.Array, batch: Batch) -> Batch:
+        experiment, examples = self.experiment, len(batch["weights"])
+        rows = jax.lax.axis_index(AXIS) * examples + jnp.arange(examples)
+
+        def view(augment: Augment, draw: int = 0) -> Batch:
+            augment.check(experiment.data)
+            return augment(jax.random.fold_in(key, draw) if draw else key, batch, rows, experiment.data, AXIS)
+
+        views = {"weights": batch["weights"], "rows": rows} | experiment.objective.views(view, experiment.augment)
+        chex.assert_tree_shape_prefix(views, (examples,), custom_message="A view needs a row for each example.")
+        return views
+
+    def _terms(self, batch: Batch, model_key: jax.Array, networks: Networks) -> Terms:
+        objective = self.experiment.objective
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(model_key, _OBJECTIVE_STREAM), batch["rows"])
+        terms = objective(batch, keys, networks)
+        if not isinstance(terms, dict) or "loss" not in terms:
+            raise UserError(f"The {objective.kind} objective must return a dict with the entry 'loss'.")
+        for name, values in terms.items():
+            if name in _LOGGED_BY_THE_LOOP:
+                raise UserError(f"The run logs train/{name} itself. Give your term or output another name.")
+            if name == "loss" or jnp.ndim(values):
+                assert_one_each(values, len(keys), f"The {objective.kind} objective's {name}")
+        return terms
 
 
-def train_step(
-    network: Network, state: State, batch: Batch, controls: Controls, axis_name: str
-) -> tuple[State, Metrics]:
-    experiment = network.experiment
-    augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(controls.seed), state.step))
-    rows = jax.lax.axis_index(axis_name) * len(batch["weights"]) + jnp.arange(len(batch["weights"]))
-    batch = experiment.augment(augment_key, batch, rows, experiment.data, axis_name) | {"rows": rows}
-    total_weight = jax.lax.psum(batch["weights"].sum(), axis_name)
-    trained, frozen = experiment.optimizer.partition(state.weights.params)
-
-    def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, tuple[Metrics, Tree]]:
-        mode = Mode(train=True, bfloat16=network.bfloat16, axis_name=axis_name, rows=batch["rows"])
-        outputs, model_state = network.apply(Weights(trained | frozen, model_state), model_key, batch["inputs"], mode)
-        terms = experiment.task.loss(outputs, batch)
-        shares = {name: (batch["weights"] * values).sum() / total_weight for name, values in terms.items()}
-        return shares["loss"], (shares, model_state)
-
-    gradient = jax.grad(loss, has_aux=True)
-    grads, (metrics, model_state) = _accumulated(
-        gradient, trained, state.weights.state, batch, experiment.train.accumulate
-    )
-    grads, metrics = jax.lax.psum((grads, metrics), axis_name)
-    if not getattr(getattr(experiment.model, "batch_norm", None), "sync", False):
-        # Replicas must stay equal, since a checkpoint holds only one.
-        model_state = jax.tree.map(lambda x: jax.lax.pmean(x, axis_name).astype(x.dtype), model_state)
-
-    updates, optimizer = experiment.optimizer.direction().update(grads, state.optimizer, trained)
-    for module, update in updates.items():
-        rate = controls.rates[int(in_encoder(module))]
-        trained[module] = {name: leaf - rate * update[name] for name, leaf in trained[module].items()}
-    weights, ema = Weights(trained | frozen, model_state), state.ema
-    if ema:
-        # The decay rises to its set value, so that a short run forgets its first weights.
-        decay = jnp.minimum(experiment.train.ema, (1 + state.step) / (10 + state.step))
-        ema = jax.tree.map(lambda old, new: (new + decay * (old - new)).astype(new.dtype), ema, weights)
-    metrics |= {"gradient_norm": optax.tree.norm(grads), "flags": jax.lax.psum(controls.flags, axis_name)}
-    return State(state.step + 1, weights, optimizer, ema), metrics
+def _agreed(leaf: jax.Array) -> jax.Array:
+    """Replicas must stay equal, whoever wrote the state, since a checkpoint holds only one."""
+    if jnp.issubdtype(leaf.dtype, jnp.floating):
+        return jax.lax.pmean(leaf, AXIS).astype(leaf.dtype)
+    return jax.lax.all_gather(leaf, AXIS)[0]
 
 
-def _accumulated(gradient: Any, params: Tree, model_state: Tree, batch: Batch, parts: int) -> Any:
+def _averaged(ema: Weights, weights: Weights, decay: float, step: jax.Array) -> Weights:
+    # The decay rises to its set value, so that a short run forgets its first weights.
+    kept = jnp.minimum(decay, (1 + step) / (10 + step))
+    return jax.tree.map(lambda old, new: (new + kept * (old - new)).astype(new.dtype), ema, weights)
+
+
+def _accumulated(gradient: Callable[..., Any], parts: int) -> Callable[..., Any]:
     """`gradient` summed over `parts` micro-batches."""
-    if parts == 1:
-        return gradient(params, model_state, batch)
 
-    def add(carry: tuple[Tree, Tree], micro_batch: Batch) -> tuple[tuple[Tree, Tree], Metrics]:
-        grads, (metrics, model_state) = gradient(params, carry[1], micro_batch)
-        return (optax.tree.add(carry[0], grads), model_state), metrics
+    def summed(params: Tree, model_state: Tree, batch: Batch) -> Any:
+        def add(carry: tuple[Tree, Tree], micro_batch: Batch) -> tuple[tuple[Tree, Tree], Metrics]:
+            total, model_state = carry
+            grads, (metrics, model_state) = gradient(params, model_state, micro_batch)
+            return (optax.tree.add(total, grads), model_state), metrics
 
-    # Micro-batch k takes the global rows k, k + parts, ..., whatever the number of devices.
-    micro_batches = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-    (grads, model_state), metrics = jax.lax.scan(add, (optax.tree.zeros_like(params), model_state), micro_batches)
-    return grads, (jax.tree.map(jnp.sum, metrics), model_state)
+        # Micro-batch k takes the global rows k, k + parts, ..., whatever the number of devices.
+        micro_batches = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
+        (grads, model_state), metrics = jax.lax.scan(add, (optax.tree.zeros_like(params), model_state), micro_batches)
+        return grads, (jax.tree.map(jnp.sum, metrics), model_state)
+
+    return gradient if parts == 1 else summed

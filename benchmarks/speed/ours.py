@@ -15,18 +15,17 @@ from data.augment import Augment
 from data.formats.tfds_store import tensorflow
 from data.sources.fake import FakeLabels, FakeMasks
 from data.sources.imagenet import ImageNet
+from models.encoder import Encoder
 from models.layers.kernels import bfloat16_is_faster
 from models.unetr import UNETR
-from models.vit import Encoder, ViT
-from training import resolve
+from models.vit import ViT
 from training.experiment import Experiment, Train
 from training.hardware import flops, runtime
 from training.hardware.cpu import keep_freed_memory
-from training.inference.trained import find_pretrained
-from training.loop import compile_step, controls
-from training.network import Network, count
+from training.network import count
 from training.optimizer import Optimizer
-from training.step import initial_state
+from training.resolve import set_up
+from training.step import Requests, Step
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
 
@@ -72,17 +71,16 @@ def bare_step(name: str) -> None:
 
 
 def _serve_step(experiment: Experiment) -> None:
-    devices, pretrained = runtime.start(runtime.Hardware(devices=1)), find_pretrained(experiment.model.pretrained)
-    experiment = resolve.with_precision(resolve.with_weights(resolve.checked(experiment), pretrained))
-    experiment, splits = resolve.with_data(experiment)
-    network, size = Network(experiment), experiment.train.batch_size
-    batch = devices.shard(next(resolve.make_dataset(experiment, splits, devices).train()))
-    state = devices.replicate(initial_state(experiment, network.initial(pretrained)))
-    advance, inputs = compile_step(network, devices), controls(devices, 0, np.full(2, LEARNING_RATE, np.float32))
+    devices = runtime.start(runtime.Hardware(devices=1))
+    setup = set_up(experiment, devices)
+    network, size = setup.network, experiment.train.batch_size
+    advance, rates = Step(network, devices, setup.teachers), np.full(2, LEARNING_RATE, np.float32)
+    batch = devices.shard(next(setup.dataset.train()))
+    state = devices.replicate(advance.initial_state(setup.first_weights()))
 
     def work() -> int:
         nonlocal state
-        state, _ = advance(state, batch, inputs)
+        state, _, _ = advance(state, batch, rates, Requests())
         if not devices.lag:  # As in the loop.
             jax.block_until_ready(state)
         return size
@@ -97,8 +95,7 @@ def _serve_step(experiment: Experiment) -> None:
 
 def images(folder: str, batch_size: str) -> None:
     experiment = replace(experiments.get("vit_imagenet"), train=Train(batch_size=int(batch_size)))
-    splits = replace(experiment.data, dir=folder).load()
-    batches = resolve.make_dataset(experiment, splits, runtime.start()).train()
+    batches = set_up(replace(experiment, data=replace(experiment.data, dir=folder)), runtime.start()).dataset.train()
     serve(lambda: sum(len(next(batches)["inputs"]) for _ in range(20)), warm_each_turn=True)
 
 

@@ -2,19 +2,22 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import experiments
 from common.console import log
 from common.errors import UserError
 from kireji import flags
-from training import resolve
+from training.checks import check_batches, checked
 from training.evaluation import Evaluator
 from training.hardware import runtime
-from training.inference.trained import find_pretrained, load
-from training.network import Network
+from training.hardware.devices import Devices
+from training.inference.loading import load_run
+from training.network import Weights
+from training.resolve import Setup, set_up
+from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
+from training.workdir.resume import comparable
 
 
 @dataclass(frozen=True)
@@ -36,30 +39,34 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
     if bool(options.workdir) == bool(options.experiment):
         raise UserError("Give either --workdir=DIR or --experiment=NAME.")
     devices = runtime.start(hardware)
-    if options.workdir:
-        trained = load(options.workdir, options.checkpoint, keys)
-        resolve.check_batches(trained.experiment, devices, training=False)
-        experiment, splits = resolve.with_data(trained.experiment)
-        if experiment.data.classes != trained.experiment.data.classes:
-            raise UserError(f"This data has the classes {experiment.data.classes}, which the model was not trained on.")
-        if splits.fingerprint() != Manifest.read(Path(options.workdir).expanduser()).data:
-            sizes = ", ".join(f"{name} {len(split):,}" for name, split in splits.present().items())
-            log.warning("These are not the examples or splits that the run was trained with. They are: %s.", sizes)
-            if not (splits.test or options.split):
-                log.warning("Only valid is scored. To score all of a folder's files, put them in its test/.")
-        weights = trained.weights
-        log.info("Scoring the %s.", trained.origin)
-    else:
-        experiment = resolve.checked(flags.apply(experiments.get(str(options.experiment)), keys))
-        resolve.check_batches(experiment, devices, training=False)
-        pretrained = find_pretrained(experiment.model.pretrained)
-        experiment, splits = resolve.with_data(
-            resolve.with_precision(resolve.with_weights(experiment, pretrained)), pretrained
-        )
-        weights = Network(experiment).initial(pretrained)
-        if not pretrained:
-            log.warning("These weights are untrained. To score a run, give --workdir.")
-    evaluator = Evaluator(Network(experiment), resolve.make_dataset(experiment, splits, devices), devices)
-    scores = evaluator(devices.replicate(weights), options.split or ("test" if splits.test else "valid"))
+    setup, weights = _from_run(options, keys, devices) if options.workdir else _from_experiment(options, keys, devices)
+    evaluator = Evaluator(setup.network, setup.dataset, devices)
+    scores = evaluator(devices.replicate(weights), options.split or ("test" if setup.splits.test else "valid"))
     if devices.lead:
         print(json.dumps(scores.metrics))
+
+
+def _from_run(options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Weights]:
+    workdir = Workdir.at(str(options.workdir))
+    trained = load_run(workdir, options.checkpoint, keys)
+    check_batches(trained.experiment, devices.count, training=False)
+    setup = set_up(trained.experiment, devices, stored=True)
+    if (classes := setup.experiment.data.classes) != trained.experiment.data.classes:
+        raise UserError(f"This data has the classes {classes}, which the model was not trained on.")
+    trained_on = Manifest.read(workdir).data
+    if comparable(setup.splits.fingerprint(), trained_on) != trained_on:
+        sizes = setup.splits.sizes()
+        log.warning("These are not the examples or splits that the run was trained with. They are: %s.", sizes)
+        if not (setup.splits.test or options.split):
+            log.warning("Only valid is scored. To score all of a folder's files, put them in its test/.")
+    log.info("Scoring the %s.", trained.origin)
+    return setup, trained.weights
+
+
+def _from_experiment(options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Weights]:
+    experiment = checked(flags.apply(experiments.get(str(options.experiment)), keys))
+    check_batches(experiment, devices.count, training=False)
+    setup = set_up(experiment, devices)
+    if not setup.pretrained:
+        log.warning("These weights are untrained. To score a run, give --workdir.")
+    return setup, setup.first_weights()

@@ -1,19 +1,21 @@
 """Writes a run's weights with all that is needed to use them, without its optimizer or logs."""
 
+import contextlib
+import re
 import shutil
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
-
-import numpy as np
 
 from common.console import log
 from common.errors import UserError
 from training.hardware import runtime
+from training.inference import safetensors
+from training.inference.loading import load_run
 from training.inference.saved_model import write_saved_model
-from training.inference.trained import WEIGHTS_FILE, Trained, load
-from training.workdir import own_code
+from training.workdir.layout import Workdir, local_path
 from training.workdir.manifest import Manifest
 
 
@@ -33,32 +35,34 @@ OPTIONS = (Options,)
 
 
 def main(options: Options) -> None:
-    workdir, output = Path(options.workdir).expanduser(), Path(options.output).expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    workdir, output = Workdir.at(options.workdir), local_path(options.output, "output").resolve()
+    if output.exists() and (not output.is_dir() or set(output.iterdir()) - set(_drafts(output))):
         raise UserError(f"--output: {output} is not empty. Choose a new folder.")
     runtime.start()
-    trained = load(workdir, options.checkpoint)
+    trained = load_run(workdir, options.checkpoint)
     try:
-        output.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft", dir=output) as draft:
+        with _filled(output) as draft:
             if options.format == "safetensors":
-                _write_safetensors(trained, workdir, Path(draft))
+                safetensors.write(trained, Manifest.read(workdir), Workdir(draft))
             else:
-                write_saved_model(trained, Path(draft))
-            for path in list(Path(draft).iterdir()):
-                path.rename(output / path.name)
+                write_saved_model(trained, draft)
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error
     log.info("Wrote %s, with the %s.", options.output, trained.origin)
 
 
-def _write_safetensors(trained: Trained, workdir: Path, folder: Path) -> None:
-    from safetensors.numpy import save
+def _drafts(output: Path) -> list[Path]:
+    """What interrupted exports left behind."""
+    return [path for path in output.iterdir() if re.fullmatch(r"\.draft\w{8}", path.name) and path.is_dir()]
 
-    stored = Manifest.read(workdir)
-    # An export gets passed around, so it leaves out the uncommitted code in the git diff.
-    replace(stored, code=stored.code | {"diff": None}).write(folder)
-    arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
-    (folder / WEIGHTS_FILE).write_bytes(save(arrays, {"origin": trained.origin}))
-    if trained.experiment.code:
-        shutil.copyfile(trained.experiment.code, folder / own_code.COPY)
+
+@contextlib.contextmanager
+def _filled(output: Path) -> Iterator[Path]:
+    """A draft folder, whose files move into `output` once they are all written."""
+    output.mkdir(parents=True, exist_ok=True)
+    for abandoned in _drafts(output):
+        shutil.rmtree(abandoned)
+    with tempfile.TemporaryDirectory(prefix=".draft", dir=output) as draft:
+        yield Path(draft)
+        for path in list(Path(draft).iterdir()):
+            path.rename(output / path.name)

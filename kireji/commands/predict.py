@@ -12,7 +12,7 @@ from data import files
 from data.formats.images import BadFile
 from data.source import Source
 from training.hardware import runtime
-from training.inference.trained import load
+from training.inference.loading import load
 
 
 @dataclass(frozen=True)

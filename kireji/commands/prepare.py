@@ -6,8 +6,7 @@ import experiments
 from common.cache import cache_root
 from common.console import log
 from kireji import flags
-from training import resolve
-from training.inference.trained import find_pretrained
+from training.resolve import set_up
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,10 @@ OPTIONS, TAKES = (Options,), "keys"
 
 
 def main(options: Options, keys: dict[str, str]) -> None:
-    experiment = resolve.checked(flags.apply(experiments.get(options.experiment), keys))
-    pretrained = find_pretrained(experiment.model.pretrained)
-    _, splits = resolve.with_data(resolve.with_weights(experiment, pretrained))
-    if pretrained:
-        pretrained.load()
-    sizes = ", ".join(f"{name} {len(split):,}" for name, split in splits.present().items())
+    setup = set_up(flags.apply(experiments.get(options.experiment), keys))
+    if setup.pretrained:
+        setup.pretrained.load()
+    for name, teacher in setup.teachers.items():
+        log.info("Frozen:     %s, the %s", name, teacher.origin)
+    sizes = setup.splits.sizes()
     log.info("Ready: %s. Train with the same flags, where %s and the hub's cache can be read.", sizes, cache_root())

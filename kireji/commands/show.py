@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tabulate import tabulate
@@ -13,11 +13,12 @@ from common.config import flatten, to_dict
 from common.console import log
 from common.errors import UserError
 from kireji import flags
-from training import resolve
+from training.checks import checked
 from training.hardware import runtime
-from training.inference.trained import find_pretrained
-from training.network import Network, count
+from training.idle import warn_of_idle_keys
+from training.network import count
 from training.reporting.preview import draw_batch
+from training.resolve import Setup, set_up
 
 
 @dataclass(frozen=True)
@@ -34,23 +35,24 @@ OPTIONS, TAKES = (Options,), "keys"
 def main(options: Options, keys: dict[str, str]) -> None:
     if options.output and not options.output.lower().endswith((".png", ".jpg")):
         raise UserError("--output takes the name of a picture, such as batch.png.")
-    experiment = resolve.checked(flags.apply(experiments.get(options.experiment), keys))
-    runtime.start()
-    pretrained = find_pretrained(experiment.model.pretrained)
-    experiment = resolve.with_precision(resolve.with_weights(experiment, pretrained))
-    if options.output or experiment.data.dir:
-        experiment, splits = resolve.with_data(experiment, pretrained)
-    else:
-        experiment = replace(experiment, data=replace(experiment.data, classes=experiment.data.default_classes()))
-    for key, value in flatten(to_dict(experiment)).items():
+    requested = checked(flags.apply(experiments.get(options.experiment), keys))
+    setup = set_up(requested, runtime.start(), read=bool(options.output or requested.data.dir))
+    warn_of_idle_keys(requested, setup.network)
+    for key, value in flatten(to_dict(setup.experiment)).items():
         print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
-    params = Network(experiment).blank.params
+    print("\n" + _parameter_table(setup))
+    if options.output:
+        draw_batch(setup, Path(options.output))
+        log.info("Drew a training batch in %s.", options.output)
+
+
+def _parameter_table(setup: Setup) -> str:
+    params = setup.network.blank.params
     groups: Counter[str] = Counter()
     for module, leaves in params.items():
-        groups["/".join(module.replace("/~", "").split("/")[:2])] += count({module: leaves})
-    order = sorted(groups, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(4), name))
-    totals = [("total", count(params)), ("trained", count(experiment.optimizer.partition(params)[0]))]
-    print("\n" + tabulate([(name, groups[name]) for name in order] + totals, ["module", "parameters"], intfmt=","))
-    if options.output:
-        draw_batch(experiment, splits, Path(options.output))
-        log.info("Drew a training batch in %s.", options.output)
+        first_two_names = module.replace("/~", "").split("/")[:2]
+        groups["/".join(first_two_names)] += count({module: leaves})
+    in_order = sorted(groups, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(4), name))
+    trained, _ = setup.experiment.optimizer.partition(params)
+    rows = [*((name, groups[name]) for name in in_order), ("total", count(params)), ("trained", count(trained))]
+    return tabulate(rows, ["module", "parameters"], intfmt=",")

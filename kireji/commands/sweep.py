@@ -4,6 +4,7 @@ Run it again to resume. It goes on past a failed trial, and then exits with 1.
 """
 
 import itertools
+import math
 import signal
 import subprocess
 import sys
@@ -19,10 +20,11 @@ from common.console import command, log
 from common.errors import UserError, bullets
 from kireji import flags
 from kireji.sweep_file import read_grid
+from training.checks import checked
 from training.hardware.signals import SIGNALS, Stopped
-from training.resolve import checked
+from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
-from training.workdir.resume import reconcile
+from training.workdir.resume import OtherSettings, reconcile
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Options:
 
 
 OPTIONS, TAKES = (Options,), "keys"
+MOST_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ def main(options: Options, keys: dict[str, str]) -> int:
         raise UserError("Give --experiment=NAME, or an `experiment` parameter in the sweep file.")
     if len({Path(name).stem for name in grid["experiment"]}) < len(set(grid["experiment"])):
         raise UserError(f"Two experiment files in {options.sweep} have one name, so their trials would too.")
+    if (count := math.prod(map(len, grid.values()))) > MOST_TRIALS:
+        raise UserError(f"--sweep: the `parameters` make {count:,} trials, over the limit of {MOST_TRIALS:,}.")
     planned = (
         _plan(dict(zip(grid, values, strict=True)), keys, options) for values in itertools.product(*grid.values())
     )
@@ -87,23 +92,25 @@ def main(options: Options, keys: dict[str, str]) -> int:
 
 def _plan(settings: dict[str, str], keys: dict[str, str], options: Options) -> Trial:
     """Checks a trial's settings, so that a mistake in the last one shows before the first has run."""
-    name, root = settings.pop("experiment"), Path(options.workdir).expanduser()
+    name, root = settings.pop("experiment"), Workdir.at(options.workdir).path
     changes = {"wandb.group": root.absolute().name} | settings | keys
     experiment = flags.apply(experiments.get(name), changes)
     parsed = flatten(to_dict(experiment))
     parts = [f"{key}={_spelled(parsed[key])}" for key in sorted(settings)]
     label = ",".join([Path(name).stem, *parts])
     folder = root / (label if len(label) <= 200 else f"{label[:170]}-{digest(label)}")
-    experiment, finished = checked(experiment), (folder / "summary.json").exists()
-    if (folder / "config.json").exists():
+    experiment, workdir = checked(experiment), Workdir(folder)
+    if workdir.config.exists():
         try:
-            reconcile(Manifest.read(folder), experiment, accept=False)
-        except UserError as error:
-            cause = str(error).rpartition("\n")[0] or error
-            raise UserError(f"{folder}: {cause}\nGive the sweep its earlier flags, or a new --workdir.") from error
+            reconcile(Manifest.read(workdir), experiment, accept=False)
+        except OtherSettings as error:
+            remedy = "Give the sweep its earlier flags, or a new --workdir."
+            raise UserError(
+                f"These settings differ from the run in {folder}:{bullets(error.lines)}\n{remedy}"
+            ) from error
     hardware = {"devices": options.devices} if options.devices else {}
     arguments = {"experiment": name, "workdir": folder} | hardware | changes
-    return Trial(folder, [f"--{key}={value}" for key, value in arguments.items()], finished)
+    return Trial(folder, [f"--{key}={value}" for key, value in arguments.items()], workdir.summary.exists())
 
 
 def _spelled(value: Any) -> str:

@@ -1,7 +1,6 @@
 """Trains an experiment, or resumes a workdir. Add --experiment=NAME to --help for its keys."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tabulate import tabulate
 
@@ -10,11 +9,12 @@ from common.config import from_dict
 from common.console import command, log
 from common.errors import UserError
 from kireji import flags
+from training.checks import checked
 from training.experiment import Experiment
 from training.hardware import runtime
-from training.resolve import checked
 from training.run import train
 from training.workdir.history import Row
+from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
 
 
@@ -32,26 +32,32 @@ OPTIONS, TAKES = (Options, runtime.Hardware), "keys"
 
 
 def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> None:
-    workdir = Path(options.workdir).expanduser() if options.workdir else None
     if options.experiment:
         experiment = experiments.get(options.experiment)
-    elif workdir:
-        stored = Manifest.read(workdir)
-        code = stored.load(workdir).code
-        experiment = replace(from_dict(Experiment, stored.requested), code=code)
+    elif options.workdir:
+        experiment = _as_requested(Workdir.for_training(options.workdir))
     else:
         raise UserError(
             f"Give --experiment=NAME to train, or --workdir=DIR to resume. `{command('list')}` has the names."
         )
     experiment = checked(flags.apply(experiment, keys))
     devices = runtime.start(hardware)
-    run = train(experiment, workdir, devices, options.accept_changes)
+    run = train(experiment, options.workdir, devices, options.accept_changes)
     if devices.lead:
         print(_table(run.summary), flush=True)
         log.info(
             "\nNext:\n  %s",
             command("predict", f"--workdir={run.workdir}", "--input=FILE_OR_FOLDER", "--output=predictions"),
         )
+
+
+def _as_requested(workdir: Workdir) -> Experiment:
+    stored = Manifest.read(workdir)
+    code = stored.load(workdir).code
+    try:
+        return replace(from_dict(Experiment, stored.requested), code=code)
+    except UserError as error:
+        raise UserError(f"{workdir.config}: {error}") from error
 
 
 def _table(summary: Row) -> str:

@@ -77,7 +77,7 @@ def _chart(table: Table, metric: str) -> str:
         places = [place(*point) for point in points]
         path = " ".join(map(",".join, places))
         parts.append(
-            f'<polyline points="{path}" stroke="{_colour(number)}"><title>{escape(str(run.folder))}</title></polyline>'
+            f'<polyline points="{path}" stroke="{_colour(number)}"><title>{escape(str(run.workdir))}</title></polyline>'
         )
         parts += [
             f'<circle cx="{x}" cy="{y}" r="2.5" fill="{_colour(number)}"/>' for x, y in places if len(places) <= 12
@@ -86,14 +86,15 @@ def _chart(table: Table, metric: str) -> str:
 
 
 def _predictions(run: Result, caption: str) -> str:
-    sheets = [*sorted(run.folder.glob("images/valid_*.png")), *run.folder.glob("images/best_valid.png")]
+    if not (path := run.workdir.newest_sheet()):
+        return ""
     try:
-        with Image.open(sheets[-1]) as sheet:
+        with Image.open(path) as sheet:
             sheet.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=85)
-    except (IndexError, OSError):  # There is none yet, or a live run is writing it.
+    except OSError:  # A live run is writing it.
         return ""
     source = f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    return _figure(caption, f'<img alt="Predictions of {escape(str(run.folder))}" src="{source}">')
+    return _figure(caption, f'<img alt="Predictions of {escape(str(run.workdir))}" src="{source}">')
 
 
 def page(table: Table) -> str:

@@ -1,5 +1,6 @@
 """Finds runs, and groups those that differ only in their seed."""
 
+import functools
 import json
 import statistics
 from collections import defaultdict
@@ -8,19 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.config import flatten
+from common.console import log
 from common.errors import UserError, suggest
 from data import files
-from training.workdir.history import Record, Row
-from training.workdir.manifest import Manifest
-from training.workdir.resume import is_harmless
+from training.workdir.history import History, Row, validation
+from training.workdir.layout import Damaged, Workdir
+from training.workdir.manifest import Manifest, is_harmless
+from training.workdir.ranking import Aim, Ranking
 
 SPEED = "examples/s"
+# A limit on evaluation leaves the weights alone, but not the scores.
+_HARMLESS_BUT_TELLING = ("name", "train.eval_batches")
 
 
 @dataclass(frozen=True)
 class Result:
-    folder: Path
+    workdir: Workdir
     manifest: Manifest
     rows: list[Row]
     status: str
@@ -28,18 +32,18 @@ class Result:
     scores: Row
     """The best checkpoint's metrics, as far as there are any, and the median speed."""
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        # A limit on evaluation leaves the weights alone, but not the scores.
-        flat = flatten(self.manifest.experiment).items()
-        settings = {key: value for key, value in flat if key in ("name", "train.eval_batches") or not is_harmless(key)}
-        # An edited experiment file is another experiment, not another seed.
-        return settings | ({"code": own[:7]} if (own := self.manifest.code.get("own")) else {})
+        keys = self.manifest.keys()
+        settings = {key: keys[key] for key in keys if key in _HARMLESS_BUT_TELLING or not is_harmless(key)}
+        if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
+            settings["code"] = own[:7]
+        return settings
 
 
 @dataclass(frozen=True)
 class Group:
-    """Runs with the same settings, data and status."""
+    """Runs with the same settings, data, status and changes on the way."""
 
     runs: list[Result]
 
@@ -48,41 +52,58 @@ class Group:
         values = [value for run in self.runs if (value := run.scores.get(metric)) is not None]
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
-    @property
+    @functools.cached_property
     def data(self) -> frozenset[str]:
         return frozenset(run.manifest.data.get("hash", "") for run in self.runs)
 
 
-def _workdirs(folder: Path, depth: int = 4) -> Iterator[Path]:
-    if (folder / "config.json").exists() and (folder / "metrics.jsonl").exists():
-        yield folder
-    elif depth:
-        for path in files.visible(folder):
-            yield from _workdirs(path, depth - 1) if path.is_dir() else ()
-
-
 def read_runs(folders: Sequence[str]) -> list[Result]:
-    """The runs in or below `folders`. Their own code is not run."""
-    found: dict[Path, Path] = {}
-    for folder in (Path(folder).expanduser() for folder in folders):
+    """The runs in or below `folders`, less any that is damaged. Their own code is not run."""
+    found: dict[Path, Workdir] = {}
+    for folder in (Workdir.at(folder).path for folder in folders):
         if not (inside := list(_workdirs(folder)) if folder.is_dir() else []):
             raise UserError(f"There is no run in {folder}.")
-        found |= {path.resolve(): path for path in inside}
-    return [_read(folder) for folder in found.values()]
+        found |= {workdir.path.resolve(): workdir for workdir in inside}
+    runs = []
+    for workdir in found.values():
+        try:
+            runs.append(_read(workdir))
+        except UserError as error:
+            log.warning("%s That run is left out.", error)
+    if not runs:
+        raise UserError("None of these runs can be read.")
+    return runs
 
 
-def _read(folder: Path) -> Result:
-    manifest, rows = Manifest.read(folder), Record(folder).rows
-    if (folder / "summary.json").exists():
-        status, scores = "finished", json.loads((folder / "summary.json").read_text())
+def _workdirs(folder: Path, depth: int = 4) -> Iterator[Workdir]:
+    if Workdir(folder).is_run:
+        yield Workdir(folder)
+    elif depth:
+        for inner in filter(Path.is_dir, files.visible(folder)):
+            yield from _workdirs(inner, depth - 1)
+
+
+def _read(workdir: Workdir) -> Result:
+    manifest, history, summary = Manifest.read(workdir), History(workdir), workdir.read_summary()
+    if history.damage:
+        raise Damaged(history.damage)
+    if summary:
+        status, scores = "finished", summary
     else:
-        status = "diverged" if (folder / "diverged.txt").exists() else "unfinished"
-        scored = [row for row in rows if row.get(manifest.best_metric) is not None]
-        scores = (max if manifest.goal == "maximize" else min)(
-            scored, key=lambda row: row[manifest.best_metric], default={}
-        )
-    speeds = [row["train/examples_per_second"] for row in rows if "train/examples_per_second" in row]
-    return Result(folder, manifest, rows, status, scores | {SPEED: statistics.median(speeds) if speeds else None})
+        status = "diverged" if workdir.diverged.exists() else "unfinished"
+        scores = _best_so_far(workdir, manifest, history)
+    speeds = [speed for row in history.rows if (speed := row.get("train/examples_per_second"))]
+    speed = statistics.median(speeds) if speeds else None
+    return Result(workdir, manifest, history.rows, status, scores | {SPEED: speed})
+
+
+def _best_so_far(workdir: Workdir, manifest: Manifest, history: History) -> Row:
+    """The scores of the checkpoint that `predict` would take. A copy without checkpoints goes by its history."""
+    aim = Aim(manifest.best_metric, manifest.goal)
+    if ranked := Ranking.read(workdir, manifest).ranked(aim):
+        return ranked[0][1]
+    evaluated = [row for row in history.rows if aim.metric in row]
+    return validation(min(evaluated, key=lambda row: aim.rank(row["step"], row), default={}))
 
 
 def group(runs: list[Result], over: Sequence[str]) -> list[Group]:
@@ -90,18 +111,26 @@ def group(runs: list[Result], over: Sequence[str]) -> list[Group]:
     known = {key for run in runs for key in run.settings}
     if unknown := [key for key in over if key not in known]:
         raise UserError(f"--over: no run has the key {unknown[0]}. {suggest(unknown[0], known)}")
+    over_data = any(key.startswith("data.") for key in over)  # Folds differ in data by design.
     members = defaultdict(list)
     for run in runs:
-        data = (
-            None if any(key.startswith("data.") for key in over) else run.manifest.data
-        )  # Folds differ in data by design.
         settings = {key: value for key, value in run.settings.items() if key not in over}
-        members[json.dumps([settings, run.status, data], sort_keys=True)].append(run)
+        data = None if over_data else run.manifest.data.get("hash")
+        shared = [settings, run.status, data, run.manifest.teachers, run.manifest.changes]
+        members[json.dumps(shared, sort_keys=True)].append(run)
+    return sorted((Group(alike) for runs in members.values() for alike in _by_targets(runs, over_data)), key=_rank)
 
-    def rank(group: Group) -> tuple[object, ...]:
-        first = group.runs[0]
-        mean, _ = group.spread(first.manifest.best_metric)
-        sign = -1 if first.manifest.goal == "maximize" else 1
-        return first.manifest.best_metric, first.status != "finished", mean is None, sign * (mean or 0)
 
-    return sorted(map(Group, members.values()), key=rank)
+def _by_targets(runs: list[Result], over_data: bool) -> list[list[Result]]:
+    """Splits runs whose targets are known to differ. The first release did not hash them."""
+    hashes = {run.manifest.data.get("targets") for run in runs}
+    if over_data or len(hashes - {None}) < 2:
+        return [runs]
+    return [[run for run in runs if run.manifest.data.get("targets") == value] for value in hashes]
+
+
+def _rank(group: Group) -> tuple[object, ...]:
+    first = group.runs[0]
+    aim = Aim(first.manifest.best_metric, first.manifest.goal)
+    mean, _ = group.spread(aim.metric)
+    return aim.metric, first.status != "finished", aim.rank(0, {aim.metric: mean})

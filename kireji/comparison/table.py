@@ -1,22 +1,23 @@
 """The table of groups, as text, CSV or LaTeX."""
 
 import csv
+import functools
 import io
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from common.config import flatten
 from common.text import csv_text
+from kireji.comparison import columns
 from kireji.comparison.runs import SPEED, Group
 
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "*": "{*}",
 }  # fmt: skip
-_MOST_KEYS = 6
 
 
 @dataclass(frozen=True)
@@ -28,105 +29,90 @@ class Table:
 
     @classmethod
     def of(cls, groups: list[Group], over: Sequence[str], extra: Sequence[str]) -> "Table":
-        firsts = [group.runs[0] for group in groups]
-
-        def differing(configs: list[dict[str, object]]) -> list[str]:
-            keys = dict.fromkeys(key for config in configs for key in config if key not in over)
-            return [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
-
-        keys = differing([run.settings for run in firsts])
-        # What merely follows from a setting, such as a width from a size, would crowd it out.
-        asked = {
-            *differing([flatten(run.manifest.requested) for run in firsts]),
-            "train.precision",
-            "data.tiles",
-            "code",
-        }
-        # Unrelated experiments differ in nearly everything, and their names say it better.
-        by_name = [
-            [run.settings for run in firsts if run.settings["name"] == other.settings["name"]] for other in firsts
-        ]
-        varied = {"name", *(key for configs in by_name for key in differing(configs))}
-
-        def narrowed(keys: list[str], kept: set[str]) -> list[str]:
-            """Those of `keys` in `kept`, if they tell as many rows apart."""
-            choices = [key for key in keys if key in kept], keys
-            return max(choices, key=lambda c: len({json.dumps([r.status, *map(r.settings.get, c)]) for r in firsts}))
-
-        keys = narrowed(keys, asked)
-        keys = narrowed(keys, varied) if len(keys) > _MOST_KEYS else keys
-        names = [run.manifest.best_metric.removeprefix("valid/") for run in firsts] + [
-            m.removeprefix("valid/").removeprefix("test/") for m in extra
-        ]
-        metrics = [f"{split}/{name}" for name in dict.fromkeys(names) for split in ("valid", "test")]
-        measured = [m for m in [*metrics, SPEED] if any(group.spread(m)[0] is not None for group in groups)]
-        return cls(groups, sorted(keys, key=lambda key: key != "name") or ["name"], measured)
+        return cls(groups, columns.settings(groups, over), columns.metrics(groups, extra))
 
     def settings(self, group: Group) -> list[str]:
         values = (group.runs[0].settings.get(key, "-") for key in self.keys)
         return [",".join(map(str, value)) if isinstance(value, list) else str(value) for value in values]
+
+    @functools.cached_property
+    def _datasets(self) -> dict[frozenset[str], int]:
+        distinct = dict.fromkeys(group.data for group in self.groups)
+        return {data: number for number, data in enumerate(distinct, 1)}
 
     def note(self, group: Group) -> str:
         first, notes = group.runs[0], []
         if first.status != "finished":
             steps = max(run.rows[-1]["step"] if run.rows else 0 for run in group.runs)
             notes.append(f"{first.status}, logged to step {steps} of {first.manifest.total_steps}")
+        notes += _changes(first.manifest.changes)
+        if any(run.manifest.was_edited for run in group.runs):
+            notes.append("config.json was edited after training")
         if len({json.dumps(run.settings, sort_keys=True) for run in group.runs}) < len(group.runs):
             notes.append("repeats a seed")
-        if len(datasets := list(dict.fromkeys(other.data for other in self.groups))) > 1:
-            notes.append(f"different data (set {datasets.index(group.data) + 1})")
+        if len(self._datasets) > 1:
+            notes.append(f"different data (set {self._datasets[group.data]})")
         return "; ".join(notes)
 
     def cells(self) -> list[list[str]]:
         """The header and the rows, for people."""
-
-        def spread(group: Group, metric: str) -> str:
-            digits = ".1f" if metric == SPEED else ".4f"
-            return " ± ".join(format(value, digits) for value in group.spread(metric) if value is not None) or "-"
-
-        rows = [
-            [*self.settings(g), str(len(g.runs)), *(spread(g, m) for m in self.metrics), self.note(g)]
-            for g in self.groups
-        ]
-        width = None if any(row[-1] for row in rows) else -1
-        return [row[:width] for row in [[*self.keys, "n", *self.metrics, "note"], *rows]]
+        lines = [[*self.keys, "n", *self.metrics]]
+        for group in self.groups:
+            scores = [_spread(group, metric) for metric in self.metrics]
+            lines.append([*self.settings(group), str(len(group.runs)), *scores])
+        notes = list(map(self.note, self.groups))
+        return _with_column(lines, "note", notes) if any(notes) else lines
 
     def located(self) -> list[list[str]]:
         """`cells`, with where each row's runs are."""
-        places = [str(g.runs[0].folder) + f" and {len(g.runs) - 1} more" * (len(g.runs) > 1) for g in self.groups]
-        return [[*row, place] for row, place in zip(self.cells(), ["workdir", *places], strict=True)]
+        return _with_column(self.cells(), "workdir", list(map(_place, self.groups)))
 
     def text(self) -> str:
         header, *rows = self.located()
         return tabulate(rows, header, disable_numparse=True)
 
     def csv(self) -> str:
-        writer = csv.writer(out := io.StringIO())
-        writer.writerow(
-            map(
-                csv_text,
-                [*self.keys, "n", *(m + end for m in self.metrics for end in ("", " std")), "note", "workdirs"],
-            )
-        )
+        out = io.StringIO()
+        writer = csv.writer(out)
+        score_columns = [name for metric in self.metrics for name in (metric, f"{metric} std")]
+        writer.writerow(map(csv_text, [*self.keys, "n", *score_columns, "note", "workdirs"]))
         for group in self.groups:
+            settings = map(csv_text, self.settings(group))
             numbers = [value for metric in self.metrics for value in group.spread(metric)]
-            folders = " ".join(str(run.folder) for run in group.runs)
-            writer.writerow(
-                [*map(csv_text, self.settings(group)), len(group.runs), *numbers, self.note(group), csv_text(folders)]
-            )
+            folders = " ".join(str(run.workdir) for run in group.runs)
+            writer.writerow([*settings, len(group.runs), *numbers, self.note(group), csv_text(folders)])
         return out.getvalue()
 
     def latex(self) -> str:
-        header, *rows = (
-            " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in row) + r" \\" for row in self.cells()
-        )
-        columns = ("l" * len(self.keys) + "r" * (1 + len(self.metrics))).ljust(len(self.cells()[0]), "l")
-        lines = [
-            r"% Needs \usepackage{booktabs}.",
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-        ]
-        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+        header, *rows = self.cells()
+        numeric = {"n", *self.metrics}
+        alignment = "".join("r" if name in numeric else "l" for name in header)
+        lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}"]
+        lines += [r"\toprule", _latex_row(header), r"\midrule", *map(_latex_row, rows), r"\bottomrule"]
+        return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def _changes(changes: list[dict]) -> list[str]:
+    """The row shows the last settings, which did not earn its score alone."""
+    by_step = defaultdict(list)
+    for change in changes:
+        by_step[change["step"]].append(change["key"])
+    return [f"changed at step {step}: {', '.join(keys)}" for step, keys in by_step.items()]
+
+
+def _spread(group: Group, metric: str) -> str:
+    digits = ".1f" if metric == SPEED else ".4f"
+    return " ± ".join(format(value, digits) for value in group.spread(metric) if value is not None) or "-"
+
+
+def _place(group: Group) -> str:
+    first, *others = group.runs
+    return f"{first.workdir} and {len(others)} more" if others else str(first.workdir)
+
+
+def _with_column(lines: list[list[str]], heading: str, cells: list[str]) -> list[list[str]]:
+    return [[*line, cell] for line, cell in zip(lines, [heading, *cells], strict=True)]
+
+
+def _latex_row(cells: list[str]) -> str:
+    return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.base import Tree
+Tree = dict[str, dict[str, Any]]
+"""Haiku's layout for parameters and state: module name, then leaf name."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Blank:
         return np.asarray(init.mean + init.std * noise, self.dtype)
 
 
-def blanks(forward: Callable[[jax.Array], jax.Array], shape: tuple[int, ...]) -> tuple[Tree, Tree, Any]:
-    """The parameters and state of `forward` as `Blank`s, and its output's shape."""
+def blanks(forward: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> tuple[Tree, Tree, Any]:
+    """The parameters and state of `forward` as `Blank`s, and the shapes of its outputs."""
     inits: dict[str, Any] = {}
 
     def note(create: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
@@ -62,7 +63,7 @@ def blanks(forward: Callable[[jax.Array], jax.Array], shape: tuple[int, ...]) ->
 
     def traced(x: jax.Array) -> None:
         with hk.custom_creator(note, params=True, state=True):
-            outputs.append(forward(x).shape)
+            outputs.append(jax.tree.map(jnp.shape, forward(x)))
 
     def blank(module: str, name: str, leaf: Any) -> Blank:
         return Blank(f"{module}/{name}", leaf.shape, leaf.dtype, inits.get(f"{module}/{name}", ZEROS))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from common.console import log
-from models.base import Mode
+from models.mode import Mode
 
 
 @functools.cache

@@ -7,9 +7,9 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from models.base import Mode
 from models.layers import kernels
 from models.layers.initialize import ZEROS, Normal
+from models.mode import Mode
 
 
 def parameter(scope: str, name: str, shape: tuple[int, ...], init: Any) -> jax.Array:
@@ -77,8 +77,6 @@ def dropout(x: jax.Array, rate: float, mode: Mode, *, whole_example: bool = Fals
     """Dropout, or with `whole_example` stochastic depth, with one key for each example."""
     if not (mode.train and rate):
         return x
-    rows = jnp.arange(x.shape[0]) if mode.rows is None else mode.rows
     shape = (1,) * (x.ndim - 1) if whole_example else x.shape[1:]
-    key = hk.next_rng_key()
-    keep = jax.vmap(lambda row: jax.random.bernoulli(jax.random.fold_in(key, row), 1 - rate, shape))(rows)
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(mode.keys(x))
     return jnp.where(keep, x / (1 - rate), 0)

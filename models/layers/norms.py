@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from common.config import Amount, Rate
-from models.base import Mode
 from models.layers.initialize import ONES, ZEROS, Normal
+from models.mode import Mode
 
 
 def _moments(x: jax.Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[jax.Array, jax.Array]:

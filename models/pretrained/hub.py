@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from common.console import log
-from common.errors import UserError, brief, bullets
-from models.base import Tree
+from common.errors import UserError, bullets
+from models.encoder import Encoder
+from models.layers.initialize import Tree
+from models.pretrained.fetching import fetch, local_folder
 from models.pretrained.transfer import Pretrained
-from models.vit import Encoder
 
-REVISIONS = {
-    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
-}
 _GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
 # Our name for each layer of a block, by model type.
 _LAYERS = {
@@ -39,7 +35,7 @@ _LAYERS = {
 
 def open_pretrained(name: str) -> Pretrained:
     """Opens a local folder, or a hub name with an optional `@revision`. Weights load on demand."""
-    path = _fetch(name, "config.json")
+    path = fetch(name, "config.json")
     try:
         config = json.loads(path.read_text())
         kind = config.get("model_type")
@@ -47,8 +43,8 @@ def open_pretrained(name: str) -> Pretrained:
             raise UserError(f"{name} is a {kind!r} model. Kireji imports ViT and DINOv2 with a GELU MLP.")
         encoder = _encoder(config)
         processor = {}
-        if not path.parent.samefile(_local(name) or "/") or (path.parent / "preprocessor_config.json").exists():
-            processor = json.loads(_fetch(name, "preprocessor_config.json").read_text())
+        if not local_folder(name) or (path.parent / "preprocessor_config.json").exists():
+            processor = json.loads(fetch(name, "preprocessor_config.json").read_text())
     except (ValueError, KeyError) as error:
         raise UserError(f"The config files in {path.parent} are damaged: {error!r}.") from error
     labels = config.get("id2label", {})
@@ -58,7 +54,7 @@ def open_pretrained(name: str) -> Pretrained:
         mean=tuple(processor.get("image_mean", ())),
         std=tuple(processor.get("image_std", ())),
         class_names=tuple(labels[key].split(",")[0] for key in sorted(labels, key=int)),
-        load=lambda: (_convert(_tensors(_fetch(name, "model.safetensors")), kind, encoder, name), {}),
+        load=lambda: (_convert(_tensors(fetch(name, "model.safetensors")), kind, encoder, name), {}),
     )
 
 
@@ -77,34 +73,6 @@ def _encoder(config: dict[str, Any]) -> Encoder:
         gelu=_GELUS[config["hidden_act"]],  # type: ignore[arg-type]
         epsilon=config["layer_norm_eps"],
     )
-
-
-def _local(name: str) -> Path | None:
-    path = Path(name).expanduser()
-    return path if path.is_dir() else None
-
-
-def _fetch(name: str, file: str) -> Path:
-    if folder := _local(name):
-        if not (folder / file).exists():
-            raise UserError(f"--model.pretrained: {folder} has no {file}. It needs config.json and model.safetensors.")
-        return folder / file
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name) or Path(name.split("/")[0]).is_dir():
-        raise UserError(f"--model.pretrained: there is no folder {name}. Give a folder, a hub name or `none`.")
-    import huggingface_hub as hub
-
-    repo, _, revision = name.partition("@")
-    pinned = revision or REVISIONS.get(repo)
-    if isinstance(found := hub.try_to_load_from_cache(repo, file, revision=pinned), str):
-        return Path(found)
-    log.info("Downloading %s of %s", file, name)
-    try:
-        return Path(hub.hf_hub_download(repo, file, revision=pinned))
-    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        raise UserError(
-            f"Could not download {file} of {name}: {brief(error)}\n"
-            "Pass --model.pretrained=FOLDER for a local copy, or --model.pretrained=none."
-        ) from error
 
 
 def _tensors(path: Path) -> dict[str, np.ndarray]:

@@ -1,16 +1,15 @@
-"""Fits pretrained weights to a network that differs in positions, patch size, depth or head."""
+"""Fits pretrained weights to a network that differs in positions, patch size, channels, depth or head."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from common.errors import UserError, bullets
-from models.base import Tree
+from models.encoder import Encoder
+from models.layers.initialize import Tree
 from models.layers.positions import along, cubic_matrix, resize_grid
-from models.vit import Encoder
 
 _HEADS = ("head", "pre_head", "logits")
 
@@ -26,38 +25,84 @@ class Pretrained:
     class_names: tuple[str, ...]
     load: Callable[[], tuple[Tree, Tree]]
     """Reads the parameters and the state."""
+    classes: tuple[str, ...] = ()
+    """The codes behind the class names, where the weights come from a run."""
 
 
-def transfer(source: Tree, target: Tree, keep_head: bool) -> tuple[Tree, dict[str, list[str]]]:
-    """`target` with the leaves of `source` in place, and what was loaded, resized, fresh or unused.
+@dataclass
+class Fates:
+    """What became of each module."""
 
-    A head, or a whole top-level scope that `source` lacks (a decoder), stays fresh. Any other
-    difference is an error.
+    loaded: list[str] = field(default_factory=list)
+    resized: list[str] = field(default_factory=list)
+    fresh: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        others = {"resized": self.resized, "fresh": self.fresh, "unused": self.unused}
+        listed = [f"{fate}: {self._names(modules)}" for fate, modules in others.items() if modules]
+        return "; ".join([f"{len(self.loaded)} layers loaded", *listed])
+
+    def _names(self, modules: list[str]) -> str:
+        """A block or a decoder goes by its own name, unless a part of it was loaded."""
+        partly_loaded = {_unit(module) for module in self.loaded}
+        names = (module if _unit(module) in partly_loaded else _unit(module) for module in modules)
+        return ", ".join(dict.fromkeys(names))
+
+
+def _unit(module: str) -> str:
+    return re.sub(r"^(decoder|resnet)/.*|(block_\d+)/.*", r"\1\2", module)
+
+
+def _is_head(module: str) -> bool:
+    return module.split("/")[-1] in _HEADS
+
+
+def transfer(source: Tree, target: Tree, head_rows: Sequence[int] | None) -> tuple[Tree, Fates]:
+    """`target` with the leaves of `source` in place. `head_rows` picks their classes, or is None for a fresh head.
+
+    What `source` lacks stays fresh if it is a whole top-level scope (a decoder), or an addition to the encoder.
+    Any other difference is an error.
     """
-    scopes = {module.split("/")[0] for module in source}
+    source = _with_head(source, head_rows)
+    their_scopes = {module.split("/")[0] for module in source}
     merged: Tree = {module: dict(leaves) for module, leaves in target.items()}
-    report: dict[str, list[str]] = defaultdict(list)
-    problems = []
+    fates, problems = Fates(), []
     for module, leaves in target.items():
-        theirs = source.get(module, {})
+        theirs, scope = source.get(module, {}), module.split("/")[0]
         fits = all(name in theirs and theirs[name].shape == leaf.shape for name, leaf in leaves.items())
-        is_head = module.split("/")[-1] in _HEADS
-        if (is_head and not (fits and keep_head)) or module.split("/")[0] not in scopes:
-            report["fresh"].append(module)
+        other_head = _is_head(module) and not (fits and head_rows is not None)
+        if other_head or scope not in their_scopes or (scope == "encoder" and not theirs):
+            fates.fresh.append(module)
             continue
         for name, leaf in leaves.items():
-            value = _fit(module, theirs[name], leaf.shape) if name in theirs else None
+            value = merged[module][name] = _fit(module, theirs[name], leaf.shape) if name in theirs else None
             if value is None or value.shape != leaf.shape:
                 found = theirs[name].shape if name in theirs else "nothing"
                 problems.append(f"{module}/{name}: the model needs {leaf.shape}, the weights have {found}")
-            merged[module][name] = value
-        report["loaded" if fits else "resized"].append(module)
-    if target and not report["loaded"]:
-        problems.append("they have no layer in common")
+        (fates.loaded if fits else fates.resized).append(module)
+    fates.unused = [module for module in source if module not in target]
+    if target and not fates.loaded:
+        problems.append("they have no layer in common; an Encoder must be called outside any other Haiku scope")
+    problems += _left_out_of_the_encoder(fates)
     if problems:
         raise UserError(f"The pretrained weights do not fit the model:{bullets(problems, 8)}")
-    report["unused"] = [module for module in source if module not in target]
-    return merged, {fate: modules for fate, modules in report.items() if modules}
+    return merged, fates
+
+
+def _left_out_of_the_encoder(fates: Fates) -> list[str]:
+    """An encoder may stop early. Without any other of its layers, the rest would compute something else."""
+    blocks = {_unit(module) for module in fates.loaded if module.startswith("encoder/block_")}
+    needed = {*blocks, "encoder/class_token", "encoder/positions"} if blocks else set()
+    remedy = "make its Encoder a field of the model, which the weights can then configure"
+    return [f"the model has no place for {module}; {remedy}" for module in fates.unused if _unit(module) in needed]
+
+
+def _with_head(source: Tree, rows: Sequence[int] | None) -> Tree:
+    """With the last layer cut down to these classes. A head without classes has no rows, and stays whole."""
+    last_layers = [module for module in source if rows and _is_head(module) and not module.endswith("pre_head")]
+    cut = {module: {name: leaf[..., rows] for name, leaf in source[module].items()} for module in last_layers}
+    return source | cut
 
 
 def _fit(module: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -65,23 +110,18 @@ def _fit(module: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return value
     if module == "encoder/positions":
         return resize_grid(value, shape[:-1])
-    if module == "encoder/patches":
+    if module == "encoder/patches" and value.ndim > 2:
         # The new kernel acts as the old one would on the patch resized to the old size.
         for axis, size in enumerate(shape[:-2]):
             value = along(value, axis, cubic_matrix(size, value.shape[axis]).T)
-        if value.ndim > 2 and shape[-2] == 1:  # A grey image is the same in each channel.
-            value = value.sum(-2, keepdims=True)
+        if value.shape[-2] != shape[-2]:
+            value = along(value, -2, _channel_shares(value.shape[-2], shape[-2]))
     return value
 
 
-def describe(report: dict[str, list[str]]) -> str:
-    """A report of `transfer` in one line."""
-
-    def short(modules: list[str]) -> str:
-        names = (re.sub(r"^(decoder|resnet)/.*|(block_\d+)/.*", r"\1\2", module) for module in modules)
-        return ", ".join(dict.fromkeys(names))
-
-    return "; ".join(
-        f"{len(modules)} layers loaded" if fate == "loaded" else f"{fate}: {short(modules)}"
-        for fate, modules in sorted(report.items(), key=lambda item: item[0] != "loaded")
-    )
+def _channel_shares(old: int, new: int) -> np.ndarray:
+    """`[new, old]`: the old channels are dealt out in turn, so that a grey image gives what it gave before."""
+    turns = np.arange(max(old, new))
+    shares = np.zeros((new, old), np.float32)
+    shares[turns % new, turns % old] = 1
+    return shares / shares.sum(0)

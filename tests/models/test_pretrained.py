@@ -7,11 +7,9 @@ from safetensors.numpy import save_file
 
 import kireji
 from models.layers.positions import cubic_matrix
-from models.pretrained.hub import REVISIONS
+from models.pretrained.fetching import REVISIONS
 from tests.helpers import UNETR, ok, refused
-from training import resolve
-from training.inference.trained import find_pretrained
-from training.network import Network
+from training.resolve import set_up
 
 
 @pytest.fixture
@@ -41,10 +39,8 @@ def folder(tmp_path):
 
 def imported(name, **keys):
     keys = {"model.pretrained": str(name), "data.fake": True, "train.precision": "float32"} | keys
-    experiment = resolve.checked(kireji.override(kireji.get("vit_folder"), keys))
-    pretrained = find_pretrained(experiment.model.pretrained)
-    network = Network(resolve.with_data(resolve.with_weights(experiment, pretrained))[0])
-    return network, network.initial(pretrained)
+    setup = set_up(kireji.override(kireji.get("vit_folder"), keys))
+    return setup.network, setup.first_weights()
 
 
 def test_the_weights_decide_the_architecture_and_the_rest_is_adapted(folder, capsys):
@@ -135,4 +131,4 @@ def test_outputs_agree_with_transformers(name, patch, size):
         np.testing.assert_allclose(jax.jit(encode)(weights.params, None, x), theirs.last_hidden_state, atol=1e-3)
         assert network.experiment.data.mean == (0.485, 0.456, 0.406)
     else:
-        np.testing.assert_allclose(jax.jit(network.predict)(weights, x), theirs.logits, atol=1e-3)
+        np.testing.assert_allclose(kireji.Trained(network.experiment, weights, "")(x), theirs.logits, atol=1e-3)

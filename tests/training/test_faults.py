@@ -3,7 +3,7 @@ import resource
 import shutil
 import sys
 
-import numpy as np
+import chex
 import pytest
 
 from tests.helpers import (
@@ -17,9 +17,9 @@ from tests.helpers import (
     ok,
     refused,
     saved_steps,
+    saved_weights,
     spawned,
 )
-from training.workdir.checkpoints import Checkpoints
 
 
 def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):
@@ -49,10 +49,9 @@ def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_pa
     outcome = cli(*VIT, f"--workdir={tmp_path}", "--optimizer.learning_rate=3e38", "--train.checkpoint_every=1")
     assert outcome.status == 3 and "not finite at step" in outcome.err and outcome.err.count("fake/train/") == 32
     assert f"--workdir={tmp_path}" in outcome.err.split("JAX_DEBUG_NANS=1")[1]
+    assert saved_steps(tmp_path)
     for step in saved_steps(tmp_path):
-        assert all(
-            np.isfinite(leaf).all() for leaf in Checkpoints(tmp_path).weights(step, ema=False)[0].flat().values()
-        )
+        chex.assert_tree_all_finite(saved_weights(tmp_path, step))
     assert "diverged" in ok("compare", tmp_path).out
     replay = in_process_of_its_own(f"--workdir={tmp_path}", "--devices=1", env=os.environ | {"JAX_DEBUG_NANS": "1"})
     assert "invalid value (nan) encountered in" in replay.err.lower() and "log_softmax" in replay.err, replay.err

@@ -7,8 +7,17 @@ import socket
 import chex
 import pytest
 
-from tests.helpers import UNETR, finish, in_process_of_its_own, ok, record, saved_steps, spawned, wait_for
-from training.workdir.checkpoints import Checkpoints
+from tests.helpers import (
+    UNETR,
+    finish,
+    in_process_of_its_own,
+    ok,
+    record,
+    saved_steps,
+    saved_weights,
+    spawned,
+    wait_for,
+)
 
 # 64 examples in batches of 56 leave the second host none in the last batch.
 TEN = [*UNETR, "--train.steps=10", "--train.log_every=1", "--train.eval_every=5", "--train.eval_batch_size=56"]
@@ -36,9 +45,7 @@ def assert_close(run, reference):
         assert row == {
             key: pytest.approx(value, abs=2e-3 if "valid/" in key else 0, rel=1e-4) for key, value in expected.items()
         }
-    chex.assert_trees_all_close(
-        *(Checkpoints(folder).weights(10, ema=False)[0] for folder in (run, reference)), atol=2e-5, rtol=1e-4
-    )
+    chex.assert_trees_all_close(*(saved_weights(folder, 10) for folder in (run, reference)), atol=2e-5, rtol=1e-4)
 
 
 def rewind(run):

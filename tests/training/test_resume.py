@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
@@ -76,12 +77,16 @@ def test_a_signal_saves_first(number, status, moment, segmenter, tmp_path):
         "evaluating": saving(tmp_path, after=0),
         "testing": lambda: (tmp_path / "log.txt").exists() and "Scoring the" in (tmp_path / "log.txt").read_text(),
     }[moment]
-    with spawned(*UNETR, f"--workdir={tmp_path}") as process:
+    hearing_hang_ups = ["env", "--default-signal=HUP", sys.executable, helpers.ROOT / "run.py"]  # Even under nohup.
+    with spawned(*UNETR, f"--workdir={tmp_path}", program=hearing_hang_ups) as process:
         wait_for(ready, process)
         process.send_signal(number)
         outcome = finish(process)
     assert outcome.status == status and "Traceback" not in outcome.err, outcome.err
-    assert f"Saved step {saved_steps(tmp_path)[-1]}." in outcome.err and f"run.py --workdir={tmp_path}" in outcome.err
+    assert (
+        f"Saved step {saved_steps(tmp_path)[-1]}." in outcome.err
+        and f"run.py --workdir={tmp_path} --devices=1" in outcome.err
+    )
     ok(f"--workdir={tmp_path}", "--devices=1")
     assert_same_run(tmp_path, segmenter)
 
@@ -114,8 +119,7 @@ def test_a_live_run_saves_by_time_keeps_others_out_and_obeys_a_second_interrupt(
         assert "Another run is using" in refused(*flags)
         assert "test/accuracy" in json.loads(ok("evaluate", f"--workdir={tmp_path}", "--devices=1").out)
         process.send_signal(signal.SIGINT)
-        while "Ctrl-C again" not in process.stderr.readline():
-            pass
+        assert any("Ctrl-C again" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         outcome = finish(process)
     assert outcome.status == 130 and "To resume" not in outcome.err

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -11,7 +12,8 @@ import pytest
 from tests.helpers import ROOT, TINY, VIT, contents, ok, record, refused, saved_steps, write_idx, write_imagenet
 from training.hardware import runtime
 from training.workdir import lock as workdir
-from training.workdir.history import Record
+from training.workdir.history import History
+from training.workdir.layout import Workdir
 
 
 def test_a_workdir_holds_the_whole_run(segmenter):
@@ -21,7 +23,7 @@ def test_a_workdir_holds_the_whole_run(segmenter):
         0
     ].keys()
     assert rows[0]["train/loss"] == pytest.approx(rows[0]["train/cross_entropy"] + rows[0]["train/jaccard"])
-    assert all(row["train/examples_per_second"] > 0 for row in Record(segmenter).rows)
+    assert all(row["train/examples_per_second"] > 0 for row in History(Workdir(segmenter)).rows)
     assert (
         summary["best_step"] == 24
         and summary["valid/mean_iou"] == rows[-1]["valid/mean_iou"] > rows[2]["valid/mean_iou"]
@@ -105,10 +107,9 @@ def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
     )
     os.close(theirs)
     shown = b""
-    with pytest.raises(OSError):  # Linux ends a terminal's output with an error.
+    with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error.
         while chunk := os.read(ours, 4096):
             shown += chunk
-        raise OSError
     assert process.wait() == 0
     text = shown.decode()
     assert (

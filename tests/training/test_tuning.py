@@ -12,12 +12,10 @@ import pytest
 from benchmarks.speed import commands, ours, turns
 from tests.helpers import ROOT, UNETR, VIT
 from tests.training.test_step import prepared
-from training import resolve
 from training.hardware import cpu
-from training.hardware.devices import Devices
-from training.loop import compile_step, controls
-from training.network import Network, count
-from training.step import initial_state
+from training.network import count
+from training.resolve import set_up
+from training.step import Step
 
 HOLES = """
 import ctypes, time, psutil
@@ -53,16 +51,16 @@ def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
 
 
 def test_convolutions_keep_the_fast_layout_under_accumulation():
-    (network, splits), devices = prepared(UNETR, **{"train.accumulate": 2}), Devices(1)
-    state = devices.replicate(initial_state(network.experiment, network.initial(None)))
-    batch = devices.shard(next(resolve.make_dataset(network.experiment, splits, devices).train()))
-    program = compile_step(network, devices).lower(state, batch, controls(devices, 0, np.float32([1, 1]))).compile()
+    setup = prepared(UNETR, **{"train.accumulate": 2})
+    step = Step(setup.network, setup.devices, {})
+    state = setup.devices.replicate(step.initial_state(setup.first_weights()))
+    program = step.lower(state, setup.devices.shard(next(setup.dataset.train()))).compile()
     assert set(re.findall(r"dim_labels=([\w>-]+)", program.as_text())) == {"b01f_01io->b01f"}
 
 
 @pytest.mark.parametrize("name, peers", [("unetr_small", 6_574_163), ("unetr_base", 87_708_947), ("vit_s", 22_050_280)])
 def test_benchmarked_networks_have_the_parameters_of_monai_and_timm(name, peers):
-    assert count(Network(resolve.with_weights(ours.benchmarked(name, 1), None)).blank.params) == peers
+    assert count(set_up(ours.benchmarked(name, 1), read=False).network.blank.params) == peers
 
 
 def test_a_race_gives_each_contender_its_own_rate_and_names_one_that_fails():

@@ -6,7 +6,7 @@ Replicated and sharded arrays both carry a leading axis over this host's devices
 import io
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,12 +17,14 @@ from common.errors import UserError
 from data.sampler import Host
 
 T = TypeVar("T")
+U = TypeVar("U")
 AXIS = "batch"
 
 
 class Devices:
     def __init__(self, limit: int | None = None) -> None:
         """Uses `limit` devices on this host, or all of them."""
+        self.limit = limit
         self.local = jax.local_devices()[:limit]
         self.host = Host(jax.process_index(), jax.process_count())
         self.lead = self.host.number == 0
@@ -81,23 +83,30 @@ class Devices:
 
     def from_lead(self, work: Callable[[], T]) -> T:
         """Runs `work` on host 0. All hosts get its JSON result, or raise its `UserError`."""
+        return self.arrays_from_lead(lambda: ((), work()), ())[1]
+
+    def from_all(self, value: T) -> list[T]:
+        """Every host's JSON value, on every host."""
+        if self.host.total == 1:
+            return [value]
+        return [json.loads(message) for message in self._exchange(json.dumps(value).encode())]
+
+    def arrays_from_lead(self, work: Callable[[], tuple[T, U]], blank: T) -> tuple[T, U]:
+        """`from_lead` for work that gives arrays and a JSON value. `blank` tells the other hosts the arrays' shapes."""
         if self.host.total == 1:
             return work()
-        try:
-            message: dict[str, Any] = {"result": work() if self.lead else None}
-        except UserError as error:
-            message = {"error": str(error)}
-        message = json.loads(self._exchange(json.dumps(message).encode())[0])
-        if "error" in message:
-            raise UserError(message["error"])
-        return message["result"]
-
-    def broadcast(self, tree: T) -> T:
-        """Host 0's arrays, on every host. The others need to know only their shapes."""
-        if self.host.total == 1:
-            return tree
-        given = tree if self.lead else jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), tree)
-        return multihost_utils.broadcast_one_to_all(given)
+        arrays, value, refusal = blank, None, None
+        if self.lead:
+            try:
+                arrays, value = work()
+            except UserError as error:
+                refusal = str(error)
+        else:
+            arrays = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), blank)
+        value, refusal = self.from_all((value, refusal))[0]
+        if refusal:
+            raise UserError(refusal)
+        return multihost_utils.broadcast_one_to_all(arrays) if jax.tree.leaves(blank) else blank, cast(U, value)
 
     def _exchange(self, message: bytes) -> list[bytes]:
         sizes = multihost_utils.process_allgather(np.int32(len(message)))

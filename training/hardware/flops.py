@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from models.base import Mode
+from models.mode import Mode
 from training.hardware.devices import Devices
-from training.network import Network, Weights
+from training.network import Network, Weights, merged
 
 # Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
 _PEAKS = {
@@ -21,11 +21,12 @@ _PEAKS = {
 def step_flops(network: Network) -> int:
     """The matmul and convolution FLOPs of one example's forward and backward pass, without recomputation."""
     data, optimizer = network.experiment.data, network.experiment.optimizer
-    weights = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), network.blank)
+    weights = network.blank.shapes()
 
     def total(trained: Any, frozen: Any, state: Any) -> jax.Array:
         x = jnp.zeros((1, *data.size, data.channels))
-        return network.apply(Weights(trained | frozen, state), None, x, Mode())[0].sum()
+        outputs, _ = network.apply(Weights(merged(trained, frozen), state), jax.random.key(0), x, Mode())
+        return outputs["main"].sum()
 
     traced = jax.make_jaxpr(jax.value_and_grad(total))(*optimizer.partition(weights.params), weights.state).jaxpr
     return _count(dce_jaxpr(traced, True)[0])  # A custom gradient also traces the image's, which nothing uses.

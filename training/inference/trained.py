@@ -1,118 +1,106 @@
-"""Opens a workdir or an export, without writing to it."""
+"""A trained model, as Python uses it."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from common.config import override
-from common.console import log
-from common.errors import UserError, brief
+from common.errors import UserError
+from data.augment.encoding import network_inputs, normalize
 from data.source import Case
-from models.pretrained.hub import open_pretrained
-from models.pretrained.transfer import Pretrained
 from training.experiment import Experiment
+from training.inference.predictor import Predictor
 from training.network import Network, Weights
-from training.resolve import checked, with_precision
-from training.workdir import own_code
-from training.workdir.checkpoints import Checkpoints, Damaged, check_fit
-from training.workdir.history import Record
-from training.workdir.manifest import Manifest
 
-WEIGHTS_FILE = "weights.safetensors"
+_FAR_OUTSIDE = 10
+"""A float this many times beyond the range of normalised pixels has not been normalised."""
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A trained model. Call it on a batch, or `predict` a file."""
+    """Its functions take `[batch, *space, channels]`: pixels as whole numbers, or floats that are normalised."""
 
     experiment: Experiment
     weights: Weights
     origin: str
     """Which weights these are, in words."""
+    has_head: bool = True
 
     @functools.cached_property
-    def _forward(self) -> Any:
-        return functools.partial(jax.jit(Network(self.experiment).predict), jax.device_put(self.weights))
+    def predictor(self) -> Predictor:
+        return Predictor(Network(self.experiment))
+
+    @functools.cached_property
+    def _on_device(self) -> Weights:
+        with jax.ensure_compile_time_eval():  # The first call may come from inside `jit`.
+            return jax.tree.map(jnp.asarray, self.weights)
+
+    @functools.cached_property
+    def _features(self) -> Any:
+        return jax.jit(self.predictor.features)
 
     def __call__(self, inputs: Any) -> np.ndarray:
-        """The raw outputs for `[batch, *space, channels]`: uint8 pixels, or floats already normalised."""
-        data = self.experiment.data
-        if np.ndim(inputs) != data.rank + 2 or np.shape(inputs)[-1] != data.channels:
-            raise UserError(
-                f"The model takes a batch shaped like {(1, *data.size, data.channels)}, not {np.shape(inputs)}."
-            )
-        self.experiment.model.check(np.shape(inputs)[1:-1])
-        return np.asarray(self._forward(np.asarray(inputs)))
+        """The raw outputs, as a NumPy array."""
+        return np.asarray(self.apply(inputs))
+
+    def apply(self, inputs: Any) -> jax.Array:
+        """The raw outputs. It is a pure function, for `jit`, `grad` and `vmap`."""
+        self.require_head()
+        return self.predictor.compiled(self._on_device, self._checked(inputs))
+
+    def outputs(self, inputs: Any) -> dict[str, jax.Array]:
+        """All that the model gives, with the raw outputs under `main`."""
+        self.require_head()
+        return self.predictor.outputs(self._on_device, self._checked(inputs))
+
+    def features(self, inputs: Any, *, grid: bool = False) -> jax.Array:
+        """`[batch, width]` before the head or decoder, or with `grid`, `[batch, *grid, width]`. It is pure too."""
+        features = self._features(self._on_device, self._checked(inputs))
+        return features.final if grid else features.pooled
+
+    def normalize(self, pixels: Any) -> jax.Array:
+        """Pixels of any type as the floats that the network takes, which `grad` can differentiate by."""
+        data, pixels = self.experiment.data, jnp.asarray(pixels)
+        is_whole = jnp.issubdtype(pixels.dtype, jnp.integer)
+        return network_inputs(pixels, data) if is_whole or not data.pixels else normalize(pixels / 255, data)
 
     def predict(self, file: str | Path) -> np.ndarray:
         """One file's class probabilities, mask or reconstruction."""
         return self.infer(self.experiment.data.read_case(Path(file)))
 
     def infer(self, case: Case) -> np.ndarray:
-        return case.restore(self.experiment.task.infer(self, case.inputs, case.shape, self.experiment.data))
+        self.require_head()
+        return case.restore(self.predictor.whole(self._on_device, case.inputs, case.shape))
 
+    def require_head(self) -> None:
+        if not self.has_head:
+            raise UserError(f"The {self.origin} have no head, so they give only `features`.")
 
-def load(folder: str | Path, checkpoint: str | int = "best", changes: Mapping[str, Any] | None = None) -> Trained:
-    """Opens a workdir at its `best`, its `latest` or a numbered checkpoint, or opens an export."""
-    folder = Path(folder).expanduser()
-    stored = Manifest.read(folder).load(folder)
-    experiment = with_precision(checked(override(stored, changes or {})))
-    if (folder / WEIGHTS_FILE).exists():
-        weights, origin = _read_export(folder / WEIGHTS_FILE)
-    else:
-        weights, _, origin = read_checkpoint(folder, experiment, str(checkpoint))
-    check_fit(weights.flat(), Network(experiment).blank.flat(), "weights")
-    return Trained(experiment, weights, origin)
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        data = self.experiment.data
+        if len(shape) != data.rank + 2 or shape[-1] != data.channels:
+            raise UserError(
+                f"The {self.origin} take a batch shaped like {(1, *data.size, data.channels)}, not {shape}."
+            )
+        self.experiment.model.check(shape[1:-1])
 
+    def _checked(self, inputs: Any) -> Any:
+        inputs = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+        self.check_shape(inputs.shape)
+        values = inputs.to_concrete_value() if isinstance(inputs, jax.core.Tracer) else inputs
+        if self.experiment.data.pixels and values is not None and jnp.issubdtype(inputs.dtype, jnp.floating):
+            self._refuse_raw_floats(np.asarray(values, np.float32))
+        return inputs
 
-def _read_export(path: Path) -> tuple[Weights, str]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "numpy") as file:
-            return Weights.from_flat({name: file.get_tensor(name) for name in file.keys()}), file.metadata()["origin"]  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is damaged ({brief(error)}). Copy or export it again.") from error
-
-
-def read_checkpoint(folder: Path, experiment: Experiment, choice: str) -> tuple[Weights, int, str]:
-    """The weights to score, their step, and both in words."""
-    checkpoints = Checkpoints(folder)
-    while saved := checkpoints.steps():
-        best = [row["step"] for row in Record(folder).ranked(experiment) if row["step"] in saved]
-        order = {"best": best + [step for step in saved[::-1] if step not in best], "latest": saved[::-1]}
-        if not (candidates := order.get(choice, [step for step in saved if str(step) == choice])):
-            raise UserError(f"--checkpoint takes best, latest or a saved step: {', '.join(map(str, saved))}.")
-        for step in candidates:
-            try:
-                weights, ema = checkpoints.weights(step, bool(experiment.train.ema))
-            except Damaged as error:
-                if step not in checkpoints.steps():  # A live run has just deleted it, so look again.
-                    break
-                if step == candidates[-1]:
-                    raise
-                log.warning("%s Trying another.", error)
-            else:
-                origin = f"{'EMA' if ema else 'plain'} weights of step {step}"
-                return weights, step, origin + (f", the best by {experiment.best_metric}" if best[:1] == [step] else "")
-    raise UserError(f"{folder} has no checkpoint yet.")
-
-
-def find_pretrained(name: str) -> Pretrained | None:
-    """What `model.pretrained` names: nothing, a run, an export, or weights in the hub's layout."""
-    if name == "none":
-        return None
-    folder = Path(name)
-    if not ((folder / "metrics.jsonl").exists() or (folder / WEIGHTS_FILE).exists()):
-        return open_pretrained(name)
-    with own_code.set_aside():
-        trained = load(folder)
-    data, encoder = trained.experiment.data, getattr(trained.experiment.model, "encoder", None)
-    return Pretrained(
-        f"{name} ({trained.origin})", encoder, data.mean, data.std, data.class_names(), lambda: trained.weights
-    )
+    def _refuse_raw_floats(self, values: np.ndarray) -> None:
+        mean, std = np.array(self.experiment.data.mean), np.array(self.experiment.data.std)
+        whitest = np.max(np.maximum(np.abs(1 - mean), np.abs(mean)) / std)
+        if values.size and values.max() > _FAR_OUTSIDE * whitest:
+            raise UserError(
+                f"Floats are taken as normalised, but these reach {values.max():g}. "
+                "Pass pixels as whole numbers, or through the model's `normalize`."
+            )

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from data.examples import IGNORE
-from data.formats.images import PALETTE, overlay
-from training.tasks.base import Picture
+from data.formats.images import PALETTE, overlay, resize_mask
+from training.tasks.base import Picture, displayed
 
 _HEIGHT, _LINE, _GAP, _SHEET_WIDTH = 192, 15, 6, 1600
 _FONT = ImageFont.load_default(12)
@@ -20,13 +20,31 @@ def _fitted(line: str, width: int) -> str:
     return next((cut for cut in cuts if _FONT.getlength(cut) <= width), "")
 
 
+def map_panels(picture: Picture) -> dict[str, np.ndarray]:
+    """Each of the picture's maps as RGB, at the size of its image."""
+    return {name: _panel(np.asarray(array), picture.image) for name, array in picture.maps.items()}
+
+
+def _panel(array: np.ndarray, image: np.ndarray) -> np.ndarray:
+    size = image.shape[1::-1]
+    if array.ndim == 3 and array.shape[-1] == 3:
+        return np.asarray(Image.fromarray(displayed(array)).resize(size, Image.Resampling.BILINEAR))
+    plane = np.atleast_2d(np.nan_to_num(array.squeeze().astype(np.float32)))
+    plane = plane.reshape(-1, *plane.shape[-2:]).mean(0)  # Over heads, or a volume's first axis.
+    level = (plane - plane.min()) / (np.ptp(plane) or 1)
+    level = np.asarray(Image.fromarray(level).resize(size, Image.Resampling.NEAREST))
+    heat = np.clip(3 * level[..., None] - np.arange(3), 0, 1)  # From black through red and yellow to white.
+    return (0.3 * image + 0.7 * 255 * heat).astype(np.uint8)
+
+
 def _tile(picture: Picture) -> Image.Image:
-    panels = [picture.image, *(overlay(picture.image, mask) for mask in picture.masks.values())]
+    masks = (resize_mask(np.asarray(mask, np.uint8), picture.image.shape[:2]) for mask in picture.masks.values())
+    panels = [picture.image, *(overlay(picture.image, mask) for mask in masks), *map_panels(picture).values()]
     strip = Image.fromarray(np.concatenate(panels, axis=1))
     small = strip.height < _HEIGHT
     width = max(round(strip.width * _HEIGHT / strip.height), 1)
     strip = strip.resize((width, _HEIGHT), Image.Resampling.NEAREST if small else Image.Resampling.BILINEAR)
-    titles = [title.split("\n") for title in (picture.caption, *picture.masks)]
+    titles = [title.split("\n") for title in (picture.caption, *picture.masks, *picture.maps)]
     tile = Image.new("RGB", (width + _GAP, _HEIGHT + len(titles[0]) * _LINE + 2 * _GAP), "white")
     tile.paste(strip)
     draw, room = ImageDraw.Draw(tile), width // len(titles)
@@ -45,12 +63,14 @@ def _legend(pictures: list[Picture], classes: Sequence[str], width: int) -> Imag
     for i, label in enumerate(shown):
         x, y = i % columns * 150 + 2, i // columns * (_LINE + _GAP)
         name = "ignored" if label == IGNORE else classes[label] if label < len(classes) else str(label)
-        draw.rectangle((x, y, x + 12, y + 12), tuple(PALETTE[label].tolist()), "grey")
+        draw.rectangle((x, y, x + 12, y + 12), tuple(PALETTE[label % 256].tolist()), "grey")
         draw.text((x + 18, y), _fitted(name, 126), "black", _FONT)
     return legend
 
 
 def save_sheet(pictures: list[Picture], classes: Sequence[str], path: Path) -> None:
+    if not pictures:  # This host had only padding to score.
+        return
     tiles = [_tile(picture) for picture in pictures]
     width, height = np.max([tile.size for tile in tiles], axis=0).tolist()
     columns = min(max(_SHEET_WIDTH // width, 1), len(tiles))

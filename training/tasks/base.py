@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import chex
 import jax
@@ -73,6 +73,8 @@ class Task(Part):
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
     file_each: ClassVar[bool] = True
     """Whether `predict` writes a file for each input."""
+    served_as: ClassVar[Literal["outputs", "label", "mask"]] = "outputs"
+    """What an export makes of `exported`: nothing more, the likeliest class's name, or a mask at the input's size."""
 
     def outputs(self, source: Source) -> int:
         return len(source.classes)
@@ -97,6 +99,10 @@ class Task(Part):
         """`measure` of one example that `infer` predicted by sliding window."""
         raise NotImplementedError
 
+    def condense(self, stats: Stats) -> tuple[Stats, Stats]:
+        """Splits a batch's statistics into rows to keep, and sums, which reach `finish` as one row a host."""
+        return stats, {}
+
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
         """A split's metrics, from the statistics of all its examples."""
         raise NotImplementedError
@@ -110,6 +116,7 @@ class Task(Part):
         return outputs
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
+        """`example["outputs"]` holds the model's other outputs. `show` has no model, so it gives no prediction."""
         raise NotImplementedError
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
@@ -147,6 +154,16 @@ def assert_one_each(values: jax.Array, examples: int, what: str) -> None:
         chex.assert_shape(values, (examples,))
     except AssertionError:
         raise UserError(f"{what} must give one value an example, not the shape {jnp.shape(values)}.") from None
+
+
+def assert_row_each(arrays: dict[str, jax.Array], examples: int, what: str) -> None:
+    for name, array in arrays.items():
+        try:
+            chex.assert_axis_dimension(array, 0, examples)
+        except (AssertionError, AttributeError):
+            raise UserError(
+                f"{what} must give a row an example, but {name} has the shape {jnp.shape(array)}."
+            ) from None
 
 
 def displayed(image: np.ndarray) -> np.ndarray:

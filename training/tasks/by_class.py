@@ -10,9 +10,9 @@ import numpy as np
 from common.config import Amount
 from common.errors import UserError
 from data.examples import Batch
-from data.source import Splits
+from data.source import Source, Splits
 from training.tasks.base import Loss, Task
-from training.tasks.losses import CrossEntropy
+from training.tasks.losses import CrossEntropy, Dice, Jaccard
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class ClassTask(Task, abstract=True):
             raise UserError("This data does not count its classes. Give --task.class_weights instead.")
         weights = counts.sum() / (np.count_nonzero(counts) * np.where(counts, counts, np.inf))
         return replace(self, class_weights=tuple(weights.round(6).tolist()))
+
+    def idle_keys(self, source: Source) -> dict[str, str]:
+        if all(isinstance(term, Dice | Jaccard) for term in self.losses if term.weight):
+            return dict.fromkeys(("class_weights", "balance_classes"), "Dice and Jaccard losses take no class weights")
+        return {}
 
     def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
         return super().loss(outputs, batch | {"class_weights": jnp.array(self.class_weights or 1.0)})

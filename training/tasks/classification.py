@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from training.tasks.by_class import ClassTask
 from training.tasks.metrics import class_scores, mean_of_present
 from training.tasks.writing import Write
 
+_MOST_DENSE_CLASSES = 2000
+
 
 @dataclass(frozen=True)
 class Classification(ClassTask, kind="classification"):
@@ -27,16 +29,19 @@ class Classification(ClassTask, kind="classification"):
     target: ClassVar = "label"
     scores: ClassVar = ("accuracy", "balanced_accuracy", "top5_accuracy", "loss")
     file_each: ClassVar = False
+    served_as: ClassVar = "label"
 
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         labels, (_, top) = batch["targets"], jax.lax.top_k(outputs, min(5, outputs.shape[-1]))
         loss = self.loss(outputs, batch | {"targets": encode(labels, source)})["loss"]
         return {"label": labels, "prediction": top[:, 0], "in_top5": (top == labels[:, None]).any(-1), "loss": loss}
 
-    def confusion(self, stats: Stats, source: Source) -> np.ndarray:
-        counts = np.zeros((len(source.classes),) * 2, np.int32)
-        np.add.at(counts, (stats["label"], stats["prediction"]), 1)
-        return counts
+    def confusion(self, stats: Stats, source: Source) -> Any:
+        from scipy import sparse
+
+        classes, ones = len(source.classes), np.ones(len(stats["label"]), np.int32)
+        counts = sparse.csr_array((ones, (stats["label"], stats["prediction"])), (classes, classes))
+        return counts.toarray() if classes <= _MOST_DENSE_CLASSES else counts
 
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
         return {

@@ -1,5 +1,7 @@
 """Scores from confusion matrices."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -12,12 +14,22 @@ def mean_of_present(values: np.ndarray, axis: int | None = None) -> np.ndarray:
     return ratio(np.nansum(values, axis), np.sum(~np.isnan(values), axis))
 
 
-def class_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
-    """Scores by class, from one or a stack of confusion matrices.
+def margins(confusion: Any) -> np.ndarray:
+    """`[..., 3, classes]`: each class's right, true and predicted counts. `confusion` may be a stack, or sparse."""
+    right = np.diagonal(confusion, 0, -2, -1) if isinstance(confusion, np.ndarray) else confusion.diagonal()
+    return np.stack([right, confusion.sum(-1), confusion.sum(-2)], axis=-2)
+
+
+def class_scores(confusion: Any) -> dict[str, np.ndarray]:
+    return scores_from(margins(confusion))
+
+
+def scores_from(counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Scores by class, from `margins`.
 
     A class in neither truth nor prediction has no IoU or Dice; predicting an absent class scores 0.
     """
-    right, true, predicted = np.diagonal(confusion, 0, -2, -1), confusion.sum(-1), confusion.sum(-2)
+    right, true, predicted = np.moveaxis(counts, -2, 0)
     return {
         "count": true,
         "precision": ratio(right, predicted),

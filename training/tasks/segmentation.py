@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,19 @@ import numpy as np
 from PIL import Image
 
 from common.config import Natural, Range
+from common.errors import UserError
 from common.files import drafted
 from data.augment import encode
 from data.examples import IGNORE, Batch
 from data.formats import images
 from data.formats.resample import best_class
-from data.source import Case, Source
+from data.source import Case, Source, Splits
 from training.inference.windows import sliding_window
 from training.tasks import writing
 from training.tasks.base import Forward, Loss, Picture, Stats, displayed
 from training.tasks.by_class import ClassTask
 from training.tasks.losses import CrossEntropy, Jaccard
-from training.tasks.metrics import class_scores, mean_of_present, ratio
+from training.tasks.metrics import class_scores, margins, mean_of_present, ratio, scores_from
 from training.tasks.writing import Write
 
 
@@ -39,6 +40,17 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     target: ClassVar = "mask"
     scores: ClassVar = ("mean_iou", "dice", "pixel_accuracy", "balanced_accuracy", "loss")
+    served_as: ClassVar = "mask"
+
+    def resolve(self, splits: Splits) -> Self:
+        if self.background is not None and self.background >= len(splits.classes):
+            names = ", ".join(f"{number} is {name}" for number, name in enumerate(splits.classes[:20]))
+            raise UserError(f"--task.background={self.background} is not a class: {names}.")
+        return super().resolve(splits)
+
+    def idle_keys(self, source: Source) -> dict[str, str]:
+        windows = {} if source.windowed else {"overlap": "this data is not predicted by sliding window"}
+        return super().idle_keys(source) | windows
 
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         targets, classes = batch["targets"], outputs.shape[-1]
@@ -54,13 +66,22 @@ class Segmentation(ClassTask, kind="segmentation"):
         chunks = np.array_split(cells, 1 + len(cells) // 2**22)  # `bincount` widens its input to 64 bits.
         return {"confusion": np.sum([np.bincount(c, minlength=classes**2) for c in chunks], 0).reshape(classes, -1)}
 
+    def condense(self, stats: Stats) -> tuple[Stats, Stats]:
+        """A matrix an example would take classes² numbers, where Dice needs only its margins."""
+        if (type(self).finish, type(self).confusion) != (Segmentation.finish, Segmentation.confusion):
+            return stats, {}  # A subclass may read each example's matrix.
+        rows = dict(stats)
+        matrices = rows.pop("confusion")
+        return rows | {"margins": margins(matrices)}, {"confusion": matrices.sum(0, np.int64)}
+
     def confusion(self, stats: Stats, source: Source) -> np.ndarray:
         return stats["confusion"].sum(0, np.int64)
 
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
         confusion = self.confusion(stats, source)
         overall = class_scores(confusion)
-        dice = mean_of_present(class_scores(stats["confusion"].astype(np.int64))["dice"], axis=0)
+        by_example = stats["margins"] if "margins" in stats else margins(stats["confusion"])
+        dice = mean_of_present(scores_from(by_example)["dice"], axis=0)
         metrics = {
             "mean_iou": mean_of_present(overall["iou"]),
             "dice": mean_of_present(dice[np.arange(len(dice)) != self._background(source)]),

@@ -1,29 +1,37 @@
-"""`metrics.jsonl`: the record of a run, one line for each logged step."""
+"""`metrics.jsonl`: one line for each logged step."""
 
 import json
 import os
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from common.console import log
 from common.files import write_atomically
-from training.experiment import Experiment
+from training.workdir.layout import Workdir
 
 Row = dict[str, Any]
 
 
-class Record:
-    def __init__(self, workdir: Path) -> None:
-        self.path = workdir / "metrics.jsonl"
+class History:
+    def __init__(self, workdir: Workdir) -> None:
+        self.path = workdir.history
         self.rows: list[Row] = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            try:
-                self.rows.append(json.loads(line))
-            except ValueError:  # A kill can cut the last line short.
-                continue
+        self.damage = ""
+        """A sentence on the first line that cannot be read, if there is one."""
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        for number, line in enumerate(lines, 1):
+            cut_by_a_kill = not line.endswith(b"\n")
+            if row := _parsed(line):
+                self.rows.append(row)
+            elif line.strip() and not cut_by_a_kill:
+                self.damage = self.damage or f"{self.path} is damaged at line {number}."
 
-    @property
-    def last_step(self) -> int:
-        return self.rows[-1]["step"] if self.rows else 0
+    def warn(self) -> Self:
+        if self.damage:
+            log.warning("%s Lines that cannot be read are passed over.", self.damage)
+        return self
+
+    def at(self, step: int) -> Row | None:
+        return next((row for row in self.rows if row["step"] == step), None)
 
     def cut_back(self, step: int) -> None:
         """Forgets what came after `step`, which a resumed run will do again."""
@@ -37,7 +45,16 @@ class Record:
             os.fsync(file.fileno())  # No checkpoint may reach the disk ahead of the lines before it.
         self.rows.append(row)
 
-    def ranked(self, experiment: Experiment) -> list[Row]:
-        """The evaluated steps, best first. Of equals, the later has trained more and wins."""
-        evaluated = [row for row in reversed(self.rows) if experiment.best_metric in row]
-        return sorted(evaluated, key=lambda row: experiment.ranking(row[experiment.best_metric]))
+
+def validation(row: Row) -> Row:
+    """The row's validation scores. It has none if its step was not evaluated."""
+    return {name: value for name, value in row.items() if name.startswith("valid/")}
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and isinstance(row.get("step"), int)
+    return row if is_row and all(isinstance(value, int | float | None) for value in row.values()) else None

@@ -5,12 +5,13 @@ from pathlib import Path
 from common.errors import UserError
 from training.experiment import Experiment
 from training.workdir import resume
+from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
 
 
 def is_run_of(requested: Experiment, folder: Path) -> bool:
     """Whether `folder` holds the run that `requested` asks for: the same settings, on the same data."""
-    stored = Manifest.read(folder)
+    stored = Manifest.read(Workdir(folder))
     try:
         resume.reconcile(stored, requested, accept=False)
     except UserError:

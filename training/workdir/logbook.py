@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import logging.handlers
-from pathlib import Path
 
 from common.console import log
+from training.workdir.layout import Workdir
 
 
 class Logbook(logging.handlers.MemoryHandler):
@@ -14,8 +14,8 @@ class Logbook(logging.handlers.MemoryHandler):
     def __init__(self) -> None:
         super().__init__(capacity=1)
 
-    def open(self, workdir: Path) -> None:
-        file = logging.FileHandler(workdir / "log.txt", encoding="utf-8", errors="backslashreplace")
+    def open(self, workdir: Workdir) -> None:
+        file = logging.FileHandler(workdir.log, encoding="utf-8", errors="backslashreplace")
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         file.handleError = lambda record: None  # type: ignore[method-assign]  # A full disk has its own message.
         self.setTarget(file)

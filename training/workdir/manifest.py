@@ -2,35 +2,52 @@
 
 import contextlib
 import importlib.metadata
-import importlib.util
 import json
+import os
 import platform
+import secrets
 import subprocess
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, get_origin
 
 from common.cache import digest
-from common.config import completed, from_dict, to_dict
+from common.config import completed, flatten, from_dict, to_dict
 from common.errors import UserError
 from common.files import write_atomically
 from training.experiment import Experiment
 from training.workdir import own_code
+from training.workdir.checkpoints import checksum
+from training.workdir.layout import Damaged, Workdir
+
+if TYPE_CHECKING:
+    from training.resolve import Setup
 
 FORMAT_VERSION = 1
-_PACKAGES = (
-    "kireji",
-    "jax",
-    "jaxlib",
-    "dm-haiku",
-    "optax",
-    "orbax-checkpoint",
-    "numpy",
-    "pillow",
-    "tensorflow",
-    "grain",
-)
+_PACKAGES = "kireji jax jaxlib dm-haiku optax orbax-checkpoint numpy pillow tensorflow grain"
 _ROOT = Path(__file__).parents[2]
+# Keys, or their beginnings, that may differ from host to host.
+_LOCAL = ("name", "code", "wandb.", "data.dir", "data.manual_dir", "data.workers")
+# Those that leave the weights as they would have been.
+_HARMLESS = (
+    *_LOCAL,
+    "model.encoder.remat",
+    "train.log_every",
+    "train.eval_",
+    "train.checkpoint_",
+    "train.keep_",
+    "train.profile",
+)
+# Those that can change the score of given weights.
+_SCORING = ("data.", "task.", "model.", "train.precision", "examples.", "own code")
+
+
+def _is_among(key: str, entries: tuple[str, ...]) -> bool:
+    return any(key.startswith(entry) if entry[-1] in "._" else key == entry for entry in entries)
+
+
+def is_harmless(key: str) -> bool:
+    return _is_among(key, _HARMLESS)
 
 
 @dataclass(frozen=True)
@@ -49,52 +66,147 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     code: dict[str, str | None] = field(default_factory=dict)
     """Hashes of our source and of the experiment's own, and the git commit and diff."""
+    teachers: dict[str, int] = field(default_factory=dict)
+    """The checksum of each frozen network."""
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    """Each `key` that went from `before` to `after` once the run had reached `step`."""
+    has_saved: bool = False
+    seal: str = ""
+    """A hash of the settings as Kireji wrote them, which shows an edit by hand."""
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        path = folder / "config.json"
+    def read(cls, workdir: Workdir) -> "Manifest":
+        path = workdir.config
         try:
-            fields = json.loads(path.read_text("utf-8-sig"))
+            fields = json.loads(path.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
-            runs = sorted(str(found.parent) for found in folder.glob("*/config.json"))
+            runs = sorted(str(found.parent) for found in workdir.path.glob(f"*/{path.name}"))
             hint = f"Did you mean {runs[-1]}?" if runs else "To start a run there, add --experiment=NAME."
-            raise UserError(f"{folder} is not a run: it has no config.json. {hint}") from None
+            raise UserError(f"{workdir} is not a run: it has no {path.name}. {hint}") from None
         except (OSError, ValueError) as error:
-            raise UserError(f"{path} cannot be read: {error}") from error
+            raise Damaged(f"{path} cannot be read: {error}") from error
         if not isinstance(fields, dict) or not {"format_version", "experiment"} <= fields.keys():
             raise UserError(f"{path} was not written by Kireji. Choose another --workdir.")
         if fields["format_version"] != FORMAT_VERSION:
             raise UserError(f"{path} has format version {fields['format_version']}. Upgrade Kireji to open it.")
-        return cls(**{name: value for name, value in fields.items() if name in cls.__dataclass_fields__})
+        known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
+        for name, value in known.items():
+            hint = cls.__dataclass_fields__[name].type
+            if not isinstance(value, get_origin(hint) or hint):  # type: ignore[arg-type]
+                raise Damaged(f"{path} is damaged: its {name} is {value!r:.60}.")
+        for part in ("data", "model", "task"):
+            if not isinstance(known["experiment"].get(part), dict):
+                raise Damaged(f"{path} is damaged: its experiment has no {part}.")
+        return cls(**known)
 
-    def write(self, folder: Path) -> None:
-        write_atomically(folder / "config.json", json.dumps(asdict(self), indent=1) + "\n")
+    def write(self, workdir: Workdir) -> None:
+        write_atomically(workdir.config, json.dumps(asdict(replace(self, seal=self._seal())), indent=1) + "\n")
 
-    def load(self, folder: Path) -> Experiment:
+    def _seal(self) -> str:
+        flat = flatten(self.experiment), flatten(self.requested)
+        return digest([sorted((key, value) for key, value in keys.items() if not is_harmless(key)) for keys in flat])
+
+    @property
+    def was_edited(self) -> bool:
+        return self.seal not in ("", self._seal())
+
+    def load(self, workdir: Workdir) -> Experiment:
         """The experiment. If it has code of its own, the folder's copy is run first."""
-        if not (original := self.experiment.get("code")):
-            return from_dict(Experiment, completed(Experiment, self.experiment))
-        own_code.run_file(folder / own_code.COPY, beside=Path(original).parent)
-        return replace(
-            from_dict(Experiment, completed(Experiment, self.experiment)), code=str((folder / own_code.COPY).absolute())
-        )
+        if original := self.experiment.get("code"):
+            own_code.run_stored(workdir.code, beside=(workdir.path / original).parent)
+        try:
+            experiment = self.resolved()
+        except UserError as error:
+            raise UserError(f"{workdir.config}: {error}") from error
+        return replace(experiment, code=str(workdir.code.absolute())) if original else experiment
+
+    def resolved(self) -> Experiment:
+        return from_dict(Experiment, completed(Experiment, self.experiment))
+
+    def keys(self) -> dict[str, Any]:
+        """Every key of the resolved experiment, those that later releases added included."""
+        return flatten(completed(Experiment, self.experiment))
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the weights, and which of them are the best."""
+        return {key: value for key, value in self.keys().items() if not is_harmless(key)} | self._origins()
+
+    def _origins(self) -> dict[str, Any]:
+        return flatten({"examples": self.data, "frozen": self.teachers}) | {"own code": self.code.get("own")}
+
+    def conditions(self) -> str:
+        """Equal for two runs, or two stretches of one, that would give the same weights the same scores."""
+        settings = self.settings()
+        scoring = sorted((key, value) for key, value in settings.items() if _is_among(key, _SCORING))
+        return digest(scoring, bool(settings["train.ema"]))
+
+    def shared_by_hosts(self) -> dict[str, Any]:
+        """Each host may keep the same files in another place."""
+        shared = {key: value for key, value in self.keys().items() if not _is_among(key, _LOCAL)}
+        return {key: value for key, value in shared.items() if not _is_path(key, value)} | self._origins()
+
+    def for_export(self) -> "Manifest":
+        """An export gets passed around, so it names no local path, account or uncommitted code."""
+        changes = [change for change in self.changes if not _is_path(change["key"], change["after"])]
+        changes = [change for change in changes if not _is_path(change["key"], change["before"])]
+        experiment, requested = (_anonymous(tree | {"wandb": {}}) for tree in (self.experiment, self.requested))
+        code = self.code | {"diff": None}
+        return replace(self, experiment=experiment, requested=requested, changes=changes, code=code, run_id="")
 
 
-def describe(resolved: Experiment, requested: Experiment, **fields: Any) -> Manifest:
+def _is_path(key: str, value: object) -> bool:
+    if not (isinstance(value, str) and os.path.isabs(value) and value != "/"):
+        return False
+    return key.endswith(("dir", "code", "pretrained", "teacher")) or os.path.exists(value)
+
+
+def _anonymous(tree: dict[str, Any]) -> dict[str, Any]:
+    """Data folders are forgotten, and other paths keep only their last name."""
+
+    def value_of(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _anonymous(value)
+        if key in ("dir", "manual_dir"):
+            return None
+        return os.path.basename(value) if _is_path(key, value) else value
+
+    return {key: value_of(key, value) for key, value in tree.items()}
+
+
+def describe(setup: "Setup", requested: Experiment, stored: Manifest | None) -> Manifest:
+    resolved = setup.experiment
+    return Manifest(
+        experiment=to_dict(resolved),
+        requested=to_dict(requested),
+        data=setup.splits.fingerprint(),
+        total_steps=setup.total_steps,
+        best_metric=resolved.best_metric,
+        goal=resolved.goal,
+        run_id=stored.run_id if stored else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+        versions=_versions(),
+        code=_code(resolved),
+        teachers={name: checksum(teacher.weights.flat()) for name, teacher in setup.teachers.items()},
+    )
+
+
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _PACKAGES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _code(experiment: Experiment) -> dict[str, str | None]:
     sources = sorted(path for layer in ("data", "models", "training") for path in (_ROOT / layer).rglob("*.py"))
-    code = {
+    commit = _git("rev-parse", "HEAD")
+    return {
         "hash": digest([path.read_bytes() for path in sources]),
-        "own": digest(own_code.text_of(resolved.code)) if resolved.code else None,
-        "commit": _git("rev-parse", "HEAD"),
+        "own": digest(own_code.text_of(experiment.code)) if experiment.code else None,
+        "commit": commit and commit.strip(),
         "diff": _git("diff", "HEAD"),
     }
-    fields |= {"best_metric": resolved.best_metric, "goal": "minimize" if resolved.ranking(1) > 0 else "maximize"}
-    return Manifest(to_dict(resolved), to_dict(requested), versions=versions, code=code, **fields)
 
 
 def _git(*arguments: str) -> str | None:
@@ -104,4 +216,4 @@ def _git(*arguments: str) -> str | None:
         result = subprocess.run(["git", *arguments], cwd=_ROOT, capture_output=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return result.stdout.decode(errors="replace").removesuffix("\n" if arguments[0] == "rev-parse" else "")
+    return result.stdout.decode(errors="replace")

@@ -2,17 +2,18 @@
 
 import contextlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from common.config import Part
+from common.config import Part, from_dict
+from common.console import log
 from common.errors import UserError
 
-COPY = "experiment.py"
-"""Its name in a workdir or an export."""
 _MODULE = "kireji_experiment"
+_SWITCH = "KIREJI_RUN_CODE"
 _texts: dict[Path, bytes] = {}
 
 
@@ -27,6 +28,30 @@ def run_file(path: Path, beside: Path | None = None) -> ModuleType:
     text = _texts[path.absolute()] = path.read_bytes()
     exec(compile(text, str(path), "exec"), vars(module))  # Unlike an import, it leaves no __pycache__.
     return module
+
+
+def run_stored(path: Path, beside: Path) -> None:
+    """Runs the code that came with a workdir or an export, which the user may not have written."""
+    if not from_dict(bool, os.environ.get(_SWITCH) or True, "run_code"):
+        raise UserError(f"{path.parent} holds code, {path.name}, and --run_code is false. Read it before you allow it.")
+    log.info("Running %s, the code that came with it. --run_code=false refuses that.", path)
+    try:
+        run_file(path, beside)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{path} imports {error.name}. Install that, or put it in {beside}.") from error
+
+
+@contextlib.contextmanager
+def allowed(run_code: bool) -> Iterator[None]:
+    """A refusal goes by the environment, so it also holds for pretrained weights, teachers and a sweep's trials."""
+    before = os.environ.get(_SWITCH, "")
+    if not run_code:
+        os.environ[_SWITCH] = "false"
+    try:
+        yield
+    finally:
+        if not run_code:
+            os.environ[_SWITCH] = before
 
 
 def text_of(path: str) -> bytes:

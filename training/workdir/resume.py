@@ -2,70 +2,98 @@
 
 from typing import Any
 
-from common.config import completed, flatten, from_dict, override, to_dict
+from common.config import flatten, from_dict, override, to_dict
 from common.console import log
 from common.errors import UserError, bullets
+from common.parts import additions, configs_in
 from training.experiment import Experiment
-from training.workdir.manifest import Manifest
+from training.workdir.manifest import Manifest, is_harmless
 
-# Keys, or their beginnings, that leave the weights as they would have been.
-_HARMLESS = (
-    "name", "code", "wandb.", "data.dir", "data.manual_dir", "data.workers", "model.encoder.remat", "train.log_every",
-    "train.eval_", "train.checkpoint_", "train.keep_", "train.profile",
-)  # fmt: skip
 # What was derived from a key has to be derived again when that key changes.
 _DECIDES = {"task.balance_classes": "task.class_weights", "data.num_classes": "data.classes"}
 _ACCEPT = "Add --accept_changes to go on with them, or use a new --workdir."
 
 
-def is_harmless(key: str) -> bool:
-    return any(key.startswith(entry) if entry[-1] in "._" else key == entry for entry in _HARMLESS)
+class OtherSettings(UserError):
+    """The request differs from the stored run in ways that matter."""
+
+    def __init__(self, lines: list[str], remedy: str = _ACCEPT) -> None:
+        super().__init__(f"These settings differ from the run in this workdir:{bullets(lines)}\n{remedy}")
+        self.lines = lines
 
 
 def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, bool]:
     """The stored experiment with the request's changes, and whether any of them matters."""
-    resolved = from_dict(Experiment, completed(Experiment, stored.experiment))
     # Passing through the types gives keys from later releases their defaults.
-    asked, ran = flatten(to_dict(from_dict(Experiment, stored.requested))), flatten(to_dict(resolved))
-    now = flatten(to_dict(requested))
+    earlier = from_dict(Experiment, stored.requested)
+    asked, ran, now = (flatten(to_dict(experiment)) for experiment in (earlier, stored.resolved(), requested))
     changes = {key: value for key, value in now.items() if value not in (asked.get(key, ...), ran.get(key, ...))}
-    dropped = {key: None for key in asked.keys() - now.keys()}
-    lines = [
-        f"{key}: {_short(ran.get(key))} → {_short(value)}"
-        for key, value in (changes | dropped).items()
-        if not is_harmless(key)
-    ]
+    dropped = dict.fromkeys(asked.keys() - now.keys())
+    mere_names = _kinds_that_change_only_defaults(earlier, requested)
+    mattering = {
+        key: value for key, value in (changes | dropped).items() if not (is_harmless(key) or key in mere_names)
+    }
+    lines = [_change(key, ran.get(key), value) for key, value in mattering.items()]
     if "model.encoder.size" in changes:
-        raise UserError(f"This run's weights are of another size:{bullets(lines)}\nUse a new --workdir.")
+        raise OtherSettings(lines, "Its weights are of another size. Use a new --workdir.")
     if lines and not accept:
-        raise UserError(f"These settings differ from the run in this workdir:{bullets(lines)}\n{_ACCEPT}")
+        raise OtherSettings(lines)
     if lines:
         log.warning("Going on with changed settings:%s", bullets(lines))
-    kept = {key: value for key, value in ran.items() if key in now and key not in changes and key != "code"}
-    for key in changes.keys() & _DECIDES.keys():
-        kept.pop(_DECIDES[key], None)
+    if stored.was_edited:
+        log.warning("This run's config.json was edited by hand. Only edits below `experiment` take effect.")
+    derived_again = {_DECIDES[key] for key in changes.keys() & _DECIDES.keys()}
+    kept = {key: ran[key] for key in now if key in ran and key not in (*changes, *derived_again, "code")}
     return override(requested, kept), bool(lines)
 
 
+def _kinds_that_change_only_defaults(earlier: Experiment, requested: Experiment) -> set[str]:
+    before = dict(configs_in(earlier))
+    return {
+        f"{key}.kind"
+        for key, part in configs_in(requested)
+        if key in before and isinstance(part, type(before[key])) and not additions(type(part), type(before[key]))
+    }
+
+
 def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> bool:
-    """Refuses changed data, and warns of changed code and packages. Returns whether the data changed."""
-    # A later release's fingerprint may cover more.
-    if lines := _differences(
-        stored.data, {key: value for key, value in now.data.items() if key != "targets" or key in stored.data}
-    ):
-        if not accept:
-            raise UserError(f"The examples differ from those this run has seen:{bullets(lines)}\n{_ACCEPT}")
-        log.warning("Going on with changed data:%s", bullets(lines))
+    """Refuses changed data or teachers, and warns of changed code and packages. Returns whether the former changed."""
+    refusable = {
+        "examples": _differences(stored.data, comparable(now.data, stored.data)),
+        "frozen networks": _differences(stored.teachers, now.teachers),
+    }
+    for what, lines in refusable.items():
+        if lines and not accept:
+            raise UserError(f"The {what} differ from those this run has seen:{bullets(lines)}\n{_ACCEPT}")
+        if lines:
+            log.warning("Going on with changed %s:%s", "data" if what == "examples" else what, bullets(lines))
     if lines := _differences(stored.versions, now.versions):
         log.warning("Packages have changed since this run last trained:%s", bullets(lines))
     if any(stored.code.get(part) != now.code[part] for part in ("hash", "own")):
         log.warning("The code has changed since this run last trained.")
-    return stored.data != now.data
+    return any(refusable.values())
+
+
+def comparable(fingerprint: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """The first release did not hash targets, so a fingerprint is compared with one of its own without them."""
+    return {key: value for key, value in fingerprint.items() if key != "targets" or key in stored}
+
+
+def changes_up_to(step: int, stored: Manifest, then: dict[str, Any], now: dict[str, Any]) -> list[dict[str, Any]]:
+    """The changes that shaped the checkpoint at `step`, and those from its settings, `then`, to the present ones."""
+    earlier = [change for change in stored.changes if change["step"] < step]
+    keys = [key for key in then if key in now and then[key] != now[key]]
+    return earlier + [{"step": step, "key": key, "before": then[key], "after": now[key]} for key in keys]
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [f"{key}: {old.get(key)} → {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+    return [_change(key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
+
+
+def _change(key: str, before: object, after: object) -> str:
+    return f"{key}: {_short(before)} → {_short(after)}"
 
 
 def _short(value: object) -> str:
-    return text if len(text := str(value)) <= 80 else text[:77] + "..."
+    text = str(value)
+    return text if len(text) <= 80 else text[:77] + "..."

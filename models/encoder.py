@@ -1,0 +1,174 @@
+"""The encoder: a Vision Transformer without a head (Dosovitskiy et al., arXiv 2010.11929), in any rank."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from common.config import Amount, Count, Part, Rate
+from common.errors import UserError
+from models.layers import kernels
+from models.layers.initialize import Normal
+from models.layers.linear import dense, dropout, embed_patches, parameter
+from models.layers.norms import layer_norm
+from models.layers.positions import resize_grid, sincos
+from models.mode import Mode
+
+SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}
+_FIXED_BY_WEIGHTS = ("width", "heads", "mlp", "class_token", "positions", "layer_scale", "qkv_bias", "gelu", "epsilon")
+
+
+class Features(NamedTuple):
+    """What an encoder makes of a batch."""
+
+    pooled: jax.Array
+    """`[batch, width]`."""
+    final: jax.Array
+    """`[batch, *grid, width]`, or `[batch, visible, width]` for a subset of the patches."""
+    hidden: tuple[jax.Array, ...] = ()
+    """Earlier grids, first to last, for skip connections. They may be finer than the final one."""
+
+    def mean(self) -> jax.Array:
+        """The mean over the final grid."""
+        return jax.lax.collapse(self.final, 1, self.final.ndim - 1).mean(1)
+
+
+@dataclass(frozen=True)
+class Encoder(Part, kind="vit"):
+    """A ViT without a head. Pretrained weights decide whatever is left at its default."""
+
+    size: Literal["Ti", "S", "B", "L"] | None = None
+    """Width, depth and heads by name. Without weights the default is S."""
+    patch: Count = 16
+    """The side of a patch. Pretrained weights are resized to it."""
+    width: Count | None = None
+    depth: Count | None = None
+    """With pretrained weights, a smaller depth keeps the first blocks."""
+    heads: Count | None = None
+    mlp: Count | None = None
+    """The MLP's hidden width; 4 × width by default."""
+    class_token: bool = False
+    positions: Literal["learned", "sincos"] = "learned"
+    grid: tuple[Count, ...] = ()
+    """The shape of the learned positions; by default the input's. They are resized for other inputs."""
+    layer_scale: Amount | None = None
+    """The first value of LayerScale (arXiv 2103.17239), or None for none."""
+    qkv_bias: bool = True
+    gelu: Literal["exact", "tanh"] = "exact"
+    epsilon: Amount = 1e-6
+    dropout: Rate = 0.0
+    stochastic_depth: Rate = 0.0
+    """The chance of skipping a branch of the last block. It rises linearly from the first."""
+    remat: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+
+    def features(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> Features:
+        """What models call. `visible` holds `[batch, count]` numbers of patches, and only those are computed."""
+        final, hidden = self(x, mode) if visible is None else self(x, mode, visible)
+        grid = [size // self.patch for size in x.shape[1:-1]] if visible is None else visible.shape[1:]
+        first_patch = 1 if self.class_token else 0
+
+        def on_grid(tokens: jax.Array) -> jax.Array:
+            return tokens[:, first_patch:].reshape(tokens.shape[0], *grid, tokens.shape[-1])
+
+        pooled = final[:, 0] if self.class_token else final.mean(1)
+        return Features(pooled, on_grid(final), tuple(map(on_grid, hidden)))
+
+    def __call__(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> tuple[jax.Array, list[jax.Array]]:
+        """The final, normed tokens and each block's output, as `[batch, tokens, width]`."""
+        _, depth, _, _ = self.dimensions
+        with hk.name_scope("encoder"):
+            x = dropout(self._tokens(x, mode, visible), self.dropout, mode)
+            hidden = []
+            for index in range(depth):
+                block = functools.partial(self._block, index=index, mode=mode)
+                x = (hk.remat(block) if self.remat and mode.train else block)(x)
+                hidden.append(x)
+            return layer_norm(x, self.epsilon, "norm"), hidden
+
+    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
+        """softmax(q kᵀ / √d) v, on `[batch, tokens, heads, d]`. It runs in its block's Haiku scope."""
+        return kernels.attention(q, k, v)
+
+    def _tokens(self, image: jax.Array, mode: Mode, visible: jax.Array | None) -> jax.Array:
+        width, _, _, _ = self.dimensions
+        x = embed_patches(image, self.patch, width, mode, "patches")
+        grid = x.shape[1:-1]
+        if self.positions == "learned":
+            learned = parameter("positions", "embedding", (*(self.grid or grid), width), Normal(0.02))
+            x += resize_grid(learned, grid).astype(x.dtype)
+        else:
+            x += jnp.asarray(sincos(grid, width), x.dtype)
+        x = x.reshape(x.shape[0], math.prod(grid), width)
+        if visible is not None:
+            x = jnp.take_along_axis(x, visible[..., None], axis=1)
+        if self.class_token:
+            token = parameter("class_token", "embedding", (width,), Normal(0.02)).astype(x.dtype)
+            x = jnp.concatenate([jnp.broadcast_to(token, (x.shape[0], 1, width)), x], axis=1)
+        return x
+
+    def _block(self, x: jax.Array, index: int, mode: Mode) -> jax.Array:
+        width, depth, heads, mlp = self.dimensions
+        linear = functools.partial(dense, mode=mode, std=0.02)
+
+        def branch(y: jax.Array, name: str) -> jax.Array:
+            y = dropout(y, self.dropout, mode)
+            if self.layer_scale is not None:
+                y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale)).astype(y.dtype)
+            return dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
+
+        with hk.name_scope(f"block_{index}"):
+            qkv = linear(layer_norm(x, self.epsilon, "attention_norm"), 3 * width, name="qkv", bias=self.qkv_bias)
+            q, k, v = (y.reshape(*x.shape[:2], heads, width // heads) for y in jnp.split(qkv, 3, -1))
+            y = linear(self.attention(q, k, v, mode).reshape(x.shape), width, name="attention_out")
+            x += branch(y, "attention_scale")
+            y = linear(layer_norm(x, self.epsilon, "mlp_norm"), mlp, name="mlp_in")
+            y = dropout(kernels.gelu(y, exact=self.gelu == "exact"), self.dropout, mode)
+            return x + branch(linear(y, width, name="mlp_out"), "mlp_scale")
+
+    @property
+    def dimensions(self) -> tuple[int, int, int, int]:
+        """Width, depth, heads and MLP width."""
+        width, depth, heads = SIZES[self.size or "S"]
+        width = self.width or width
+        return width, self.depth or depth, self.heads or heads, self.mlp or 4 * width
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if any(size % self.patch for size in shape):
+            fits = ",".join(str(max(round(size / self.patch), 1) * self.patch) for size in shape)
+            raise UserError(
+                f"The patch size {self.patch} does not divide the input size {'×'.join(map(str, shape))}. "
+                f"Try --data.size={fits}, or change --model.encoder.patch."
+            )
+        width, _, heads, _ = self.dimensions
+        if width % heads and self.width and self.heads:
+            raise UserError(f"--model.encoder.heads={heads} must divide the width, {width}.")
+
+    def resolve(self, shape: tuple[int, ...], origin: "Encoder | None") -> Self:
+        """Writes out every dimension, taking the architecture from `origin` if there is one."""
+        resolved = self.matched(origin) if origin else self._written_out()
+        resolved.check(shape)
+        return replace(resolved, grid=self.grid or tuple(size // self.patch for size in shape))
+
+    def matched(self, origin: "Encoder") -> Self:
+        """With the architecture of pretrained weights. Only the depth may be less than theirs."""
+        asked, origin = self._written_out() if self.size else self, origin._written_out()
+        taken = {}
+        for name in (*_FIXED_BY_WEIGHTS, "depth"):
+            ours, theirs = getattr(asked, name), getattr(origin, name)
+            if ours == getattr(Encoder, name):
+                taken[name] = theirs
+            elif ours != theirs and not (name == "depth" and ours < theirs):
+                raise UserError(
+                    f"model.encoder.{name} is {ours}, but the pretrained weights have {theirs}. "
+                    "Leave the encoder's size unset, or pass --model.pretrained=none."
+                )
+        return replace(asked, **taken)
+
+    def _written_out(self) -> Self:
+        width, depth, heads, mlp = self.dimensions
+        return replace(self, width=width, depth=depth, heads=heads, mlp=mlp)

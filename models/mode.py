@@ -1,0 +1,30 @@
+"""What every layer is told about a forward pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The circumstances of one forward pass."""
+
+    train: bool = False
+    bfloat16: bool = False
+    axis_name: str | None = None
+    """The pmap axis to synchronise over; None outside the train step."""
+    rows: jax.Array | None = None
+    """Each example's row in the global batch, or its place in a split. Random draws depend on it, not the device."""
+
+    @property
+    def dtype(self) -> Any:
+        """The type of activations. A CPU is fastest with bfloat16 inside matmuls only."""
+        return jnp.bfloat16 if self.bfloat16 and jax.default_backend() != "cpu" else jnp.float32
+
+    def keys(self, x: jax.Array) -> jax.Array:
+        """A new random key for each example of `x`. It is the same on any number of devices."""
+        rows = jnp.arange(x.shape[0]) if self.rows is None else self.rows
+        return jax.vmap(jax.random.fold_in, (None, 0))(hk.next_rng_key(), rows)

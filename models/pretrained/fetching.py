@@ -1,0 +1,45 @@
+"""Finds a model's files, in a local folder or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from common.console import log
+from common.errors import UserError, brief
+
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+}
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it reads `owner/model[@revision]`, and does not start with a local folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name)) and not Path(name.split("/")[0]).is_dir()
+
+
+def local_folder(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path if path.is_dir() else None
+
+
+def fetch(name: str, file: str) -> Path:
+    if folder := local_folder(name):
+        if not (folder / file).exists():
+            raise UserError(f"--model.pretrained: {folder} has no {file}. It needs config.json and model.safetensors.")
+        return folder / file
+    if not is_hub_name(name):
+        raise UserError(f"--model.pretrained: there is no folder {name}. Give a folder, a hub name or `none`.")
+    import huggingface_hub as hub
+
+    repo, _, revision = name.partition("@")
+    pinned = revision or REVISIONS.get(repo)
+    if isinstance(found := hub.try_to_load_from_cache(repo, file, revision=pinned), str):
+        return Path(found)
+    log.info("Downloading %s of %s", file, name)
+    try:
+        return Path(hub.hf_hub_download(repo, file, revision=pinned))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        raise UserError(
+            f"Could not download {file} of {name}: {brief(error)}\n"
+            "Pass --model.pretrained=FOLDER for a local copy, or --model.pretrained=none."
+        ) from error

@@ -1,0 +1,109 @@
+"""How a run begins: what its workdir already holds, what the user is told, and the state that it starts from."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from common.cache import digest
+from common.console import log
+from common.errors import UserError, bullets
+from training.experiment import Experiment
+from training.hardware.devices import Devices
+from training.idle import warn_of_idle_keys
+from training.network import count
+from training.reporting.meter import Meter
+from training.resolve import Setup
+from training.state import State
+from training.step import Step
+from training.workdir import own_code
+from training.workdir.history import History, Row
+from training.workdir.keeper import Keeper
+from training.workdir.layout import Damaged, Workdir
+from training.workdir.manifest import Manifest
+
+MOST_PARAMETERS = 20_000_000_000
+
+
+@dataclass(frozen=True)
+class Past:
+    """What earlier commands left in the workdir. Host 0 reads it for all."""
+
+    manifest: Manifest | None
+    summary: Row | None
+    has_trained: bool
+    """A run that failed before it logged or saved anything has nothing to protect."""
+
+    @classmethod
+    def read(cls, workdir: Workdir, devices: Devices) -> "Past":
+        found = devices.from_lead(lambda: asdict(cls._read_here(workdir)))
+        return cls(found["manifest"] and Manifest(**found["manifest"]), found["summary"], found["has_trained"])
+
+    @classmethod
+    def _read_here(cls, workdir: Workdir) -> "Past":
+        if not workdir.config.exists():
+            return cls(None, None, has_trained=False)
+        manifest = Manifest.read(workdir)
+        try:
+            summary = workdir.read_summary()
+        except Damaged as error:
+            log.warning("%s The run's best checkpoint is scored again.", error)
+            summary = None
+        traces = (manifest.has_saved, summary, workdir.saved_steps(), History(workdir).rows, workdir.diverged.exists())
+        return cls(manifest, summary, any(traces))
+
+    def has_same_data_folder(self, experiment: Experiment) -> bool:
+        return self.manifest is not None and experiment.data.dir == self.manifest.experiment["data"]["dir"]
+
+    def has_other_code(self, now: Manifest) -> bool:
+        return self.manifest is not None and self.manifest.code.get("own") != now.code["own"]
+
+    def say_finished(self, workdir: Workdir, experiment: Experiment) -> Row:
+        assert self.manifest and self.summary is not None
+        log.info("The run in %s has already finished.", workdir)
+        if experiment.code and digest(own_code.text_of(experiment.code)) != self.manifest.code.get("own"):
+            log.warning(
+                "%s has changed since, so these are the old code's scores. Use a new --workdir.", experiment.code
+            )
+        return self.summary
+
+
+def check_hosts_agree(now: Manifest, devices: Devices) -> None:
+    """Hosts that disagree would hang in a collective, or silently train on different things."""
+    first, *others = devices.from_all(now.shared_by_hosts())
+    for number, other in enumerate(others, 1):
+        keys = [key for key in first | other if first.get(key) != other.get(key)]
+        if lines := [f"{key}: {first.get(key)} on host 0, {other.get(key)} on host {number}" for key in keys]:
+            raise UserError(f"The hosts differ:{bullets(lines)}\nStart them all with the same flags, code and data.")
+
+
+def introduce(setup: Setup, requested: Experiment, workdir: Workdir) -> None:
+    experiment = setup.experiment
+    setup.dataset.examples("valid")  # Without it no checkpoint could be chosen.
+    warn_of_idle_keys(requested, setup.network)
+    params = setup.network.blank.params
+    if count(params) > MOST_PARAMETERS:
+        raise UserError(
+            f"The model has {count(params):,} parameters, over the limit of {MOST_PARAMETERS:,}. "
+            "Lower its --model.encoder.width or depth."
+        )
+    experiment.optimizer.check(params)
+    trained, _ = experiment.optimizer.partition(params)
+    steps = f"{setup.total_steps:,} steps of batch {experiment.train.batch_size}"
+    log.info("Experiment: %s, %s, in %s", experiment.name, steps, workdir)
+    log.info("Devices:    %s, %s", setup.devices, experiment.train.precision)
+    log.info(f"Model:      {experiment.model.kind}, {count(params):,} parameters, {count(trained):,} trained")
+    log.info("Data:       %s%s", setup.splits.sizes(), " (generated)" if experiment.data.fake else "")
+    for name, teacher in setup.teachers.items():
+        log.info("Frozen:     %s, the %s", name, teacher.origin)
+
+
+def first_state(setup: Setup, step: Step, keeper: Keeper | None) -> tuple[State, Meter]:
+    """The newest intact checkpoint, or else the first weights. Host 0 has the keeper, and reads them for all."""
+
+    def read() -> tuple[State, dict[str, Any]]:
+        assert keeper
+        return keeper.restore(step.blank_state()) or (step.initial_state(setup.first_weights()), {})
+
+    state, sums = step.devices.arrays_from_lead(read, step.blank_state())
+    return state._replace(step=np.int32(state.step)), Meter(sums)

@@ -1,0 +1,65 @@
+"""Warns of settings that can have no effect on the chosen parts."""
+
+import jax
+import numpy as np
+
+from common.console import log
+from common.parts import keys_set, watching
+from models.mode import Mode
+from training.experiment import Experiment
+from training.network import Network
+from training.updates import Updater, rates_by_step
+
+_USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "optimizer.learning_rate"}
+
+
+def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
+    """Call it before anything else asks `network` for its shapes, since it watches that trace."""
+    asked = [key for key in keys_set(requested) if key not in _USED_ELSEWHERE]
+    reasons = _never_read(network, [key for key in asked if key.startswith(("model.", "optimizer."))])
+    reasons |= _named_by_the_parts(network)
+    for key in asked:
+        if key in reasons:
+            log.warning("--%s has no effect: %s.", key, reasons[key])
+
+
+def _named_by_the_parts(network: Network) -> dict[str, str]:
+    experiment, data = network.experiment, network.experiment.data
+    by_part = {
+        "data": data.idle_keys(),
+        "task": experiment.task.idle_keys(data),
+        "augment": experiment.augment.idle_keys(data),
+        "optimizer": experiment.optimizer.idle_keys(network.blank.params),
+    }
+    reasons = {f"{part}.{key}": reason for part, keys in by_part.items() for key, reason in keys.items()}
+    if data.windowed:
+        reasons["train.eval_batch_size"] = "whole examples are scored one at a time"
+    return reasons
+
+
+def _never_read(network: Network, keys: list[str]) -> dict[str, str]:
+    """A model or an optimizer, ours or the user's, that never reads a key cannot depend on it."""
+    optimizer = network.experiment.optimizer
+    with watching(network.experiment) as read:
+        optimizer.partition(network.blank.params)
+        optimizer.curve(2)
+        if not optimizer.transformation(1.0):
+            optimizer.direction()
+        read.add("optimizer.encoder_learning_rate")
+        if not read.issuperset(keys):
+            _use_everything(network)
+    return {key: f"the {key.partition('.')[0]} never reads it with these settings" for key in keys if key not in read}
+
+
+def _use_everything(network: Network) -> None:
+    """The slower look, for keys that are read only in evaluation or inside an update."""
+    experiment, weights = network.experiment, network.blank.shapes()
+    inputs = jax.ShapeDtypeStruct((1, *experiment.data.size, experiment.data.channels), np.float32)
+    jax.eval_shape(lambda weights, x: network.apply(weights, jax.random.key(0), x, Mode()), weights, inputs)
+    experiment.model.check(experiment.data.size)
+    updater, (trained, _) = (
+        Updater(experiment.optimizer, weights.params),
+        experiment.optimizer.partition(weights.params),
+    )
+    rates = rates_by_step(experiment.optimizer, 2)(0)
+    jax.eval_shape(updater.update, trained, updater.blank(), trained, rates, np.float32(0))

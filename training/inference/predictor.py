@@ -1,0 +1,36 @@
+"""The one way from inputs to predictions. Evaluation, `predict`, the Python API, teachers and exports all take it."""
+
+import jax
+import numpy as np
+
+from data.augment.encoding import network_inputs
+from models.base import Outputs
+from models.encoder import Features
+from models.mode import Mode
+from training.network import Network, Weights
+
+
+class Predictor:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.source, self.task = network.experiment.data, network.experiment.task
+        self.compiled = jax.jit(lambda weights, inputs: self.outputs(weights, inputs)["main"])
+
+    def outputs(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Outputs:
+        """A pure function of a batch as the source gives it, or of one that is normalised already."""
+        return self.network.apply(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))[0]
+
+    def features(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Features:
+        return self.network.features(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))
+
+    def whole(self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The prediction for one whole example on a grid of `shape`: resized to it, or window by window."""
+        return self.task.infer(lambda batch: np.asarray(self.compiled(weights, batch)), inputs, shape, self.source)
+
+    def _mode(self, rows: jax.Array | None) -> Mode:
+        return Mode(bfloat16=self.network.bfloat16, rows=rows)
+
+
+def _fixed_key() -> jax.Array:
+    """A model may draw random numbers outside training too. Its scores then repeat, and share their noise."""
+    return jax.random.key(0)

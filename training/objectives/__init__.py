@@ -1,0 +1,1 @@
+"""An objective says what a step minimises."""

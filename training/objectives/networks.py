@@ -1,0 +1,95 @@
+"""The networks that an objective can call while it works on one batch."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+from common.errors import UserError, suggest
+from data.augment.encoding import denormalize, normalize
+from data.examples import Batch
+from data.source import Source
+from models.base import Outputs
+from models.encoder import Features
+from models.mode import Mode
+from training.inference.trained import Trained
+from training.network import Network, Weights, logged
+from training.objectives.base import Terms
+
+_ROWS_OF_A_VIEW = 2**21
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A network in evaluation mode, whose weights get no gradient. It takes the inputs that the trained one takes."""
+
+    model: Trained
+    student_source: Source
+    rows: jax.Array
+
+    def __call__(self, inputs: jax.Array) -> Outputs:
+        self.model.require_head()
+        return self.model.predictor.outputs(self.model.weights, self._its_own(inputs), _rows_for(inputs, self.rows))
+
+    def features(self, inputs: jax.Array) -> Features:
+        return self.model.predictor.features(self.model.weights, self._its_own(inputs), _rows_for(inputs, self.rows))
+
+    def _its_own(self, inputs: jax.Array) -> jax.Array:
+        ours, theirs = self.student_source, self.model.experiment.data
+        self.model.check_shape(inputs.shape)
+        if ours.pixels and theirs.pixels and (ours.mean, ours.std) != (theirs.mean, theirs.std):
+            return normalize(denormalize(inputs, ours), theirs)
+        return inputs
+
+
+class Networks:
+    def __init__(
+        self,
+        network: Network,
+        weights: Weights,
+        ema: Weights | None,
+        teachers: dict[str, Trained],
+        key: jax.Array,
+        mode: Mode,
+    ) -> None:
+        assert mode.rows is not None
+        self.experiment, self.weights = network.experiment, weights
+        self._network, self._ema, self._teachers = network, ema, teachers
+        self._key, self._mode, self._rows, self._calls = key, mode, mode.rows, 0
+
+    def trained(self, inputs: jax.Array) -> Outputs:
+        """A training pass. Each call draws new dropout, and moves batch norm's running statistics."""
+        key = jax.random.fold_in(self._key, self._calls) if self._calls else self._key
+        mode = replace(self._mode, rows=_rows_for(inputs, self._rows))
+        outputs, state = self._network.apply(self.weights, key, inputs, mode)
+        self.weights = self.weights._replace(state=state)
+        self._calls += 1
+        return outputs
+
+    @property
+    def ema(self) -> Frozen:
+        """The average of the trained network's weights."""
+        if not self._ema:
+            raise UserError(f"The {self.experiment.objective.kind} objective needs an average. Set --train.ema=0.99.")
+        return Frozen(Trained(self.experiment, self._ema, "EMA weights"), self.experiment.data, self._rows)
+
+    def teacher(self, name: str) -> Frozen:
+        """One of those that `Objective.teachers` names."""
+        if name not in self._teachers:
+            raise UserError(f"The objective's `teachers` has no {name!r}. {suggest(name, self._teachers)}")
+        return Frozen(self._teachers[name], self.experiment.data, self._rows)
+
+    def task_loss(self, outputs: Outputs, batch: Batch) -> Terms:
+        """The task's `loss` and its terms, with the outputs that are single numbers."""
+        terms, numbers = self.experiment.task.loss(outputs["main"], batch | {"outputs": outputs}), logged(outputs)
+        for name in terms.keys() & numbers.keys():
+            raise UserError(f"An output of the model and a loss term would both be logged as {name!r}. Rename one.")
+        return terms | numbers
+
+
+def _rows_for(inputs: jax.Array, rows: jax.Array) -> jax.Array | None:
+    """Views that were joined into one batch each get rows of their own."""
+    views, rest = divmod(len(inputs), len(rows))
+    if rest:
+        return None
+    return rows if views == 1 else jnp.concatenate([rows + view * _ROWS_OF_A_VIEW for view in range(views)])

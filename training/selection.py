@@ -1,0 +1,41 @@
+"""The end of a run: picks the best checkpoint, and scores it as `evaluate` would, read back from the disk."""
+
+from dataclasses import asdict
+from typing import Any
+
+from common.console import log
+from training.evaluation import Evaluator, Scores
+from training.inference.loading import Origin, read_checkpoint
+from training.network import Weights
+from training.resolve import Setup
+from training.workdir.history import Row
+from training.workdir.keeper import Keeper
+
+
+def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None) -> tuple[Row, list[Scores]]:
+    """The summary, and each held-out split's scores. Only host 0 has a keeper."""
+    devices = evaluator.devices
+
+    def read(choice: str) -> tuple[Weights, Origin]:
+        def on_lead() -> tuple[Weights, dict[str, Any]]:
+            assert keeper
+            weights, origin = read_checkpoint(keeper.workdir, setup.experiment, choice)
+            return weights, asdict(origin)
+
+        weights, origin = devices.arrays_from_lead(on_lead, setup.network.blank)
+        return devices.replicate(weights), Origin(**origin)
+
+    examples = len(setup.dataset.examples("valid"))
+    for step in devices.from_lead(lambda: keeper.unranked_contenders(examples) if keeper else []):
+        log.info("The checkpoints were not all measured alike, so step %d is scored on all of valid.", step)
+        metrics = evaluator(read(str(step))[0], "valid", limited=False).metrics
+        if keeper:
+            keeper.note(step, metrics)
+
+    best, origin = read("best")
+    log.info("Scoring the %s.", origin)
+    scores = [evaluator(best, split) for split in ("valid", "test") if split in setup.splits.present()]
+    summary: Row = {"best_step": origin.step, "steps": setup.total_steps, "weights": "ema" if origin.ema else "plain"}
+    for split in scores:
+        summary |= split.metrics
+    return summary, scores
