@@ -121,7 +121,7 @@ def _read_json(path: Path) -> Any:
 
 def _typed(value: Any, kind: type, what: str) -> Any:
     if not isinstance(value, kind):
-        wanted = {dict: "an object", list: "a list", str: "text"}[kind]
+        wanted = {"dict": "an object", "list": "a list", "str": "text"}[kind.__name__]
         raise ValueError(f"{what} is missing" if value is None else f"{what} must be {wanted}, not {value!r:.60}")
     return value
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -107,21 +107,22 @@ class Folder(Source, abstract=True):
 
     def _carve(self, split: np.ndarray, groups: Sequence[str], strata: np.ndarray) -> None:
         """Moves whole groups from training to the splits that `split` lacks."""
+
+        def carve(name: str, choose: Callable[[list[str], list[int]], np.ndarray], flags: str) -> None:
+            pool = np.flatnonzero(split == "train")
+            chosen = pool[choose([groups[i] for i in pool.tolist()], strata[pool].tolist())]
+            split[chosen] = name
+            log.info("%-12s%d carved from training by name (%s)", f"{name.title()}:", len(chosen), flags)
+
         if self.test_fraction and "test" not in split:
-            pool = np.flatnonzero(split == "train")
-            split[pool[held_out([groups[i] for i in pool], self.test_fraction, strata[pool].tolist())]] = "test"
-            log.info("Test:       %d carved from training by name (--data.test_fraction)", sum(split == "test"))
+            carve("test", lambda names, classes: held_out(names, self.test_fraction, classes), "--data.test_fraction")
         if "train" in split and "valid" not in split:
-            pool = np.flatnonzero(split == "train")
-            split[pool[self.held_for_validation([groups[i] for i in pool], strata[pool].tolist())]] = "valid"
+            carve("valid", self.held_for_validation, "--data.fold, --data.valid_list")
             if "valid" not in split:
                 raise UserError(
                     f"There are too few {self.noun}s or groups to hold some out: {len(set(groups))}, "
                     f"such as {groups[0]!r}. Add more, or lower --data.folds."
                 )
-            log.info(
-                "Valid:      %d carved from training by name (--data.fold, --data.valid_list)", sum(split == "valid")
-            )
 
     def _follow(self, given: Sequence[Fold], entries: Sequence[Entry], split: np.ndarray) -> None:
         """Divides the training entries exactly as one of the dataset's own folds does."""
