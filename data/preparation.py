@@ -13,7 +13,7 @@ class AsGiven:
 
 @dataclass(frozen=True)
 class Resized:
-    """A central crop of uint8 pixels, resized to the network's size."""
+    """A central crop of pixels, resized to the network's size."""
 
     centre_crop: float | None = None
     antialias: bool = True
@@ -33,4 +33,19 @@ class Slices:
     clip: float
 
 
-Preparation = AsGiven | Resized | Standardized | Slices
+@dataclass(frozen=True)
+class FromValues:
+    """An image file's own values become pixels: bands are chosen, and deep values are windowed."""
+
+    bands: tuple[int, ...]
+    """Counted from 1. With none, the values are grey or colour."""
+    file_bands: int | None
+    """How many bands the values have, where that is fixed."""
+    window: tuple[float, ...]
+    """LOW, HIGH for all bands or for each. With none, the values are bytes."""
+    bits: int
+    then: "Preparation"
+    """What is done to the pixels."""
+
+
+Preparation = AsGiven | Resized | Standardized | Slices | FromValues

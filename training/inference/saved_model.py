@@ -49,8 +49,6 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
         prepared, undo = serving.prepared(source.preparation(), inputs, source)
         return serving.ENDINGS[task.served_as](serving.Request(network, inputs, prepared, undo, source, task))
 
-    shape = [None] * (1 + source.rank) + [source.channels]
-    signature = [tf.TensorSpec(shape, tf.uint8 if source.pixels else tf.float32, "inputs")]
-    module.serve = tf.function(serve, input_signature=signature, autograph=False)
+    module.serve = tf.function(serve, input_signature=[serving.input_spec(source)], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(folder), module.serve, options)

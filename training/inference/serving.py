@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from data.formats.images.intensity import LUMA
 from data.formats.tfds_store import tensorflow
-from data.preparation import Resized, Slices, Standardized
+from data.preparation import FromValues, Resized, Slices, Standardized
 from data.source import Source
 from data.sources.streamed import centre_box
 from training.inference.windows import window_weight
@@ -20,6 +21,16 @@ Undo = Callable[[Results], Results]
 
 def _unchanged(results: Results) -> Results:
     return results
+
+
+def input_spec(source: Source) -> Any:
+    """The shape and type of a batch of raw inputs."""
+    tf, preparation = tensorflow(), source.preparation()
+    if isinstance(preparation, FromValues):
+        bands, are_bytes = preparation.file_bands, not preparation.window
+    else:
+        bands, are_bytes = source.channels, source.pixels
+    return tf.TensorSpec([None] * (1 + source.rank) + [bands], tf.uint8 if are_bytes else tf.float32, "inputs")
 
 
 @functools.singledispatch
@@ -35,6 +46,22 @@ def _resized(preparation: Resized, images: Tensor, source: Source) -> tuple[Tens
     cropped = images[:, top : top + height, left : left + width]
     resized = tf.image.resize(cropped, source.size, antialias=preparation.antialias)
     return tf.cast(tf.round(resized), images.dtype), _unchanged
+
+
+@prepared.register
+def _from_values(preparation: FromValues, values: Tensor, source: Source) -> tuple[Tensor, Undo]:
+    tf = tensorflow()
+    if preparation.bands:
+        indices = [band - 1 for band in preparation.bands]
+    else:  # Grey serves for each colour.
+        indices = tf.where(tf.shape(values)[-1] < 3, [0, 0, 0], [0, 1, 2])
+    values = tf.cast(tf.gather(values, indices, axis=-1), tf.float64)
+    low, high = np.reshape(preparation.window or (0.0, 255.0), (-1, 2)).T
+    unit = tf.where(tf.math.is_finite(values), tf.clip_by_value((values - low) / (high - low), 0, 1), 0)
+    pixels = tf.round(unit * (2**preparation.bits - 1))
+    if source.channels == 1 and not preparation.bands:
+        pixels = tf.round(tf.reduce_sum(pixels * LUMA.astype(np.float64), -1, keepdims=True))
+    return prepared(preparation.then, tf.cast(pixels, f"uint{preparation.bits}"), source)
 
 
 @prepared.register

@@ -17,6 +17,7 @@ from data.folders.pixels.survey import Look, survey
 from data.folders.splitting import Folder
 from data.formats import images
 from data.formats.images import earlier, intensity
+from data.preparation import FromValues, Preparation
 from data.source import Case, Source
 
 _DECIDED = ("bands", "file_bands", "channels", "window", "bits")
@@ -98,6 +99,19 @@ class PictureFolder(Folder, abstract=True):
             log.warning("%s is nearly all black or white in this run's window, %s.", path, windows.spelled(self._ends))
         return replace(case, picture=picture)
 
+    def preparation(self) -> Preparation:
+        then = super().preparation()
+        is_plain = not (self.bands or self.window or self.bits == 16)
+        if is_plain or self._has_own_steps:
+            return then
+        file_bands = max(self.file_bands, *self.bands) if self.bands and self.file_bands else None
+        return FromValues(self.bands, file_bands, self._ends, self.bits or 8, then)
+
+    @property
+    def _has_own_steps(self) -> bool:
+        """Whether a subclass reads or prepares images in its own way, which may count on bytes."""
+        return type(self).read_image is not PictureFolder.read_image or type(self).prepare is not Source.prepare
+
     @property
     def _bands(self) -> Bands:
         return Bands(self.bands, self.file_bands, self.channels)
@@ -147,9 +161,8 @@ class PictureFolder(Folder, abstract=True):
 
         window = self._ends or windows.infer(spreads)
         needs_more = windows.has_many_levels(window, any(looks[file].fractional for file in spreads))
-        # A subclass's own steps may count on bytes.
-        own_steps = type(self).read_image is not PictureFolder.read_image or type(self).prepare is not Source.prepare
-        decided = replace(self, window=window, bits=self.bits or (16 if needs_more and not own_steps else 8))
+        bits = self.bits or (16 if needs_more and not self._has_own_steps else 8)
+        decided = replace(self, window=window, bits=bits)
         decided._report_window([looks[file] for file in spreads], len(looks))
         windows.report_fit(window, spreads)
         return decided
@@ -160,8 +173,8 @@ class PictureFolder(Folder, abstract=True):
         by_band = ", band by band," if len(self.window) > 2 else ""
         flag = f"--data.white={self.white:.12g}" if self.white else f"--data.window={windows.spelled(self.window)}"
         log.info(
-            "Window:     %s values from %s%s run from black to white, in %d bits; %s sets it",
-            *(types, ranges, by_band, self.bits, flag),
+            "Window:     black to white is %s%s in the %s images, kept in %d bits; %s sets it",
+            *(ranges, by_band, types, self.bits, flag),
         )
         if gaps := sum(look.gaps for look in deep):
             log.info("            %d images have no-data or fill values, which do not count towards it", gaps)
