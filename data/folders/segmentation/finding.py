@@ -116,8 +116,9 @@ def report(found: Found, entries: Sequence[Entry]) -> None:
     if not found.drawings:
         found.pairing.warn()
 
-    paired = {*images, *masks, *found.pairing.unused, *(entry.image for entry in found.pairing.unmasked)}
-    others = [name for name in found.names if root / name not in paired]
+    unmasked = [file for entry in found.pairing.unmasked for file in entry.files]
+    accounted_for = {*images, *masks, *unmasked, *found.pairing.unused}
+    others = [name for name in found.names if root / name not in accounted_for]
     if others:
         log.info("Not used:   %d pictures in %s", len(others), folders_of(root, (root / name for name in others)))
     if others and layout.name in ("plain", "side_by_side"):
