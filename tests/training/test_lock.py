@@ -11,10 +11,12 @@ import pytest
 
 import kireji
 from common import locks
-from tests.helpers import ROOT, spawned
-from training.workdir import manifest
+from common.config import to_dict
+from tests.helpers import ROOT, UNETR, ok, spawned
 from training.workdir.identity import is_run_of
+from training.workdir.layout import Workdir
 from training.workdir.lock import claim
+from training.workdir.manifest import Manifest
 
 HOLDER = """if True:
     import errno, fcntl, socket, sys, time
@@ -66,7 +68,7 @@ def begin(changes):
     """The name of the folder that a run with these keys takes."""
     experiment = kireji.override(kireji.get("vit_fake"), changes)
     with claimed(experiment) as folder:
-        manifest.Manifest(*[manifest.to_dict(experiment)] * 2).write(folder)
+        Manifest(to_dict(experiment), to_dict(experiment)).write(Workdir(folder))
         (folder / "metrics.jsonl").touch()
     return folder.name
 
@@ -89,3 +91,11 @@ def test_runs_that_start_together_do_not_collide(job):
     experiment = kireji.get("vit_fake")
     with claimed(experiment) as first, claimed(experiment) as second:
         assert (first.name, second.name) == ("7", "7-2")
+
+
+@pytest.mark.slow
+def test_the_command_passes_over_another_run_of_its_job(segmenter, job):
+    begin({"seed": 1})
+    Path("runs/a").rename("runs/unetr_fake")
+    shutil.copytree(segmenter, "runs/unetr_fake/7-2")
+    assert "runs/unetr_fake/7-2 has already finished" in ok(*UNETR).err

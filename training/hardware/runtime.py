@@ -1,5 +1,6 @@
 """Starts JAX: virtual devices, the cluster and the compilation cache."""
 
+import io
 import logging
 import os
 import shutil
@@ -106,9 +107,10 @@ def _on_tpu_vm() -> bool:
 
 def _keep_stdout_for_results() -> None:
     """Gloo and NCCL print to descriptor 1. It becomes stderr, and Python's stdout moves to a new descriptor."""
-    if sys.stdout is not None and sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    old = sys.stdout
+    if isinstance(old, io.TextIOWrapper) and old is sys.__stdout__:
+        old.flush()
+        sys.stdout = type(old)(os.fdopen(os.dup(1), "wb"), old.encoding, old.errors, line_buffering=True)
         os.dup2(2, 1)
 
 
