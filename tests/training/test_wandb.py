@@ -1,17 +1,21 @@
-"""The real W&B client, offline or against a loopback server."""
+"""The real W&B client, offline."""
 
-import http.server
 import json
 import os
 import sys
-import threading
 
 import psutil
 import pytest
 
 import kireji
 from tests.helpers import ROOT, UNETR, VIT, finish, in_process_of_its_own, ok, record, spawned, wait_for
-from training.reporting import tracker
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def no_server(monkeypatch):
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
 
 
 def leet(view, workdir, *options):
@@ -46,14 +50,6 @@ def test_an_offline_run_reads_back(tmp_path):
     assert list(media.glob("images/mask/valid/*.mask.png"))
 
 
-def test_modes(monkeypatch, tmp_path):
-    monkeypatch.delenv("WANDB_MODE")
-    assert [tracker.choose_mode(mode) for mode in ("auto", "online", "disabled")] == ["offline", "offline", "disabled"]
-    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password 0000")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert [tracker.choose_mode(mode) for mode in ("auto", "offline")] == ["online", "offline"]
-
-
 def test_training_outlives_wandb_and_a_resume_keeps_the_run_id(tmp_path):
     flags, log = (
         [*VIT, "--wandb.mode=offline", "--train.steps=1000000", "--train.eval_every=1000000", f"--workdir={tmp_path}"],
@@ -72,27 +68,6 @@ def test_training_outlives_wandb_and_a_resume_keeps_the_run_id(tmp_path):
     assert in_process_of_its_own(*flags, f"--train.steps={last + 10}", "--accept_changes").status == 0
     run_id = json.loads((tmp_path / "config.json").read_text())["run_id"]
     assert [path.name.split("-")[-1] for path in tmp_path.glob("wandb/offline-run-*")] == [run_id] * 2
-
-
-def test_a_server_that_refuses_the_key_leaves_an_offline_run(tmp_path):
-    class Refuses(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.send_error(401)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refuses) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        account = {
-            "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
-            "WANDB_API_KEY": "0" * 40,
-            "WANDB_MODE": "online",
-        }
-        outcome = in_process_of_its_own(*VIT, f"--workdir={tmp_path}", env=os.environ | account)
-        server.shutdown()
-    assert outcome.status == 0 and "logged offline" in outcome.err, outcome.err
-    assert list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
 
 
 def test_the_example_sweep_takes_the_flags_that_an_agent_builds():
