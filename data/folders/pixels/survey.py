@@ -60,8 +60,9 @@ def survey(files: Sequence[Path]) -> dict[Path, Look]:
 
 
 def _restored(row: dict[str, Any]) -> Look:
-    typed = {"layout": Layout(*row["layout"]), "spreads": [Spread(*spread) for spread in row["spreads"]]}
-    return Look(**row | typed)
+    layout = Layout(*row.pop("layout"))
+    spreads = [Spread(*spread) for spread in row.pop("spreads")]
+    return Look(layout, spreads=spreads, **row)
 
 
 def _look(file: Path) -> Look:

@@ -21,7 +21,7 @@ def windowed(values: np.ndarray, window: Sequence[float], dtype: type, missing: 
     bands = max(values.shape[-1], len(window) // 2)
     shape = (*values.shape[:-1], bands)
     values, missing = np.broadcast_to(values, shape), np.broadcast_to(missing, shape)
-    pixels = np.empty(shape, dtype)
+    pixels: np.ndarray = np.empty(shape, dtype)
     for band, (low, high) in enumerate(np.broadcast_to(np.reshape(window, (-1, 2)), (bands, 2))):
         plane = values[..., band].astype(np.float64)  # Float32 would lose levels of 32-bit integers.
         plane[missing[..., band]] = low
