@@ -30,7 +30,8 @@ OPTIONS, TAKES = (Options,), "words"
 def main(options: Options, words: list[str]) -> None:
     chosen = _choose(words, options.unused_days)
     if options.clear:
-        if DOWNLOADS not in words and chosen.pop(DOWNLOADS, None):
+        if DOWNLOADS in chosen and DOWNLOADS not in words:
+            del chosen[DOWNLOADS]
             log.info("Downloads are kept. `%s` deletes them.", command("cache", "--clear", DOWNLOADS))
         _clear(chosen)
     elif options.verify:

@@ -72,14 +72,14 @@ def _wake_up_socket(watch: Callable[[socket.socket], None]) -> socket.socket:
     return writer
 
 
-def _exit(number: int, frame: object = None) -> None:
+def _exit(number: int, frame: object) -> None:
     os._exit(Stopped(number).status)
 
 
 def _exit_if_unhandled(reader: socket.socket) -> None:
     while numbers := reader.recv(1):
         if signal.getsignal(numbers[0]) is _exit:
-            _exit(numbers[0])
+            _exit(numbers[0], None)
 
 
 def _exit_on_second_interrupt(reader: socket.socket) -> None:

@@ -3,15 +3,15 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from common.config import flatten, to_dict
 from common.console import log
 from common.errors import brief
 from training.experiment import Experiment, Wandb
 
+Mode = Literal["online", "offline", "disabled"]
 _LONGEST = {"tag": 64, "job type": 64, "group": 128, "project": 128}
-_OFFLINE = ("offline", "dryrun")
 
 
 def is_off(asked: Wandb) -> bool:
@@ -30,7 +30,8 @@ def open_run(experiment: Experiment, workdir: Path, run_id: str) -> Any | None:
     if mode == "disabled":
         return None
     config = {key: value for key, value in flatten(to_dict(experiment)).items() if not key.startswith("wandb.")}
-    options = _labels(experiment, workdir, client) | {
+    options: dict[str, Any] = {
+        **_labels(experiment, workdir, client),
         "id": run_id,
         "resume": "allow",  # Offline too, or each synced folder of a resumed run would replace the one before.
         "reinit": "create_new",
@@ -52,12 +53,12 @@ def open_run(experiment: Experiment, workdir: Path, run_id: str) -> Any | None:
     return run
 
 
-def _choose_mode(asked: str, client: Any) -> str:
+def _choose_mode(asked: Mode | Literal["auto"], client: Any) -> Mode:
     # The client reads its files once, and before it learns of WANDB_DIR, where `wandb offline` then writes.
-    theirs = os.environ.get("WANDB_MODE") or client.read_system_settings().all().get("mode") or client.mode
-    theirs = "offline" if theirs in _OFFLINE else theirs
+    theirs: Any = os.environ.get("WANDB_MODE") or client.read_system_settings().all().get("mode") or client.mode
+    theirs = "offline" if theirs == "dryrun" else theirs  # Its older name.
     held_back = theirs in ("offline", "disabled")
-    if asked in ("offline", "disabled"):
+    if asked == "offline" or asked == "disabled":
         return asked
     if asked == "auto" and held_back:
         return theirs
