@@ -28,6 +28,14 @@ def pytest_configure(config):
         jax.devices()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        needs_a_run_or_files = {"segmenter", "classifier", "trained", "samples"} & set(item.fixturenames)
+        if needs_a_run_or_files or item.get_closest_marker("hub"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
     """One cache for all workers and subprocesses, and none of the user's accounts or cluster."""

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -216,3 +217,41 @@ def tiny(experiment, keys=None):
     small = dict(flag[2:].split("=") for flag in [*TINY, EXACT]) if hasattr(experiment.model, "encoder") else {}
     short = {"train.steps": 8, "train.batch_size": 8, "train.log_every": 2, "train.eval_every": 4}
     return kireji.override(experiment, small | short | {"data.size": 16, "train.eval_batch_size": 32} | (keys or {}))
+
+
+def documented(page):
+    """A page's Python examples: the files by name, and the other blocks."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    files = {match[1]: block for block in blocks if (match := re.match(r"# (\w+\.py)\n", block))}
+    return files, [block for block in blocks if block not in files.values()]
+
+
+def write_hub_folder(folder, kind="vit", labels="abc"):
+    """Two random blocks in the hub's layout: a ViT with a head, or a DINOv2 with LayerScale. Returns the tensors."""
+    from safetensors.numpy import save_file
+
+    config = {
+        "model_type": kind, "image_size": 8, "patch_size": 4, "hidden_size": 8, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "intermediate_size": 12, "layer_norm_eps": 1e-12, "hidden_act": "gelu_new",
+    }  # fmt: skip
+    layers = {f"{kind}.embeddings.patch_embeddings.projection": (8, 3, 4, 4), f"{kind}.layernorm": (8,)}
+    shapes = {f"{kind}.embeddings.cls_token": (1, 1, 8), f"{kind}.embeddings.position_embeddings": (1, 5, 8)}
+    if kind == "vit":
+        config["id2label"], layers["classifier"] = dict(enumerate(labels)), (len(labels), 8)
+        names = ("layernorm_before", "layernorm_after", "intermediate.dense", "output.dense")
+    else:
+        config["layerscale_value"], names = 1.0, ("norm1", "norm2", "mlp.fc1", "mlp.fc2")
+        shapes |= {f"{kind}.encoder.layer.{i}.layer_scale{j}.lambda1": (8,) for i in (0, 1) for j in (1, 2)}
+    block = dict(zip(names, [(8,), (8,), (12, 8), (8, 12)], strict=True))
+    block |= {
+        f"attention.{name}": (8, 8) for name in ("attention.query", "attention.key", "attention.value", "output.dense")
+    }
+    layers |= {f"{kind}.encoder.layer.{i}.{name}": shape for i in range(2) for name, shape in block.items()}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    rng = np.random.default_rng(0)
+    tensors = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    return tensors

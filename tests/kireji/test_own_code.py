@@ -2,18 +2,16 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import sys
 
 import pytest
 
-from tests.helpers import ROOT, VIT, in_process_of_its_own, ok, photo, refused, save
+from tests.helpers import ROOT, VIT, documented, in_process_of_its_own, ok, photo, refused, save
 
-PAGE = (ROOT / "docs/own-code.md").read_text()
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-FILES = {match[1]: block for block in BLOCKS if (match := re.match(r"# (\w+\.py)\n", block))}
+FILES, _ = documented("own-code.md")
+pytestmark = pytest.mark.slow
 
 
 def succeed(*arguments, **options):
@@ -63,13 +61,6 @@ def test_a_loss_from_its_first_mistake_to_an_edit_after_the_run(tmp_path):
     assert "old code" not in ok(*command, "--train.steps=2").err
     file.write_text(BRIGHTEST.replace("AXES", "(3, 2, 1)"))
     assert "old code" in ok(*command, "--train.steps=2").err
-
-
-def test_the_notebook_example(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (block,) = (block for block in BLOCKS if block not in FILES.values())
-    exec(block, names := {})
-    assert names["logits"].shape == (2, 4) and names["run"].summary["test/accuracy"] > 0.5
 
 
 def test_a_module_that_hides_one_of_ours_is_named(tmp_path):

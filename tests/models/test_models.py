@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from absl.testing import parameterized
 from scipy import ndimage, special
 
 import kireji
@@ -231,3 +232,41 @@ def test_first_weights_follow_the_seed_and_any_haiku_initializer():
     assert all((first[name]["w"] != other[name]["w"]).any() for name in params)
     assert first["ours"]["w"].std() == pytest.approx(0.02, rel=0.03)
     assert first["linear"]["w"].std() == pytest.approx(0.88 / 20, rel=0.05)
+
+
+MODELS = {
+    "vit": ViT(encoder=SMALL),
+    "unetr": UNETR(encoder=replace(SMALL, patch=2, depth=1), features=2),
+    "resnet": ResNet(blocks=(1, 1, 1, 1)),
+}
+
+
+class ModelTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
+    @parameterized.named_parameters(*MODELS.items())
+    @pytest.mark.slow
+    def test_an_example_does_not_depend_on_its_place(self, model):
+        x = noise(2, 4, 4, 3)
+        params, state, apply = build(lambda x: (model(x, 5, Mode()), model.represent(x, Mode()).pooled), x)
+        params = jax.tree.map(lambda leaf: leaf + 0.02 * noise(*leaf.shape), params)  # Heads start at zero.
+        (outputs, pooled), _ = self.variant(apply)(params, state, None, x)
+        chex.assert_shape([outputs, pooled], (2, ...))
+        assert outputs.shape[-1] == 5 and not np.allclose(outputs[0], outputs[1])
+        reversed_, _ = jax.jit(apply)(params, state, None, x[::-1])
+        chex.assert_trees_all_close((outputs[::-1], pooled[::-1]), reversed_, atol=1e-4, rtol=1e-4)
+
+
+def test_every_model_runs_under_variants():
+    assert {kind for kind, cls in kireji.Model.family.items() if cls.__module__.startswith("models.")} == set(MODELS)
+
+
+def test_an_encoder_on_some_tokens_does_not_see_the_others():
+    encoder, x, visible = replace(SMALL, class_token=True, depth=1), noise(1, 8, 8, 1), np.array([[3, 0]])
+    params, state, apply = build(lambda x, visible=None: encoder.features(x, Mode(), visible), x)
+    run = jax.jit(lambda x, visible: apply(params, state, None, x, visible)[0])
+    some, altered = run(x, visible), x.copy()
+    altered[:, :4, 4:] = 0  # Patch 1.
+    chex.assert_trees_all_equal(some, run(altered, visible))
+    chex.assert_shape(some.final, (1, 2, 8))
+    shuffled, whole = run(x, np.array([[3, 2, 1, 0]])), run(x, None)
+    chex.assert_trees_all_close(shuffled.final[:, ::-1], whole.final.reshape(1, 4, 8), atol=1e-5)

@@ -1,4 +1,4 @@
-import json
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -6,35 +6,16 @@ import pytest
 from safetensors.numpy import save_file
 
 import kireji
+from data.sources.imagenet import synsets
 from models.layers.positions import cubic_matrix
 from models.pretrained.fetching import REVISIONS
-from tests.helpers import UNETR, ok, refused
+from tests.helpers import UNETR, ok, refused, write_hub_folder, write_imagenet
 from training.resolve import set_up
 
 
 @pytest.fixture
 def folder(tmp_path):
-    """A two-block ViT with a head for a, b and c, in the hub's layout."""
-    config = {
-        "model_type": "vit", "image_size": 8, "patch_size": 4, "hidden_size": 8, "num_hidden_layers": 2,
-        "num_attention_heads": 2, "intermediate_size": 12, "layer_norm_eps": 1e-12, "id2label": dict(enumerate("abc")),
-        "hidden_act": "gelu_new",
-    }  # fmt: skip
-    weights = {"vit.embeddings.patch_embeddings.projection": (8, 3, 4, 4), "vit.layernorm": (8,), "classifier": (3, 8)}
-    block = {"layernorm_before": (8,), "layernorm_after": (8,), "intermediate.dense": (12, 8), "output.dense": (8, 12)}
-    block |= {
-        f"attention.{name}": (8, 8) for name in ("attention.query", "attention.key", "attention.value", "output.dense")
-    }
-    weights |= {f"vit.encoder.layer.{i}.{name}": shape for i in range(2) for name, shape in block.items()}
-    shapes = {f"{name}.weight": shape for name, shape in weights.items()} | {
-        f"{name}.bias": shape[:1] for name, shape in weights.items()
-    }
-    shapes |= {"vit.embeddings.cls_token": (1, 1, 8), "vit.embeddings.position_embeddings": (1, 5, 8)}
-    rng = np.random.default_rng(0)
-    tensors = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    save_file(tensors, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return tmp_path, tensors
+    return tmp_path, write_hub_folder(tmp_path)
 
 
 def imported(name, **keys):
@@ -65,6 +46,44 @@ def test_a_head_is_kept_for_its_own_classes_only(folder):
     ]
     np.testing.assert_array_equal(heads[0], tensors["classifier.weight"][[2, 0]].T)
     assert not heads[1].any()
+
+
+def test_classes_that_share_a_name_take_their_own_row_or_none(tmp_path, capsys):
+    names = ["crane" if number in (134, 517) else f"class {number}" for number in range(1000)]
+    rows = write_hub_folder(tmp_path / "hub", labels=names)["classifier.weight"]
+    write_imagenet(tmp_path / "data", classes=(7, 517), each=2)
+    subset = {"data.kind": "imagenet", "data.dir": tmp_path / "data", "data.classes": [synsets()[517], synsets()[7]]}
+    _, (params, _) = imported(tmp_path / "hub", **subset, **{"data.fake": False, "data.size": 16})
+    np.testing.assert_array_equal(params["head"]["w"], rows[[517, 7]].T)
+    _, (params, _) = imported(tmp_path / "hub", **{"data.classes": "crane,class 7", "data.size": 16})
+    assert not params["head"]["w"].any() and "several classes called 'crane'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("channels", [1, 2, 5])
+def test_a_grey_image_gives_the_same_embedding_with_any_number_of_channels(channels, folder):
+    path, tensors = folder
+    _, (params, _) = imported(path, **{"data.size": 8, "model.encoder.patch": 4, "data.channels": channels})
+    theirs = tensors["vit.embeddings.patch_embeddings.projection.weight"].sum(1).transpose(1, 2, 0)
+    assert params["encoder/patches"]["w"].shape == (4, 4, channels, 8)
+    np.testing.assert_allclose(params["encoder/patches"]["w"].sum(2), theirs, atol=1e-5)
+
+
+def test_an_encoder_may_gain_layers_but_not_lose_any(tmp_path, capsys):
+    class Adapted(kireji.Encoder):
+        def attention(self, q, k, v, mode):
+            return super().attention(q, k, v + kireji.dense(v, v.shape[-1], mode, "adapter", std=0.0), mode)
+
+    class Hidden(kireji.Model):
+        def __call__(self, x, outputs, mode):
+            features = kireji.Encoder(width=8, depth=2, heads=2, mlp=12).features(x, mode)
+            return kireji.dense(features.pooled, outputs, mode, "head")
+
+    write_hub_folder(tmp_path, "dinov2")
+    base = kireji.get("vit_fake")
+    set_up(replace(base, model=kireji.ViT(str(tmp_path), Adapted()))).first_weights()
+    assert "fresh: encoder/block_0/adapter, encoder/block_1/adapter, head" in capsys.readouterr().err
+    with pytest.raises(kireji.UserError, match="no place for encoder/class_token"):
+        set_up(replace(base, model=Hidden(str(tmp_path)))).first_weights()
 
 
 @pytest.mark.parametrize(
@@ -129,6 +148,8 @@ def test_outputs_agree_with_transformers(name, patch, size):
     if "dinov2" in name:
         encode = hk.transform(lambda x: network.experiment.model.encoder(x, kireji.Mode())[0]).apply
         np.testing.assert_allclose(jax.jit(encode)(weights.params, None, x), theirs.last_hidden_state, atol=1e-3)
+        np.testing.assert_allclose(kireji.load(name).features(x), theirs.pooler_output, atol=1e-3)
         assert network.experiment.data.mean == (0.485, 0.456, 0.406)
     else:
         np.testing.assert_allclose(kireji.Trained(network.experiment, weights, "")(x), theirs.logits, atol=1e-3)
+        np.testing.assert_allclose(kireji.load(name)(x), theirs.logits, atol=1e-3)

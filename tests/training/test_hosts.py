@@ -94,6 +94,14 @@ def test_a_signal_to_one_host_stops_both_and_a_dead_host_ends_the_other(tmp_path
         assert finish(lead).status != 0
 
 
+def test_hosts_that_differ_are_refused(tmp_path):
+    cluster = [*TEN, f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2", f"--workdir={tmp_path}/run"]
+    with spawned(*cluster, "--process_id=0") as lead, spawned(*cluster, "--process_id=1", "--data.std=0.3") as other:
+        outcomes = finish(lead), finish(other)
+    assert [outcome.status for outcome in outcomes] == [2, 2], outcomes
+    assert "data.std: [0.5] on host 0, [0.3] on host 1" in outcomes[0].err
+
+
 def test_a_host_that_never_comes(tmp_path):
     cluster = [f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2", "--process_id=1", "--connect_timeout=1"]
     outcome = in_process_of_its_own(*TEN, *cluster, f"--workdir={tmp_path}")

@@ -17,7 +17,7 @@ HARD = [
     "--train.ema=0.9", "--train.accumulate=2", "--train.checkpoint_every=3", "--data.classes=",
     "--data.num_classes=3", "--train.batch_size=8",
 ]  # fmt: skip
-ENDLESS = ["--train.steps=1000000", "--train.eval_every=1000000"]
+ENDLESS = ["--train.steps=1000000000", "--train.eval_every=1000000"]
 
 
 def with_source(kind, folder):

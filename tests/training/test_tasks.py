@@ -1,9 +1,14 @@
+import tracemalloc
+
+import chex
 import jax
 import numpy as np
 import pytest
+from absl.testing import parameterized
 from scipy import ndimage, special
 from sklearn import metrics
 
+import kireji
 from data.examples import InMemory
 from data.formats.resample import best_class, resample
 from data.source import Splits
@@ -51,6 +56,12 @@ def test_segmentation_metrics_agree_with_scikit_learn():
     assert found["pixel_accuracy"] == pytest.approx(metrics.accuracy_score(MASKS[keep], guess[keep]))
     whole = Segmentation().measure_whole(guess[0].astype(np.uint8), MASKS[0], FakeMasks())
     np.testing.assert_array_equal(whole["confusion"], metrics.confusion_matrix(MASKS[0][keep[0]], guess[0][keep[0]]))
+
+
+def test_where_zero_is_ignored_no_class_is_left_out_of_the_dice():
+    data = kireji.MaskFolder(classes=("a", "b", "c"), ignore_values=("0",))
+    found = scored(Segmentation(), data, LOGITS, MASKS)
+    assert found["dice"] == pytest.approx(np.mean([found[f"dice/{name}"] for name in "abc"]))
 
 
 def test_an_absent_class_counts_only_when_it_is_predicted():
@@ -108,3 +119,43 @@ def test_resampling_agrees_with_scipy():
     )
     np.testing.assert_allclose(resample(x[0], shape), expected[0], atol=1e-5)
     np.testing.assert_array_equal(best_class(x, shape), expected.argmax(0))
+
+
+LOSSES = {kind: cls for kind, cls in kireji.Loss.family.items() if cls.__module__.startswith("training.")}
+
+
+class LossTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
+    @parameterized.named_parameters(*LOSSES.items())
+    def test_one_value_an_example_and_a_lower_one_down_its_slope(self, loss):
+        outputs = np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype(np.float32)
+        targets = np.eye(3, dtype=np.float32)[outputs.argmin(-1)]
+        if not loss.__module__.endswith(("losses", "reconstruction")):  # It takes a row an example.
+            outputs, targets = outputs[:, 0, 0], targets[:, 0, 0]
+        ones = np.ones((2, 1, 1, 1), np.float32)
+        batch = {"targets": targets, "class_weights": 1.0, "mean": 0 * ones, "std": ones, "inside": targets >= 0}
+        values, slope = self.variant(lambda x: (loss()(x, batch), jax.grad(lambda x: loss()(x, batch).sum())(x)))(
+            outputs
+        )
+        chex.assert_shape(values, (2,))
+        assert (jax.jit(lambda x: loss()(x, batch))(outputs - 0.1 * slope) < values).all()
+
+
+def test_scoring_keeps_a_few_numbers_a_class_for_each_mask():
+    task, data = Segmentation(), FakeMasks(classes=tuple(map(str, range(150))))
+    stats = {"confusion": RNG.integers(0, 2, (4, 150, 150), np.int32)}
+    rows, sums = task.condense(stats)
+    assert sum(column[0].size for column in rows.values()) == 3 * 150
+    assert task.finish(rows | {"confusion": sums["confusion"][None]}, data) == task.finish(stats, data)
+
+
+def test_ten_thousand_classes_need_no_dense_table():
+    data, labels = FakeLabels(classes=tuple(map(str, range(10_000)))), RNG.integers(0, 10_000, 300)
+    stats = {"label": labels, "prediction": np.where(np.arange(300) % 3, labels, labels[0]), "in_top5": labels > 0}
+    Classification().finish(stats, data)  # Imports do not count.
+    tracemalloc.start()
+    found = Classification().finish(stats, data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(labels, stats["prediction"]))
+    assert peak < 10e6
