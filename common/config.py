@@ -102,7 +102,7 @@ def _classes_in(*values: Any) -> list[type[Part]]:
 
 def _refuse_lost_subclasses(config: Any, key: str) -> None:
     """Only a part is stored with its class. Any other config comes back as the type of its field."""
-    for name, hint in hints_of(type(config)).items():
+    for name, hint in hints_of(config.__class__).items():
         value = getattr(config, name, None)
         plain = dataclasses.is_dataclass(hint) and dataclasses.is_dataclass(value) and not isinstance(value, Part)
         if plain and (lost := additions(type(value), hint)):  # type: ignore[arg-type]

@@ -93,7 +93,7 @@ def watching(config: Any) -> Iterator[set[str]]:
         return object.__getattribute__(inner, name)
 
     for cls in classes:
-        cls.__getattribute__ = note
+        cls.__getattribute__ = note  # type: ignore[assignment]
     try:
         yield read
     finally:

@@ -134,6 +134,11 @@ class Source(Part):
         return False
 
     @property
+    def pixel_type(self) -> type[np.unsignedinteger]:
+        """Its maximum is white."""
+        return np.uint8
+
+    @property
     def has_classes(self) -> bool:
         return self.target_type.has_classes
 

@@ -5,18 +5,24 @@ import numpy as np
 
 from common.console import log
 from common.parts import keys_set, watching
+from models.base import Model
 from models.mode import Mode
+from models.unetr import UNETR
+from models.vit import ViT
 from training.experiment import Experiment
 from training.network import Network
 from training.updates import Updater, rates_by_step
 
-_USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "optimizer.learning_rate"}
+_USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "model.encoder.patch", "optimizer.learning_rate"}
 
 
 def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
     """Call it before anything else asks `network` for its shapes, since it watches that trace."""
     asked = [key for key in keys_set(requested) if key not in _USED_ELSEWHERE]
-    reasons = _never_read(network, [key for key in asked if key.startswith(("model.", "optimizer."))])
+    # A `resolve` of the user's own may turn one key into another, before any trace.
+    has_own_resolve = type(requested.model).resolve not in (Model.resolve, ViT.resolve, UNETR.resolve)
+    watched = ("optimizer.",) if has_own_resolve else ("model.", "optimizer.")
+    reasons = _never_read(network, [key for key in asked if key.startswith(watched)])
     reasons |= _named_by_the_parts(network)
     for key in asked:
         if key in reasons:
@@ -56,7 +62,6 @@ def _use_everything(network: Network) -> None:
     experiment, weights = network.experiment, network.blank.shapes()
     inputs = jax.ShapeDtypeStruct((1, *experiment.data.size, experiment.data.channels), np.float32)
     jax.eval_shape(lambda weights, x: network.apply(weights, jax.random.key(0), x, Mode()), weights, inputs)
-    experiment.model.check(experiment.data.size)
     updater, (trained, _) = (
         Updater(experiment.optimizer, weights.params),
         experiment.optimizer.partition(weights.params),

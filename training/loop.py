@@ -87,8 +87,8 @@ class Loop:
     def _catch_up(self, lag: int = 0) -> None:
         """Reads the results of all but the last `lag` steps, waiting for them if need be."""
         while len(self._running) > lag:
-            number, *results = self._running.popleft()
-            arrays, agreed = self._devices.first(results)
+            number, arrays, agreed = self._running.popleft()
+            arrays, agreed = self._devices.first((arrays, agreed))
             self._stop_agreed |= bool(agreed.stop)
             self._save_agreed |= bool(agreed.save)
             metrics = {name: float(value) for name, value in arrays.items()}

@@ -20,7 +20,7 @@ def to_unit(inputs: jax.Array, source: Source) -> jax.Array:
 
 def _white(pixels: jax.Array, source: Source) -> int:
     """255, but for the uint16 pixels of a source that says it gives 16 bits."""
-    if getattr(source, "bits", None) != 16 or pixels.dtype == jnp.uint8:
+    if source.pixel_type != jnp.uint16 or pixels.dtype == jnp.uint8:
         return 255
     if pixels.dtype != jnp.uint16:
         raise UserError(

@@ -182,7 +182,7 @@ class Augment(Part, kind="standard"):
 
     def idle_keys(self, source: Source) -> dict[str, str]:
         """The keys that can have no effect, each with the reason."""
-        idle = {}
+        idle: dict[str, str] = {}
         if not (source.pixels and source.channels == 3):
             idle |= dict.fromkeys(("saturation", "hue"), "the inputs are not RGB pixels")
         if not self.randaugment:

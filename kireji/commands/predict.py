@@ -12,7 +12,8 @@ from data import files
 from data.formats.images import BadFile
 from data.source import Source
 from training.hardware import runtime
-from training.inference.loading import load
+from training.inference.loading import load_run
+from training.workdir.layout import Workdir, local_path
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ OPTIONS, TAKES = (Options,), "keys"
 
 
 def main(options: Options, keys: dict[str, str]) -> None:
-    given, output = Path(options.input).expanduser(), Path(options.output).expanduser()
+    given, output = local_path(options.input, "input"), local_path(options.output, "output")
     if not given.exists():
         raise UserError(f"--input: there is no {given}.")
     runtime.start()
-    trained = load(options.workdir, options.checkpoint, keys)
+    trained = load_run(Workdir.at(options.workdir), options.checkpoint, keys)
     source, task = trained.experiment.data, trained.experiment.task
     root = given if given.is_dir() else given.parent
 

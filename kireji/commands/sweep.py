@@ -5,6 +5,7 @@ Run it again to resume. It goes on past a failed trial, and then exits with 1.
 
 import itertools
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -93,7 +94,8 @@ def main(options: Options, keys: dict[str, str]) -> int:
 def _plan(settings: dict[str, str], keys: dict[str, str], options: Options) -> Trial:
     """Checks a trial's settings, so that a mistake in the last one shows before the first has run."""
     name, root = settings.pop("experiment"), Workdir.at(options.workdir).path
-    changes = {"wandb.group": root.absolute().name} | settings | keys
+    group = {} if os.environ.get("WANDB_RUN_GROUP") else {"wandb.group": root.absolute().name}
+    changes = group | settings | keys
     experiment = flags.apply(experiments.get(name), changes)
     parsed = flatten(to_dict(experiment))
     parts = [f"{key}={_spelled(parsed[key])}" for key in sorted(settings)]

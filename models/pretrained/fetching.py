@@ -12,6 +12,13 @@ REVISIONS = {
 }
 
 
+class Unavailable(UserError):
+    def __init__(self, name: str, file: str, cause: str) -> None:
+        remedy = "Pass --model.pretrained=FOLDER for a local copy, or --model.pretrained=none."
+        super().__init__(f"Could not download {file} of {name}: {cause}\n{remedy}")
+        self.cause = cause
+
+
 def is_hub_name(name: str) -> bool:
     """Whether it reads `owner/model[@revision]`, and does not start with a local folder."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name)) and not Path(name.split("/")[0]).is_dir()
@@ -39,7 +46,4 @@ def fetch(name: str, file: str) -> Path:
     try:
         return Path(hub.hf_hub_download(repo, file, revision=pinned))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        raise UserError(
-            f"Could not download {file} of {name}: {brief(error)}\n"
-            "Pass --model.pretrained=FOLDER for a local copy, or --model.pretrained=none."
-        ) from error
+        raise Unavailable(name, file, brief(error)) from error

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common.config import override
 from common.console import log
 from common.errors import UserError
 from data.sources.fake import FakeLabels
 from models.layers.initialize import draw
 from models.layers.kernels import bfloat16_is_faster
-from models.pretrained.fetching import is_hub_name
+from models.pretrained.fetching import Unavailable, is_hub_name
 from models.pretrained.hub import open_pretrained
 from models.pretrained.transfer import Pretrained, transfer
 from models.vit import ViT
@@ -54,8 +56,13 @@ def load(
     Without `run_code`, one that holds an `experiment.py` is refused.
     """
     workdir = Workdir.at(folder)
-    if _holds_hub_weights(workdir) or (not workdir.path.exists() and is_hub_name(str(folder))):
+    if _holds_hub_weights(workdir):
         return _from_hub(open_pretrained(str(folder)), changes or {})
+    if isinstance(folder, str) and is_hub_name(folder) and not workdir.path.exists():
+        try:
+            return _from_hub(open_pretrained(folder), changes or {})
+        except Unavailable as error:
+            raise UserError(f"There is no run in {folder}, and the hub does not give it: {error.cause}") from error
     with own_code.allowed(run_code):
         return load_run(workdir, checkpoint, changes)
 
@@ -75,7 +82,8 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
 def with_precision(experiment: Experiment) -> Experiment:
     if experiment.train.precision != "auto":
         return experiment
-    train = replace(experiment.train, precision="bfloat16" if bfloat16_is_faster() else "float32")
+    keeps_the_pixels = experiment.data.pixel_type == np.uint8  # A bfloat16 has eight bits.
+    train = replace(experiment.train, precision="bfloat16" if keeps_the_pixels and bfloat16_is_faster() else "float32")
     return replace(experiment, train=train)
 
 

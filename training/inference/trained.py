@@ -66,7 +66,11 @@ class Trained:
         """Pixels of any type as the floats that the network takes, which `grad` can differentiate by."""
         data, pixels = self.experiment.data, jnp.asarray(pixels)
         is_whole = jnp.issubdtype(pixels.dtype, jnp.integer)
-        return network_inputs(pixels, data) if is_whole or not data.pixels else normalize(pixels / 255, data)
+        return (
+            network_inputs(pixels, data)
+            if is_whole or not data.pixels
+            else normalize(pixels / np.iinfo(data.pixel_type).max, data)
+        )
 
     def predict(self, file: str | Path) -> np.ndarray:
         """One file's class probabilities, mask or reconstruction."""

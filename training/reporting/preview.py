@@ -8,7 +8,7 @@ import numpy as np
 
 from common.errors import UserError
 from data.augment.encoding import are_pixels, denormalize
-from data.examples import IGNORE
+from data.examples import IGNORE, Batch
 from training.reporting.pictures import save_sheet
 from training.resolve import Setup
 
@@ -25,7 +25,7 @@ def draw_batch(setup: Setup, path: Path, size: int = 12) -> None:
         batch["targets"] = np.where(batch["targets"].sum(-1) > 0, batch["targets"].argmax(-1), IGNORE)
     pictures = []
     for row, name in enumerate(names):
-        example = {key: column[row] for key, column in batch.items()} | {"outputs": {}}
+        example: Batch = {key: column[row] for key, column in batch.items()} | {"outputs": {}}
         pictures.append(experiment.task.picture(example, None, source).of(name))
     try:
         save_sheet(pictures, source.class_names(), path)

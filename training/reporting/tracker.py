@@ -65,7 +65,7 @@ class Tracker:
             log.warning(
                 "W&B did not finish within %.0f s. `wandb sync --include-online` can send what is in %s.",
                 seconds,
-                self.workdir / "wandb",
+                Workdir(self.workdir).wandb,
             )
 
     def _submit(self, job: Job) -> None:

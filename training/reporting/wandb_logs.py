@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from training.workdir.layout import Workdir
+
 # A log has LevelDB's format: after a header, records in chunks, none of which crosses the end of a block.
 _HEADER_BYTES, _BLOCK_BYTES = 7, 32_768
 _CHUNK_HEADER = struct.Struct("<IHB")
@@ -36,7 +38,7 @@ def take_stock(run: Any, workdir: Path) -> int:
 
 
 def _newest_first(workdir: Path) -> list[Path]:
-    logs = (workdir / "wandb").glob("*run-*/*.wandb")
+    logs = Workdir(workdir).wandb.glob("*run-*/*.wandb")
     return sorted(logs, key=lambda log: log.parent.name.removeprefix("offline-"), reverse=True)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from common.config import Amount, Part
 from common.errors import UserError
 from data.examples import Batch
+from data.formats.images.intensity import viewable
 from data.source import Source, Splits
 from training.tasks import writing
 from training.tasks.writing import Write
@@ -168,8 +169,8 @@ def assert_row_each(arrays: dict[str, jax.Array], examples: int, what: str) -> N
 
 def displayed(image: np.ndarray) -> np.ndarray:
     """RGB uint8 from an image of any channel count, stretching standardised values to the full range."""
+    if image.dtype in (np.uint8, np.uint16):
+        return viewable(image)
     image = image if image.shape[-1] == 3 else np.repeat(image[..., :1], 3, -1)
-    if image.dtype == np.uint8:
-        return image
     low, high = np.percentile(image.astype(np.float32), [0.5, 99.5])
     return (255 * np.clip((image - low) / max(high - low, 1e-12), 0, 1)).astype(np.uint8)

@@ -94,7 +94,9 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     def _background(self, source: Source) -> int:
         named = (label for label, name in enumerate(source.classes) if name.casefold() == "background")
-        return next(named, 0) if self.background is None else self.background
+        # Where the masks' 0 is ignored, the first class is a real one, and there is no background.
+        first = -1 if "0" in map(str, getattr(source, "ignore_values", ())) else 0
+        return next(named, first) if self.background is None else self.background
 
     def decide(self, outputs: jax.Array) -> jax.Array:
         return outputs.argmax(-1).astype(jnp.uint8)

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -28,13 +29,14 @@ def table(output: Path) -> Iterator[Callable[[Iterable[object]], None]]:
 def values_table(output: Path) -> Iterator[Write]:
     """A row of numbers for each input."""
     with table(output) as add_row:
-        started = []
+        rows = itertools.count()
 
         def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
             values = np.ravel(prediction)
-            if not started:
-                add_row(["file", *(["value"] if len(values) == 1 else (f"value_{i}" for i in range(len(values))))])
-                started.append(name)
+            if next(rows) == 0:
+                add_row(
+                    ["file", "value"] if len(values) == 1 else ["file", *(f"value_{i}" for i in range(len(values)))]
+                )
             add_row([name.as_posix(), *values])
 
         yield write

@@ -56,7 +56,7 @@ def read(folder: Path, names: Collection[str] = ITEMS) -> tuple[dict[str, Arrays
         with _plainly_named(folder) as plain:
             progress = _json_handler().restore(plain / "progress")
             checksums = {name: crc for name, crc in progress.pop("checksums").items() if name in names}
-            items = {name: jax.tree.map(_as_array, _read_item(plain / name)) for name in checksums}
+            items = {name: jax.tree.map(_as_array, _read_item(plain / name, folder / name)) for name in checksums}
     except Exception as error:  # What a damaged file raises depends on which file it is.
         raise Damaged(f"The checkpoint {folder} is damaged: {brief(error)}") from error
     if any(checksum(items[name]) != crc for name, crc in checksums.items()):
@@ -100,16 +100,23 @@ def _as_array(leaf: Any) -> np.ndarray:
     return np.asarray(leaf, {float: np.float32, int: np.int32}.get(type(leaf)))
 
 
-def _read_item(folder: Path) -> Arrays:
+def _read_item(plain: Path, folder: Path) -> Arrays:
     import orbax.checkpoint as ocp
 
-    if (folder / "manifest.ocdbt").exists():
-        return _tree_handler().restore(folder, args=ocp.args.PyTreeRestore())
-    # Under a path that Orbax took for a pattern, the first release left only the writing process's own index.
+    if (plain / "manifest.ocdbt").exists():
+        return _tree_handler().restore(plain, args=ocp.args.PyTreeRestore())
     with tempfile.TemporaryDirectory() as mended:
-        for path in (folder / "_METADATA", folder / "ocdbt.process_0/manifest.ocdbt", folder / "ocdbt.process_0/d"):
+        for path in (plain / "_METADATA", *_unmerged(folder.absolute()).iterdir()):
             Path(mended, path.name).symlink_to(path)
         return _tree_handler().restore(Path(mended), args=ocp.args.PyTreeRestore())
+
+
+def _unmerged(item: Path) -> Path:
+    """Where the first release left the arrays under a path that Orbax took for a pattern, or that had a backslash."""
+    if (item / "ocdbt.process_0").exists() or "\\" not in str(item):
+        return item / "ocdbt.process_0"
+    draft = f"{item.parent}.orbax-checkpoint-tmp/{item.name}.orbax-checkpoint-tmp/ocdbt.process_0"
+    return Path(draft.replace("\\", "/"))
 
 
 @contextlib.contextmanager

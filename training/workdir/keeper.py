@@ -52,7 +52,7 @@ class Keeper:
             state = checkpoints.as_state(items, blank)
             log.info("Resuming from step %d.", step)
             self.start = step
-            self._settings_at_start = progress.get("settings") or (self._stored and self._stored.settings())
+            self._settings_at_start = progress.get("settings") or (self._stored or self.manifest).settings()
             return state, {} if self.history.at(step) else progress["meter"]
         self._refuse_to_start_over()
         return None

@@ -12,20 +12,7 @@ from pathlib import Path
 from common.console import log
 from common.errors import UserError, bullets
 from common.locks import Busy, exclusively
-
-OURS = (
-    "metrics.jsonl",
-    "summary.json",
-    "checkpoints",
-    "images",
-    "wandb",
-    "log.txt",
-    "experiment.py",
-    "profile",
-    "damaged",
-    "diverged.txt",
-)
-LOCK = ".kireji.lock"
+from training.workdir.layout import Workdir
 
 
 def new_workdir(name: str) -> Path:
@@ -59,15 +46,15 @@ def claim(path: Path | None, name: str, is_this_run: Callable[[Path], bool] = la
         except OSError as error:
             raise UserError(f"Cannot write to the workdir: {error}. Choose another with --workdir.") from error
         try:
-            if not _holds_a_run(path) and (taken := [n for n in OURS if (path / n).exists()]):
+            if not _holds_a_run(path) and (taken := [entry.name for entry in Workdir(path).written_by_a_run()]):
                 raise UserError(
                     f"{path} is not a run, yet holds names that a run writes:{bullets(taken)}\n"
                     "Choose another --workdir."
                 )
             yield path
         finally:
-            if not (path / "metrics.jsonl").exists():
-                (path / LOCK).unlink(missing_ok=True)
+            if not Workdir(path).history.exists():
+                Workdir(path).lock.unlink(missing_ok=True)
                 stack.close()
                 if not existed:
                     with contextlib.suppress(OSError):  # It is not empty.
@@ -75,12 +62,12 @@ def claim(path: Path | None, name: str, is_this_run: Callable[[Path], bool] = la
 
 
 def _holds_a_run(folder: Path) -> bool:
-    return (folder / "config.json").exists()
+    return Workdir(folder).config.exists()
 
 
 def _lock(folder: Path, stack: contextlib.ExitStack) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    stack.enter_context(exclusively(folder / LOCK, wait=False))
+    stack.enter_context(exclusively(Workdir(folder).lock, wait=False))
     return folder
 
 

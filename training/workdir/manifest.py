@@ -92,8 +92,8 @@ class Manifest:
             raise UserError(f"{path} has format version {fields['format_version']}. Upgrade Kireji to open it.")
         known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
         for name, value in known.items():
-            hint = cls.__dataclass_fields__[name].type
-            if not isinstance(value, get_origin(hint) or hint):  # type: ignore[arg-type]
+            declared: Any = cls.__dataclass_fields__[name].type
+            if not isinstance(value, get_origin(declared) or declared):
                 raise Damaged(f"{path} is damaged: its {name} is {value!r:.60}.")
         for part in ("data", "model", "task"):
             if not isinstance(known["experiment"].get(part), dict):
