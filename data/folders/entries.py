@@ -52,3 +52,9 @@ class Fold:
 
     train: frozenset[str]
     valid: frozenset[str]
+
+
+def split_by_folder(name: str) -> str | None:
+    """That of `train/images/1.jpg` or `images/train/1.jpg`."""
+    folders = files.folded(name).split("/")[:-1]
+    return next((ALIASES[folder] for folder in folders[:2] if folder in ALIASES), None)

@@ -43,6 +43,7 @@ def proposed(text):
         ("wrapped/twice/{split}/imgs/{i}.png", "wrapped/twice/{split}/label/{i}-GT.png"),
         ("img_dir/{split}/{i}.png", "ann_dir/{split}/{i}.png"),
         ("{split}/p{i}_jpg.rf.a.jpg", "{split}/p{i}_jpg.rf.a_mask.png"),
+        ("unzipped/{split}/p{i}.jpg", "unzipped/{split}/p{i}_mask.png"),
     ],
 )
 def test_known_layouts_need_no_flag(image, label, tmp_path, capsys):

@@ -331,3 +331,10 @@ def test_the_acdc_sample(samples):
     assert splits.sizes() == "train 75, valid 10, test 15"
     grouped = names(load(samples / "Dataset027_ACDC", group_pattern=r"patient\d+"))
     assert sum(len({name[:10] for name in split}) for split in grouped.values()) == 50
+
+
+def test_split_folders_hold_beside_a_folder_of_another_name(tmp_path):
+    for i, folder in enumerate(["train"] * 4 + ["val"] * 2 + ["test", "extra"]):
+        for side, array in zip(("images", "masks"), box(i), strict=True):
+            write_nifti(tmp_path / side / folder / f"c{i}.nii.gz", array)
+    assert names(load(tmp_path)) == {"train": {"c0", "c1", "c2", "c3", "c7"}, "valid": {"c4", "c5"}, "test": {"c6"}}

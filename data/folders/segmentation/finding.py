@@ -73,8 +73,9 @@ def find(root: Path, images: str | None, masks: str | None, layout: str | None, 
     """The first layout that pairs any files, in `root` or in the one folder that wraps everything in it."""
     names = ["/".join(path.parts[len(root.parts) :]) for path in pictures_in(root)]
     damaged = []
-    for place, below in _unwrapped(root, names):
-        for candidate in _candidates(images, masks, layout):
+    places = list(_unwrapped(root, names))
+    for candidate in _candidates(images, masks, layout):
+        for place, below in places:
             found = _attempt(place, below, candidate, encoding)
             if found.pairing.entries:
                 return found

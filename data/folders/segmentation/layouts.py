@@ -9,7 +9,7 @@ from pathlib import Path
 from data import files
 from data.folders import patterns
 from data.folders.annotations.matching import split_in
-from data.folders.entries import ALIASES, Entry
+from data.folders.entries import ALIASES, Entry, split_by_folder
 from data.folders.lists import Index
 from data.folders.patterns import Pairing, Pattern
 from data.folders.segmentation.label_maps import CITYSCAPES_IDS, CITYSCAPES_TRAIN_IDS, LabelMap
@@ -89,7 +89,7 @@ def _add_folders(root: Path, names: Sequence[str], pictures: Path, masks: Path, 
 
     used = set()
     for name, fields in image_pattern.matches(names).items():
-        entry = Entry(root / name, name, _plain_split(name), id=fields["id"])
+        entry = Entry(root / name, name, split_by_folder(name), id=fields["id"])
         stem = _path_in(fields)
         found = exact.get(stem) or ended.get(stem) or exact.get(stem + entry.image.suffix.lower(), [])
         used.update(found)
@@ -105,12 +105,6 @@ def _add_folders(root: Path, names: Sequence[str], pictures: Path, masks: Path, 
 def _path_in(fields: patterns.Fields) -> str:
     """What `**/{id}` matched."""
     return files.folded("".join(fields.values()))
-
-
-def _plain_split(name: str) -> str | None:
-    """That of `train/images/1.jpg` or `images/train/1.jpg`."""
-    folders = files.folded(name).split("/")[:-1]
-    return next((ALIASES[folder] for folder in folders[:2] if folder in ALIASES), None)
 
 
 def _as_listed(pairing: Pairing, folder: Path) -> Pairing:

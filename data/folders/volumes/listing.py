@@ -12,7 +12,7 @@ from common.console import log
 from common.errors import UserError
 from data import files
 from data.folders import nnunet, proposals
-from data.folders.entries import Entry, Fold
+from data.folders.entries import Entry, Fold, split_by_folder
 from data.folders.lists import Index
 from data.folders.patterns import Pairing, Pattern, pair
 from data.folders.volumes import channels
@@ -92,6 +92,8 @@ def from_patterns(root: Path, images: str | None, masks: str | None, has_channel
         raise _nothing_pairs(root, names, images, masks)
 
     pairing = tried[best]
+    if not images:  # `images/**/` takes in `images/train/` and `images/val/` where other folders lie beside them.
+        pairing.entries, pairing.unmasked = _in_splits(pairing.entries), _in_splits(pairing.unmasked)
     pairing.warn()
     if not masks:
         _warn_of_other_masks(root, names, pairing)
@@ -101,6 +103,10 @@ def from_patterns(root: Path, images: str | None, masks: str | None, has_channel
     listing = Listing(entries, origin, pairing.problems, pairing.channels, by_channel)
     _name_uniquely(listing)
     return listing
+
+
+def _in_splits(entries: Sequence[Entry]) -> list[Entry]:
+    return [replace(entry, split=entry.split or split_by_folder(entry.name)) for entry in entries]
 
 
 def _pattern(text: str) -> Pattern:
