@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from data.cache.decoded import hashed, stamps
 from data.cache.patches import Store
 from data.examples import Batch
 from data.folders import nnunet
+from data.folders.class_names import values_in_order
 from data.folders.entries import Entry
 from data.folders.patterns import folders_of
 from data.folders.splitting import Folder, report
@@ -51,6 +52,8 @@ class Decathlon(VolumeFolder, kind="decathlon"):
     """The number of parts that `fold` picks from; by default 5."""
     given_splits: bool = added(True, earlier=False)
     """Follow the splits in dataset.json and splits_final.json, and keep copies together. If not, carve by name."""
+    label_rules: Literal[1, 2] = added(2, earlier=1)
+    """Runs of the first release have 1: `classes` renames the values in order, whatever dataset.json calls them."""
 
     noun: ClassVar = "volume"
 
@@ -139,19 +142,25 @@ class Decathlon(VolumeFolder, kind="decathlon"):
         results = dict(zip(found.entries, survey_all(_stamps(found.entries), found.entries), strict=True))
         surveys = {entry: result for entry, result in results.items() if isinstance(result, Survey)}
         values = {value for survey in surveys.values() for value in survey.values}
-        ignored = sorted({*self.ignore_values, *(description.ignore if description else ())} - set(self.mask_values))
-        if self.nonzero_is_foreground:
-            labels = Legend((0, 1), tuple(ignored), nonzero=True)
-        else:
-            described = list(description.labels) if description else []
-            labels = legend.infer(values, self.mask_values, described, ignored, len(self.classes))
-
+        labels = self._legend(values, description)
         self._refuse_faults(found, results, labels)
         if overlaid := [line for survey in surveys.values() for line in survey.misaligned]:
             log.warning("These files are laid over their images voxel for voxel:%s", bullets(overlaid, 5))
         if len(surveys) < 2:
             raise UserError(f"--data.dir: training needs at least two cases, and {self.dir} has {len(surveys)}.")
         return surveys, labels
+
+    def _legend(self, found: set[float], description: nnunet.Description | None) -> Legend:
+        """How to read label files that together hold the values `found`."""
+        named = description.labels if description else {}
+        ignored = sorted({*self.ignore_values, *(description.ignore if description else ())} - set(self.mask_values))
+        if self.nonzero_is_foreground:
+            return Legend((0, 1), tuple(ignored), nonzero=True)
+        labels = legend.infer(found, self.mask_values, list(named), ignored, len(self.classes))
+        if named and not self.mask_values and self.label_rules > 1 and len(self.classes) == len(labels.values):
+            own_names = dict(zip(labels.values, labels.names(named), strict=True))
+            return replace(labels, values=values_in_order(self.classes, own_names))
+        return labels
 
     def _refuse_faults(self, found: Listing, results: dict[Entry, Survey | str], labels: Legend) -> None:
         """One message names every fault, case by case, and then each flag that would get past one."""
@@ -218,7 +227,7 @@ class Decathlon(VolumeFolder, kind="decathlon"):
     def _decode(self, entry: Entry, labels: Legend) -> Batch:
         case = open_case(entry.files, entry.mask)
         inputs = self.inputs_of(case)
-        targets = labels.encode(case.labels()) if entry.mask else case.labels()
+        targets = labels.encode(case.labels()) if entry.mask or 0 in labels.values else case.labels()
         return {
             "inputs": inputs,
             "mask": resize_mask(targets, inputs.shape[:-1]),

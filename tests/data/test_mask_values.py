@@ -212,3 +212,8 @@ def test_a_label_map_that_does_not_fit_or_is_damaged(tmp_path, capsys):
     for text in ("crack 1 2 3", "a:0,0,0\nb:0,0,0", "a:0,0,999", ""):
         (root / "labelmap.txt").write_text(text)
         assert "labelmap.txt: it cannot be read as a label map" in message("unetr_folder", root)
+
+
+def test_a_class_keeps_its_value_where_others_are_renamed(tmp_path):
+    (masks_folder(tmp_path) / "class_names.txt").write_text("background\ncrack\nrust\n")
+    assert_masks(tmp_path, lambda i: np.uint8([0, 2, 1])[mask(i)], classes="steel,rust,crack")

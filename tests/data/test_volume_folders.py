@@ -338,3 +338,23 @@ def test_split_folders_hold_beside_a_folder_of_another_name(tmp_path):
         for side, array in zip(("images", "masks"), box(i), strict=True):
             write_nifti(tmp_path / side / folder / f"c{i}.nii.gz", array)
     assert names(load(tmp_path)) == {"train": {"c0", "c1", "c2", "c3", "c7"}, "valid": {"c4", "c5"}, "test": {"c6"}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "numbers"),
+    [
+        ({"classes": "background,b,a"}, (2, 1)),
+        ({"classes": "air,B,other"}, (2, 1)),
+        ({"classes": "air,left,right"}, (1, 2)),
+        ({"classes": "background,b,a", "label_rules": 1}, (1, 2)),
+    ],
+)
+def test_a_class_keeps_the_value_that_dataset_json_gives_its_name(keys, numbers, tmp_path):
+    splits = load(write_nnunet(tmp_path, ["CT"], count=4), **keys)
+    np.testing.assert_array_equal(cases(splits)["c_0"][1], box(0, numbers)[1])
+    np.testing.assert_equal(cases(load(tmp_path, **keys | splits.inferred)), cases(splits))
+
+
+def test_a_missing_mask_is_the_background_wherever_that_is_listed(tmp_path):
+    (write_nnunet(tmp_path, ["CT"], count=4) / "labelsTr/c_0.nii.gz").unlink()
+    assert (cases(load(tmp_path, classes="a,b,background", missing_is_empty=True))["c_0"][1] == 2).all()

@@ -12,6 +12,7 @@ from common.errors import UserError, suggest
 from data import files
 from data.examples import IGNORE
 from data.folders import mask_values
+from data.folders.class_names import values_in_order
 from data.folders.mask_values import Fit, Legend, Surveys
 from data.folders.segmentation.codes import COLOUR, WHITE, parse, spell
 from data.folders.segmentation.label_maps import LabelMap
@@ -177,6 +178,8 @@ def _as_asked(label_map: LabelMap, keys: Keys) -> LabelMap | None:
         codes = list(_codes(keys.mask_values, "mask_values"))
     elif keys.classes and all(files.folded(name) in code_of for name in keys.classes):
         codes = [code_of[files.folded(name)] for name in keys.classes]
+    elif len(keys.classes) == len(codes):
+        codes = list(values_in_order(keys.classes, {code: label_map.names[code] for code in codes}))
     if not set(codes) <= label_map.names.keys() or len(keys.classes) not in (0, len(codes)):
         return None
     names = keys.classes or [label_map.names[code] for code in codes]
