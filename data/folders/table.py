@@ -10,14 +10,14 @@ import io
 import itertools
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from common.console import log
-from common.errors import UserError, brief, bullets
+from common.errors import UserError, bullets
+from data.formats import workbooks
 
 ENCODING = "utf-8-sig"
 """The default of `data.encoding`: UTF-8, with or without a byte-order mark."""
@@ -194,7 +194,7 @@ def _refuse_long_rows(path: Path, rows: list[Row], header: Row, separator: str) 
 
 
 def _from_workbook(path: Path, content: bytes, header: _Header) -> list[Table]:
-    sheets = _sheets(path, content)
+    sheets = {name: _filled(cells) for name, cells in workbooks.read_sheets(path, content).items()}
     headers = {name: found for name, rows in sheets.items() if (found := header.among(rows))}
     if not headers:
         raise header.not_in(path, next(iter(sheets.values()), []))
@@ -206,23 +206,9 @@ def _from_workbook(path: Path, content: bytes, header: _Header) -> list[Table]:
     ]
 
 
-def _sheets(path: Path, content: bytes) -> dict[str, list[Row]]:
-    """The rows of each sheet that is not hidden. A formula gives its saved result."""
-    import openpyxl
-
-    sheets = {}
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and other things that are not read.
-            for sheet in openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets:
-                if sheet.sheet_state == "visible":
-                    sheet.reset_dimensions()  # Some programs state too few rows.
-                    rows = (Row(line, list(map(_text_of, values))) for line, values in enumerate(sheet.values, 1))
-                    sheets[sheet.title] = [row for row in rows if any(row.cells)]
-    except Exception as error:  # Damage shows as any error of zipfile, zlib, the XML parser or openpyxl.
-        raise UserError(
-            f"{path} is damaged, has a password or is no Excel workbook ({brief(error)}). Save it again, or as CSV."
-        ) from error
-    return sheets
+def _filled(sheet: workbooks.Sheet) -> list[Row]:
+    rows = (Row(line, list(map(_text_of, values))) for line, values in enumerate(sheet, 1))
+    return [row for row in rows if any(row.cells)]
 
 
 def _text_of(value: object) -> str:

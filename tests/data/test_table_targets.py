@@ -1,9 +1,11 @@
 """Tables of several labels an image, and of numbers."""
 
 import re
+import zipfile
 from dataclasses import replace
 
 import numpy as np
+import openpyxl
 import pytest
 
 from data.folders.labels.tables import numbers
@@ -147,3 +149,27 @@ def test_validation_takes_its_share_of_each_range_of_values(tmp_path):
     (pictures(tmp_path, count=100) / "a.csv").write_text("id,value\n" + "".join(f"p{i},{i}\n" for i in range(100)))
     valid = load(VALUES, tmp_path).valid
     assert np.histogram(valid.arrays["targets"][valid.stored], 4, (0, 100))[0].tolist() == [5] * 4
+
+
+def test_a_formula_with_no_saved_result_is_not_a_blank(tmp_path, capsys):
+    rows = [[f"p{i}", "cat" if i else '=IF(TRUE,"","dog")', "=1+1"] for i in range(COUNT)]
+    path = workbook(pictures(tmp_path) / "labels.xlsx", a=[["file", "labels", "notes"], *rows])
+    assert "row 2: images/p0.png has no label (a formula with no saved result)" in message(MULTI, tmp_path)
+    assert "11 formulas with no saved result, such as B2" in capsys.readouterr().err
+
+    with zipfile.ZipFile(path) as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    with zipfile.ZipFile(path, "w") as book:  # As Excel saves a result of empty text.
+        for name, content in parts.items():
+            book.writestr(name, content.replace(b'<c r="B2">', b'<c r="B2" t="str">'))
+    assert targets(MULTI, tmp_path) == (("cat",), [[0]] + [[1]] * 9)
+
+
+def test_a_merged_cell_labels_all_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Pets"], ["file", "labels"], *([f"p{i}", "cat" if i < 4 else "dog"] for i in range(COUNT))]:
+        book.active.append(row)
+    for cells in ("A1:C1", "B3:B6", "B7:B14"):
+        book.active.merge_cells(cells)
+    book.save(pictures(tmp_path) / "labels.xlsx")
+    assert targets(MULTI, tmp_path) == (("cat", "dog"), [[1, 0]] * 4 + [[0, 1]] * 6)

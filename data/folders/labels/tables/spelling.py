@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from data.folders.labels.tables import numbers
+from data.formats.workbooks import UNSAVED
 
 MOST = 0.75
 """A column is of one kind if over this share of its cells are. The rest are then faults, to be reported."""
@@ -20,7 +21,7 @@ _MISSING = re.compile(r"|NA|N/A|n/a|NaN|nan|NAN|NULL|null|<NA>|\\N|#N/A|#NAME\?|
 
 
 def is_missing(text: str) -> bool:
-    return bool(_MISSING.fullmatch(text))
+    return text == UNSAVED or bool(_MISSING.fullmatch(text))
 
 
 @functools.lru_cache(4096)
