@@ -173,3 +173,8 @@ def test_a_merged_cell_labels_all_its_rows(tmp_path):
         book.active.merge_cells(cells)
     book.save(pictures(tmp_path) / "labels.xlsx")
     assert targets(MULTI, tmp_path) == (("cat", "dog"), [[1, 0]] * 4 + [[0, 1]] * 6)
+
+
+def test_numbers_between_spaces_are_labels_though_none_recurs(tmp_path):
+    classes, found = targets(MULTI, tabled(tmp_path, "Id,Target", ["16 0", "7 1"]))
+    assert classes == ("0", "1", "7", "16") and found[:2] == [[1, 0, 0, 1], [0, 1, 1, 0]]

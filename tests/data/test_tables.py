@@ -216,3 +216,17 @@ def test_the_row_reader_finds_the_header_and_keeps_long_cells(tmp_path):
     assert table.rows == [(4, ["a\nb", runs]), (7, ["c", ""])] and table.column("rle", "encoded_pixels") == 1
     with pytest.raises(kireji.UserError, match="runs.csv has no header with a column `patient`"):
         read_table(path, ENCODING, [("patient",)])
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("id,img_name,label", "{other},{i}.png,{label}"),
+        ("id,fname,label", "row{i},{i},{label}"),
+        ("id,image_url,label", "{i},https://example.org/upload{other}.png,{label}"),
+    ],
+)
+def test_an_id_gives_way_to_a_column_that_names_the_files(header, row, tmp_path):
+    rows = [row.format(i=i, other=COUNT - 1 - i, label="ab"[i % 2]) for i in range(COUNT)]
+    (pictures(tmp_path, "images/{i}.png") / "labels.csv").write_text("\n".join([header, *rows]))
+    assert labels(tmp_path) == ["a", "b"] * 5

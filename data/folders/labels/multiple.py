@@ -151,12 +151,14 @@ def _in_order(names: list[str]) -> tuple[str, ...]:
 
 
 def _separator(found: Records) -> str:
-    """Spaces separate labels only where words recur, unlike in `pleural effusion` and `lung opacity`."""
+    """Spaces separate labels only where they are numbers or recur, unlike in `pleural effusion` and `lung opacity`."""
     cells = {record.cells[0] for record in found.rows}
     for mark in "|;,":
         if any(mark in cell for cell in cells):
             return mark
     several_words = any(len(cell.split()) > 1 for cell in cells)
     words = {word for cell in cells for word in spelling.parts(cell, " ")}
+    if several_words and all(word.isdecimal() or spelling.is_missing(word) for word in words):
+        return " "
     row_a_label = len({record.entry.image for record in found.rows}) < len(found.rows)
     return " " if several_words and len(words) <= len(cells) and not row_a_label else "|"

@@ -15,6 +15,7 @@ FILE = (
     "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imagefile", "imageid", "img", "id",
     "name", "fname", "imagefilename", "imageindex", "imageurl", "imgpath", "imgname", "imgid", "idcode", "photo",
 )  # fmt: skip
+_VAGUE = ("id", "name")
 LABEL = ("label", "class", "classname", "category", "target")
 SPLIT = ("split", "set", "subset")
 
@@ -99,7 +100,10 @@ class Reader(NamedTuple):
         file = table.column(*self._file_names)
         assert file is not None, "the header was chosen by this column"
         group = _named(table, self.group_column, "group_column") if self.group_column else None
-        return Columns(table, file, labels, table.column(*SPLIT), group, side)
+        is_vague = not self.file_column and file == table.column(*_VAGUE)
+        surer = [table.column(name) for name in FILE if is_vague and name not in _VAGUE]
+        other_files = tuple(column for column in surer if column is not None and column not in labels)
+        return Columns(table, file, labels, table.column(*SPLIT), group, side, other_files)
 
 
 def candidates(root: Path, pictures: Sequence[Path], other: Path | None) -> Iterator[list[Path]]:

@@ -24,6 +24,8 @@ class Columns(NamedTuple):
     group: int | None
     side: str | None
     """The split that the whole table is, as `val.csv` beside `train.csv`."""
+    other_files: tuple[int, ...] = ()
+    """Where `file` is headed only `id` or `name`, the columns whose headings more surely mean the file."""
 
 
 class Record(NamedTuple):
@@ -79,7 +81,7 @@ def join(root: Path, pictures: list[Path], tables: list[Columns]) -> Records:
     records = Records([each.table for each in tables], [first.table.headings[i] for i in first.labels], [], [])
     finder = Finder(root, pictures)
     spelled: dict[Path, list[str]] = {}
-    for columns in tables:
+    for columns in (_with_surest_file(each, finder) for each in tables):
         table = columns.table
         folder = f"{table.path.parent.name}/" if table.path.parent != root else ""
         for row in table.rows:
@@ -95,6 +97,16 @@ def join(root: Path, pictures: list[Path], tables: list[Columns]) -> Records:
         raise UserError(f"{first.table.path} has no rows below its header.")
     _report(records, pictures)
     return records
+
+
+def _with_surest_file(columns: Columns, finder: Finder) -> Columns:
+    """An `id` may only number the rows, and still fit files that are named by number."""
+    table = columns.table
+    for column in columns.other_files:
+        if sum(bool(finder.find(cell, None)) for cell in table.cells(column)) > spelling.MOST * len(table.rows):
+            log.info("Files:      named by the column %s; --data.file_column picks another", table.headings[column])
+            return columns._replace(file=column)
+    return columns
 
 
 def _entry(row: Row, columns: Columns, finder: Finder) -> Entry:
