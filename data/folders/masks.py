@@ -144,7 +144,7 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
         if found.drawings:
             return meanings.of_drawings(keys, found.annotations.all_labels())
         surveys = {pair.entry.mask: pair.survey for pair in checked if pair.entry.mask and pair.survey}
-        settled = self.nonzero_is_foreground or (self.classes and self.mask_values) or not surveys
+        settled = (self.classes and self.mask_values) or not surveys
         return meanings.of_files(keys, surveys, [] if settled else found.label_maps())
 
     def _refuse_faults(self, found: Found, problems: list[str], meaning: Meaning, unreadable: list[str]) -> None:

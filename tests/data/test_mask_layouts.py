@@ -261,3 +261,22 @@ def test_public_datasets_load_untouched(name, keys, counts, truth, decode, sampl
     assert [len(split) for split in splits.present().values()] == counts
     for key, (_, found) in everything(splits, "test", 1).items():
         np.testing.assert_array_equal(found, decode(np.asarray(Image.open(samples / name / truth(key)).convert("L"))))
+
+
+def test_pascal_voc_saved_as_colours_keeps_its_names_and_its_outlines(tmp_path, capsys):
+    colours = np.uint8([[0, 0, 0], [192, 128, 128], [224, 224, 192]])
+    root = write(tmp_path / "VOC2012", "JPEGImages/{i}.jpg", "SegmentationClass/{i}.png", lambda m: colours[m])
+    assert assert_masks(root, lambda i: np.uint8([0, 15, 255])[mask(i)])[0].classes[15] == "person"
+    masks_by_name(root.rename(tmp_path / "mine"))
+    assert "ignore_values=#e0e0c0" in capsys.readouterr().err
+
+
+def test_what_a_dataset_ignores_does_not_become_foreground(tmp_path):
+    def expected(i):
+        return np.uint8([0, 1, 255])[mask(i)]
+
+    assert_masks(nnunet(tmp_path / "a", lambda i: [photo(i)], ".png"), expected, nonzero_is_foreground=True)
+    colours = np.random.default_rng(0).integers(0, 256, (256, 3), np.uint8)
+    root, indices = tmp_path / "VOC2012", np.uint8([0, 15, 255])
+    write(root, "JPEGImages/{i}.jpg", "SegmentationClass/{i}.png", lambda m: with_palette(indices[m], colours))
+    assert_masks(root, expected, nonzero_is_foreground=True)

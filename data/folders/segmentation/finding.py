@@ -53,7 +53,7 @@ class Found:
         if self._is_nnunet:
             return label_maps.of_nnunet(self.root)
         is_pascal = self.layout.name == "voc" and re.fullmatch(r"VOC20\d\d", self.root.resolve().name)
-        return label_maps.in_files(self.root) or ([label_maps.PASCAL_VOC] if is_pascal else [])
+        return label_maps.in_files(self.root) or (list(label_maps.PASCAL_VOC) if is_pascal else [])
 
     def folds(self) -> list[Fold]:
         return nnunet.folds(self.root) if self._is_nnunet else []

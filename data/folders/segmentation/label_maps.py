@@ -11,10 +11,10 @@ from common.errors import UserError
 from data import files
 from data.folders import nnunet
 from data.folders.annotations.drawing import UNKNOWN, blamed_on
-from data.folders.segmentation.codes import of_colour, spell
+from data.folders.segmentation.codes import WHITE, of_colour, spell
 from data.folders.splitting import split_folders
 
-_VOC_OUTLINE = of_colour((224, 224, 192))
+VOC_OUTLINE = of_colour((224, 224, 192))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,17 @@ _VOC = (
 )  # fmt: skip
 CITYSCAPES_TRAIN_IDS = _listed("Cityscapes' table", enumerate(_STREET))
 CITYSCAPES_IDS = _listed("Cityscapes' table", zip(_STREET_IDS, _STREET, strict=True), ignored=tuple(range(34)))
-PASCAL_VOC = _listed("Pascal VOC's table", enumerate(_VOC))
+
+
+def _voc_colour(index: int) -> int:
+    """The index's bits are dealt to red, green and blue in turn, and fill each from the top."""
+    return of_colour(sum((index >> (3 * place + band) & 1) << (7 - place) for place in range(3)) for band in range(3))
+
+
+PASCAL_VOC = (
+    _listed("Pascal VOC's table", enumerate(_VOC), ignored=(WHITE,)),
+    _listed("Pascal VOC's colours", ((_voc_colour(i), name) for i, name in enumerate(_VOC)), ignored=(VOC_OUTLINE,)),
+)
 
 
 def _lines(path: Path) -> list[str]:
@@ -67,7 +77,7 @@ def _cvat(path: Path) -> list[LabelMap]:
         if not (found := re.fullmatch(r"(.+?):(\d+\s*,\s*\d+\s*,\s*\d+)(:.*)?", line)):
             raise ValueError(f"{line[:60]!r} is not of the form name:red,green,blue")
         classes.append((_colour(found[2].split(",")), found[1]))
-    by_colour = _listed(path, classes, ignored=(_VOC_OUTLINE,))
+    by_colour = _listed(path, classes, ignored=(VOC_OUTLINE,))
     return [by_colour, _listed(path, enumerate(by_colour.names.values()))]
 
 

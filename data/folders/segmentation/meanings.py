@@ -15,7 +15,7 @@ from data.folders import mask_values
 from data.folders.class_names import values_in_order
 from data.folders.mask_values import Fit, Legend, Surveys
 from data.folders.segmentation.codes import COLOUR, WHITE, parse, spell
-from data.folders.segmentation.label_maps import LabelMap
+from data.folders.segmentation.label_maps import VOC_OUTLINE, LabelMap
 
 _BACKGROUND = "background"
 
@@ -50,7 +50,7 @@ class Meaning:
 def of_files(keys: Keys, surveys: Surveys, maps: Sequence[LabelMap]) -> Meaning:
     """`maps` are the ways to read the dataset's label map, if it has one."""
     if keys.nonzero_is_foreground:
-        ignored = _codes(keys.ignore_values, "ignore_values")
+        ignored = _ignored_beside_foreground(keys, surveys, maps)
         if 0 in ignored:
             raise UserError("--data.nonzero_is_foreground needs 0 as the background, so it cannot be ignored.")
         meaning = _meaning(mask_values.nonzero(surveys, ignored), keys.classes or (_BACKGROUND, "foreground"), ignored)
@@ -153,6 +153,27 @@ def _meaning(fit: Fit, names: tuple[str, ...], ignored: Sequence[int]) -> Meanin
     return Meaning(classes, tuple(map(spell, values)), tuple(map(spell, ignored)), fit.legend, problems=problems)
 
 
+def _ignored_beside_foreground(keys: Keys, surveys: Surveys, maps: Sequence[LabelMap]) -> tuple[int, ...]:
+    """What a label map ignores does not become foreground. Of its readings, the masks' values pick one."""
+    held = {code for found in surveys.values() for code in (*found.codes, *(found.indices or ()))}
+    if not maps:
+        return _codes(keys.ignore_values, "ignore_values")
+    label_map = max(maps, key=lambda reading: len(held & reading.names.keys()))
+    own = [code for code in label_map.ignored if code in held and code != 0]
+    return tuple(dict.fromkeys((*_ignored_by_user(label_map, keys), *own)))
+
+
+def _ignored_by_user(label_map: LabelMap, keys: Keys) -> tuple[int, ...]:
+    code_of = _codes_by_name(label_map)
+    named = [code_of[name] for name in map(files.folded, keys.ignore_values) if name in code_of]
+    numbered = [value for value in keys.ignore_values if files.folded(value) not in code_of]
+    return (*named, *_codes(numbered, "ignore_values"))
+
+
+def _codes_by_name(label_map: LabelMap) -> dict[str, int]:
+    return {files.folded(name): code for code, name in label_map.names.items() if not name.isdecimal()}
+
+
 def _by_label_map(keys: Keys, surveys: Surveys, maps: Sequence[LabelMap]) -> Meaning | None:
     """By the reading of the label map that fits the most masks, unless it misfits most of them."""
     asked = [found for label_map in maps if (found := _as_asked(label_map, keys))]
@@ -168,11 +189,7 @@ def _by_label_map(keys: Keys, surveys: Surveys, maps: Sequence[LabelMap]) -> Mea
 
 def _as_asked(label_map: LabelMap, keys: Keys) -> LabelMap | None:
     """The label map with the user's choices, which may name its classes. None if they are not its own."""
-    code_of = {files.folded(name): code for code, name in label_map.names.items() if not name.isdecimal()}
-    named = [code_of[name] for name in map(files.folded, keys.ignore_values) if name in code_of]
-    numbered = [value for value in keys.ignore_values if files.folded(value) not in code_of]
-    ignored = (*named, *_codes(numbered, "ignore_values"))
-
+    code_of, ignored = _codes_by_name(label_map), _ignored_by_user(label_map, keys)
     codes = [code for code in label_map.names if code not in ignored]
     if keys.mask_values:
         codes = list(_codes(keys.mask_values, "mask_values"))
@@ -223,14 +240,15 @@ def _with_white_paper(fit: Fit, surveys: Surveys, background: int) -> Fit:
 
 
 def _warn_of_void(values: Sequence[int], surveys: Surveys) -> None:
-    """Names the classes that may well mean "no label": a declared no-data value, or a 255 far above all others."""
+    """Names the classes that may well mean "no label": a no-data value, VOC's outlines, or a 255 far above the rest."""
     if len(values) < 3:
         return
-    suspects = {found.nodata for found in surveys.values() if found.nodata in values}
+    suspects = set(values) & {found.nodata for found in surveys.values()}
+    suspects |= {VOC_OUTLINE} & set(values)
     *steps, last_step = (high - low for low, high in pairwise(values))
     tops = {WHITE, *(found.top for found in surveys.values())}
     if values[-1] in tops and last_step > 2 * max(steps):
         suspects.add(values[-1])
     for value in suspects:
-        message = "%d is taken for a class. If it marks pixels that have no label, give --data.ignore_values=%d."
-        log.warning(message, value, value)
+        message = "%s is taken for a class. If it marks pixels that have no label, give --data.ignore_values=%s."
+        log.warning(message, spell(value), spell(value))
