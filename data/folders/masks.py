@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from common.cache import digest
-from common.config import Count, Fraction
+from common.config import Count
 from common.console import log
 from common.errors import UserError
 from data.cache.decoded import stamps
@@ -41,20 +41,12 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
     """The known layout to read where there are no patterns, such as voc. By default the first that fits."""
     mask_values: tuple[str, ...] = ()
     """Each class's number, #rrggbb colour or shape label; by default inferred. If 255 is not one, it is ignored."""
-    ignore_values: tuple[str, ...] = ()
-    """Values, colours or shape labels that count for neither loss nor score."""
-    nonzero_is_foreground: bool = False
-    """Make one class of every value but 0, as for instance ids."""
-    missing_is_empty: bool = False
-    """Take an image that has no mask as all background."""
     run_order: Literal["columns", "rows"] | None = None
     """How a table of run lengths numbers the pixels. By default down columns, unless rows give far smoother shapes."""
     channel_files: tuple[str, ...] = ()
     """The values of {channel}, where a case has several files. It is inferred."""
     tiles: bool | None = None
     """Train on crops at native resolution and predict by sliding window. By default for large images and strips."""
-    foreground: Fraction = 0.5
-    """The share of those crops that are centred on a class other than the first."""
 
     target: ClassVar = "mask"
 
@@ -203,7 +195,7 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
 
         present = pixels > 0
         rarest = np.where(present, present.sum(0), np.inf).argmin(1)
-        splits = self.assign(entries, rarest, hashes, found.folds())
+        splits = self.assign(entries, rarest, hashes, found.folds() if self.given_splits else [])
         test_is_blank = splits["test"].any() and not present[splits["test"]].any()
         if test_is_blank and found.layout.name != "plain":  # Cityscapes withholds its test labels in this way.
             log.info("The test masks hold no class, so they are not scored. `predict` can label those images.")

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from tabulate import tabulate
 
-from common.config import Natural, Range
+from common.config import Fraction, Natural, Range, added
 from common.console import log
 from common.errors import UserError, bullets
 from data import files
@@ -137,7 +137,9 @@ class Folder(Source, abstract=True):
             split[i] = "valid" if entries[i].id in fold.valid else "train" if entries[i].id in fold.train else ""
         log.info("Splits:     fold %d of the dataset's own %d; --data.fold picks another", number, len(given))
         if self.test_fraction and "test" not in split:
-            log.info("The fold is used as it is, so --data.test_fraction carves no test split.")
+            log.info(
+                "The fold is kept whole, so --data.test_fraction carves no test split; --data.given_splits=false does."
+            )
         if left_out := [entries[i].id for i in pool if not split[i]]:
             log.warning("%d cases are not in that fold and are left out, such as %s.", len(left_out), left_out[0])
 
@@ -166,6 +168,16 @@ class Paired(Folder, abstract=True):
     """A path pattern below `dir`, such as {split}/images/{id}_*.tif. By default that of a known layout."""
     masks: str | None = None
     """The masks' pattern. {id} pairs the files, {group} names the patient, and {channel} orders a case's files."""
+    ignore_values: tuple[str, ...] = ()
+    """Mask values that count for neither loss nor score: numbers, colours, or the names that the dataset gives them."""
+    nonzero_is_foreground: bool = False
+    """Make one class of every value but 0, as for instance ids."""
+    missing_is_empty: bool = False
+    """Take an image or volume that has no mask as all background."""
+    foreground: Fraction = 0.5
+    """The share of training patches or tiles that are centred on a class other than the first."""
+    given_splits: bool = added(True, earlier=False)
+    """Follow the splits in dataset.json and splits_final.json. If not, carve by name."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

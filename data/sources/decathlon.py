@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from common.config import Fraction, Range, added
+from common.config import Range, added
 from common.console import log
 from common.errors import UserError, bullets
 from data.cache.decoded import hashed, stamps
@@ -37,21 +37,11 @@ from data.splitting import held_out
 class Decathlon(VolumeFolder, kind="decathlon"):
     """Volumes with labels. `size` is the patch."""
 
-    foreground: Fraction = 0.5
-    """The share of training patches that are centred on a labelled structure."""
-    ignore_values: tuple[int, ...] = ()
-    """Label values that count for neither loss nor score."""
-    nonzero_is_foreground: bool = False
-    """Make one class of every value but 0, as for instance ids."""
-    missing_is_empty: bool = False
-    """Take a volume that has no label file as all background."""
     valid_fraction: Annotated[float, Range(0.0001, 0.5)] = 0.1
     """Where there is no validation split, and neither `folds` nor `fold` is given, carve one of this size."""
     test_fraction: Annotated[float, Range(0, 0.5)] = 0.15
     folds: Annotated[int, Range(2)] | None = None  # type: ignore[assignment]
     """The number of parts that `fold` picks from; by default 5."""
-    given_splits: bool = added(True, earlier=False)
-    """Follow the splits in dataset.json and splits_final.json, and keep copies together. If not, carve by name."""
     label_rules: Literal[1, 2] = added(2, earlier=1)
     """Runs of the first release have 1: `classes` renames the values in order, whatever dataset.json calls them."""
 
@@ -59,8 +49,8 @@ class Decathlon(VolumeFolder, kind="decathlon"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len({*self.mask_values, *self.ignore_values}) < len(self.mask_values) + len(set(self.ignore_values)):
-            raise UserError("--data.mask_values repeats a value, or shares one with --data.ignore_values.")
+        if len(set(self.mask_values)) < len(self.mask_values):
+            raise UserError("--data.mask_values names a value twice.")
         if self.classes and len(self.mask_values) not in (0, len(self.classes)):
             raise UserError(f"--data.mask_values needs a value for each of the {len(self.classes)} --data.classes.")
         if self.nonzero_is_foreground and self.mask_values:
@@ -153,7 +143,10 @@ class Decathlon(VolumeFolder, kind="decathlon"):
     def _legend(self, found: set[float], description: nnunet.Description | None) -> Legend:
         """How to read label files that together hold the values `found`."""
         named = description.labels if description else {}
-        ignored = sorted({*self.ignore_values, *(description.ignore if description else ())} - set(self.mask_values))
+        by_user = {legend.value_of(word, named) for word in self.ignore_values}
+        if both := by_user & set(self.mask_values):
+            raise UserError(f"{min(both)} is in both --data.mask_values and --data.ignore_values.")
+        ignored = sorted({*by_user, *(description.ignore if description else ())} - set(self.mask_values))
         if self.nonzero_is_foreground:
             return Legend((0, 1), tuple(ignored), nonzero=True)
         labels = legend.infer(found, self.mask_values, list(named), ignored, len(self.classes))

@@ -121,6 +121,7 @@ def test_nnunet_with_ignore_and_its_own_folds(tmp_path):
     root = nnunet(tmp_path, lambda i: [photo(i)], ".png")
     splits, found = assert_masks(root, lambda i: np.uint8([0, 1, 255])[mask(i)], fold=1)
     assert splits.classes == ("background", "cell") and list(found["valid"]) == ["imagesTr/c7_0000.png"]
+    assert sizes(masks_by_name(root, given_splits=False, test_fraction=0.2)[1]) == {"train": 6, "valid": 2, "test": 2}
 
 
 @pytest.mark.parametrize(("dtype", "count"), [(np.uint8, 2), (np.uint16, 4)])

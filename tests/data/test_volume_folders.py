@@ -358,3 +358,11 @@ def test_a_class_keeps_the_value_that_dataset_json_gives_its_name(keys, numbers,
 def test_a_missing_mask_is_the_background_wherever_that_is_listed(tmp_path):
     (write_nnunet(tmp_path, ["CT"], count=4) / "labelsTr/c_0.nii.gz").unlink()
     assert (cases(load(tmp_path, classes="a,b,background", missing_is_empty=True))["c_0"][1] == 2).all()
+
+
+def test_a_label_is_ignored_by_its_name(tmp_path):
+    splits = load(write_nnunet(tmp_path, ["CT"], count=4), ignore_values="A")
+    assert splits.classes == ("background", "b")
+    np.testing.assert_array_equal(cases(splits)["c_0"][1], box(0, (255, 1))[1])
+    assert "not 'c'" in refused(*prepare(tmp_path, "--data.ignore_values=c"))
+    assert "1 is in both" in refused(*prepare(tmp_path, "--data.ignore_values=a", "--data.mask_values=0,1,2"))

@@ -1,5 +1,6 @@
 """Decides, from all the label files, which value is which class."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from common.errors import UserError
+from data import files
 from data.examples import IGNORE
 
 HINT = (
@@ -84,6 +86,16 @@ def infer(
     if len(values) > IGNORE:
         raise UserError(f"The labels have over {IGNORE} values, too many for classes. {HINT}")
     return Legend(tuple(values), tuple(ignored), void)
+
+
+def value_of(word: str, described: Mapping[int, str]) -> int:
+    """One of `data.ignore_values`: a number, or a name in dataset.json."""
+    if re.fullmatch(r"-?\d+", word):
+        return int(word)
+    values = [value for value, name in described.items() if files.folded(name) == files.folded(word)]
+    if len(values) != 1:
+        raise UserError(f"--data.ignore_values takes numbers, and names that dataset.json has once, not {word!r}.")
+    return values[0]
 
 
 def _void(present: set[int], listed: set[int], classes: int) -> int | None:
