@@ -19,6 +19,7 @@ from common.errors import UserError, bullets
 from data import files
 from data.folders.entries import ALIASES, Fold
 
+_MOST_WRAPPERS = 3
 _FORMS = """It takes one of these forms:
   nnU-Net v2  "channel_names": {"0": "CT"}, "labels": {"background": 0, ...}, "file_ending": ".nii.gz"
   Decathlon   "modality": {"0": "CT"}, "labels": {"0": "background", ...}, "training": [{"image": ..., "label": ...}]"""
@@ -59,6 +60,15 @@ class Description:
         """`data.images` and `data.masks`. With `Tr` as the split, labelled `Ts` folders are the test split."""
         ending = self.file_ending or ".*"
         return f"images{{split}}/{{id}}_{{channel}}{ending}", f"labels{{split}}/{{id}}{ending}"
+
+
+def unwrapped(root: Path) -> Path:
+    """The folder with the dataset.json, if `root` only wraps that. Otherwise `root`."""
+    place = root
+    for _ in range(_MOST_WRAPPERS):
+        if len(inside := files.visible(place)) == 1 and inside[0].is_dir():
+            place = inside[0]
+    return place if files.child(place, "dataset.json") else root
 
 
 def describe(root: Path) -> Description | None:

@@ -23,7 +23,15 @@ Family = dict[tuple[str, ...], str]
 
 def propose(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = False) -> list[tuple[str, str]]:
     """Up to three (images, masks) patterns, likeliest first. With `channels`, a case may have several files."""
-    families = _families(names, suffixes)
+    words = {ALIASES[found[0].lower()] for name in names if (found := _SPLIT_WORD.search(name))}
+    in_splits = _best(_families(names, suffixes, has_splits=True)) if "train" in words else []
+    # The word may only be part of each case's name, as in `BraTS20_Training_001`.
+    proposals = in_splits or _best(_families(names, suffixes, has_splits=False))
+    return (_with_channels(proposals) if channels else proposals)[:3]
+
+
+def _best(families: dict[str, Family]) -> list[tuple[str, str]]:
+    """The pairs of patterns that pair the most files."""
     ranked = []
     for first, second in itertools.combinations(families, 2):
         images, masks = sorted((first, second), key=_mask_likeness)
@@ -40,8 +48,7 @@ def propose(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = Fa
         as_good = rank[0] <= ranked[0][0][0] / 2 and rank[1] <= ranked[0][0][1]
         if as_good and not any(paired <= other for other in chosen):
             chosen[paired] = (images, masks)
-    proposals = list(chosen.values())
-    return (_with_channels(proposals) if channels else proposals)[:3]
+    return list(chosen.values())
 
 
 def advice(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = False) -> str:
@@ -55,10 +62,8 @@ def advice(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = Fal
     return "Name the files with patterns, such as --data.images='scans/{id}.*' --data.masks='truth/{id}_mask.*'."
 
 
-def _families(names: Sequence[str], suffixes: tuple[str, ...]) -> dict[str, Family]:
+def _families(names: Sequence[str], suffixes: tuple[str, ...], has_splits: bool) -> dict[str, Family]:
     """The patterns that fit the most files."""
-    words = {ALIASES[found[0].lower()] for name in names if (found := _SPLIT_WORD.search(name))}
-    has_splits = "train" in words
     counts = Counter(pattern for name in names for pattern, _ in _readings(name, suffixes, has_splits))
     common = {pattern for pattern, count in counts.most_common(_MOST_PATTERNS) if count > 1}
     families: dict[str, Family] = defaultdict(dict)

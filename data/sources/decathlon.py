@@ -12,6 +12,7 @@ import numpy as np
 from common.config import Range, added
 from common.console import log
 from common.errors import UserError, bullets
+from data import files
 from data.cache.decoded import hashed, stamps
 from data.cache.patches import Store
 from data.examples import Batch
@@ -67,6 +68,8 @@ class Decathlon(VolumeFolder, kind="decathlon"):
 
     def load(self) -> Splits:
         root = self.folder(listing.LAYOUT)
+        if not (self.images or self.masks):
+            root = nnunet.unwrapped(root)
         description = nnunet.describe(root)
         found = self._list(root, description)
         surveys, labels = self._survey(found, description)
@@ -194,6 +197,8 @@ class Decathlon(VolumeFolder, kind="decathlon"):
         median = np.median([survey.spacing for survey in surveys.values()], axis=0)
         in_headers = Counter(tuple(survey.modalities) for survey in surveys.values()).most_common(1)[0][0]
         named = (description.channels if description else ()) or found.channel_names
+        if sorted(map(files.folded, named)) == sorted(map(files.folded, found.channel_names)):
+            named = found.channel_names  # The files are stacked in their own order, which need not be the listed one.
         if len(named) != len(in_headers) and not (description and description.channels):
             named = ()
         modalities = self.modalities or named or tuple(modality or "unknown" for modality in in_headers)

@@ -281,3 +281,11 @@ def test_what_a_dataset_ignores_does_not_become_foreground(tmp_path):
     root, indices = tmp_path / "VOC2012", np.uint8([0, 15, 255])
     write(root, "JPEGImages/{i}.jpg", "SegmentationClass/{i}.png", lambda m: with_palette(indices[m], colours))
     assert_masks(root, expected, nonzero_is_foreground=True)
+
+
+def test_cityscapes_with_a_folder_for_each_archive(tmp_path):
+    image = "leftImg8bit_trainvaltest/leftImg8bit/{split}/ulm/ulm_{i}_leftImg8bit.png"
+    label = "gtFine_trainvaltest/gtFine/{split}/ulm/ulm_{i}_gtFine_labelIds.png"
+    write(tmp_path, image, label, lambda m: np.uint8([7, 26, 4])[m])
+    _, found = assert_masks(tmp_path, lambda i: np.uint8([0, 13, 255])[mask(i)])
+    assert sizes(found) == {"train": 6, "valid": 2, "test": 2}

@@ -81,6 +81,7 @@ def test_channels_are_ordered_and_must_be_complete():
         ("photo_{i}.png", "gt_{i}.png", ["logo.png"]),
         ("case_{i}/imaging.nii.gz", "case_{i}/segmentation.nii.gz", []),
         ("B_{i}/B_{i}_flair.nii", "B_{i}/B_{i}_seg.nii", ["B_{i}/B_{i}_t1.nii", "B_{i}/B_{i}_t2.nii"]),
+        ("B_Training_{i}/B_Training_{i}_flair.nii", "B_Training_{i}/B_Training_{i}_seg.nii", []),
     ],
 )
 def test_the_first_proposal_pairs_every_file_rightly(image, mask, others):

@@ -366,3 +366,18 @@ def test_a_label_is_ignored_by_its_name(tmp_path):
     np.testing.assert_array_equal(cases(splits)["c_0"][1], box(0, (255, 1))[1])
     assert "not 'c'" in refused(*prepare(tmp_path, "--data.ignore_values=c"))
     assert "1 is in both" in refused(*prepare(tmp_path, "--data.ignore_values=a", "--data.mask_values=0,1,2"))
+
+
+def test_a_folder_that_only_wraps_the_dataset_is_looked_through(tmp_path):
+    root = write_nnunet(tmp_path / "unzipped/Dataset001", ["CT"], count=4)
+    np.testing.assert_equal(cases(load(tmp_path)), cases(load(root)))
+
+
+def test_a_channel_that_is_named_in_its_file_keeps_its_modality(tmp_path):
+    for i in range(4):
+        image, label = box(i)
+        for name, array in {"ct": image, "pet": -image, "seg": label}.items():
+            write_nifti(tmp_path / f"c{i}_{name}.nii.gz", array)
+    describe(tmp_path, modality={"0": "PET", "1": "CT"}, labels=LABELS)
+    splits = load(tmp_path, images="{id}_{channel}.nii.gz", masks="{id}_seg.nii.gz")
+    np.testing.assert_allclose(cases(splits)["c0"][0][..., 0], (box(0)[0] - 37.5) / 212.5, atol=2e-2)

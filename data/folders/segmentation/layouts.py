@@ -30,12 +30,16 @@ class Layout:
 ANY_IMAGE = "**/{id}.*"
 NNUNET_IMAGES = "images{split}/{id}_{channel}.*"
 _STREETS = "leftImg8bit/{split}/**/{id}_leftImg8bit.*"
+_FINE = "gtFine/{split}/**/{id}_gtFine_"
 LAYOUTS = (
     Layout("plain", "images/**/{id}.*", "masks/**/{id}.*"),  # ADE20K too.
     Layout("plain", "{split}/images/**/{id}.*", "{split}/masks/**/{id}.*"),
     Layout("voc", "JPEGImages/**/{id}.*", "SegmentationClass/**/{id}.*"),  # CVAT too.
-    Layout("cityscapes", _STREETS, "gtFine/{split}/**/{id}_gtFine_labelTrainIds.*", CITYSCAPES_TRAIN_IDS),
-    Layout("cityscapes", _STREETS, "gtFine/{split}/**/{id}_gtFine_labelIds.*", CITYSCAPES_IDS),
+    Layout("cityscapes", _STREETS, _FINE + "labelTrainIds.*", CITYSCAPES_TRAIN_IDS),
+    Layout("cityscapes", _STREETS, _FINE + "labelIds.*", CITYSCAPES_IDS),
+    # Each of its two archives unpacked into a folder of its own.
+    Layout("cityscapes", f"*/{_STREETS}", f"*/{_FINE}labelTrainIds.*", CITYSCAPES_TRAIN_IDS),
+    Layout("cityscapes", f"*/{_STREETS}", f"*/{_FINE}labelIds.*", CITYSCAPES_IDS),
     Layout("nnunet", NNUNET_IMAGES, "labels{split}/{id}.*"),
     Layout("nnunet", "images{split}/{id}.*", "labels{split}/{id}.*"),
     Layout("mmsegmentation", "img_dir/{split}/**/{id}.*", "ann_dir/{split}/**/{id}.*"),
