@@ -289,3 +289,9 @@ def test_cityscapes_with_a_folder_for_each_archive(tmp_path):
     write(tmp_path, image, label, lambda m: np.uint8([7, 26, 4])[m])
     _, found = assert_masks(tmp_path, lambda i: np.uint8([0, 13, 255])[mask(i)])
     assert sizes(found) == {"train": 6, "valid": 2, "test": 2}
+
+
+def test_a_lone_training_folder_is_no_wrapper(tmp_path):
+    """The names decide the carve, so they must stay as the first release had them."""
+    _, found = masks_by_name(write(tmp_path, "train/images/{i}.png", "train/masks/{i}.png"))
+    assert all(name.startswith("train/images/") for name in found["valid"])

@@ -1,5 +1,6 @@
 """Finds a folder's images and their masks, by the user's patterns or a known layout, and says what it found."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -73,13 +74,13 @@ def find(root: Path, images: str | None, masks: str | None, layout: str | None, 
     """The first layout that pairs any files, in `root` or in the one folder that wraps everything in it."""
     names = ["/".join(path.parts[len(root.parts) :]) for path in pictures_in(root)]
     damaged = []
-    places = list(_unwrapped(root, names))
-    for candidate in _candidates(images, masks, layout):
-        for place, below in places:
-            found = _attempt(place, below, candidate, encoding)
-            if found.pairing.entries:
-                return found
-            damaged += found.pairing.problems
+    attempts = itertools.product(_unwrapped(root, names), _candidates(images, masks, layout))
+    # Layouts that take images from anywhere fit a wrapper too, but would miss the split folders in it. They go last.
+    for (place, below), candidate in sorted(attempts, key=lambda attempt: attempt[1].images == ANY_IMAGE):
+        found = _attempt(place, below, candidate, encoding)
+        if found.pairing.entries:
+            return found
+        damaged += found.pairing.problems
     raise _refusal(root, names, images, masks, layout, list(dict.fromkeys(damaged)))
 
 
