@@ -202,6 +202,12 @@ class Decathlon(VolumeFolder, kind="decathlon"):
         if len(named) != len(in_headers) and not (description and description.channels):
             named = ()
         modalities = self.modalities or named or tuple(modality or "unknown" for modality in in_headers)
+        if len(modalities) != len(in_headers):
+            origin = "--data.modalities" if self.modalities else "dataset.json"
+            raise UserError(
+                f"{origin} names {len(modalities)} channels ({', '.join(modalities)}), but the volumes have "
+                f"{len(in_headers)}. Give --data.modalities a name for each."
+            )
         inferred = {
             "spacing": self.spacing or tuple(map(_rounded, median)),
             "modalities": modalities,

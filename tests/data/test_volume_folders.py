@@ -82,7 +82,7 @@ def test_the_folds_of_nnunet_are_followed_exactly(tmp_path):
         ({"labels": {"background": 0, "a": 1.5}}, "no whole number"),
         ({"labels": None}, '"labels" is missing'),
         ({"channel_names": {"t1": "MR"}}, "channels' numbers"),
-        ({"channel_names": {"0": "CT"}}, "it has 2 channels, not 1"),
+        ({"channel_names": {"0": "CT"}}, "dataset.json names 1 channels .*, but the volumes have 2"),
         ({"training": [{"image": "a.nii"}]}, 'case\'s "label" is missing'),
     ],
 )
@@ -381,3 +381,13 @@ def test_a_channel_that_is_named_in_its_file_keeps_its_modality(tmp_path):
     describe(tmp_path, modality={"0": "PET", "1": "CT"}, labels=LABELS)
     splits = load(tmp_path, images="{id}_{channel}.nii.gz", masks="{id}_seg.nii.gz")
     np.testing.assert_allclose(cases(splits)["c0"][0][..., 0], (box(0)[0] - 37.5) / 212.5, atol=2e-2)
+
+
+def test_a_wrong_number_of_channels_is_refused(tmp_path):
+    write_pairs(tmp_path, count=4)
+    assert "modalities names 2 channels (CT, MR), but" in refused(*prepare(tmp_path, "--data.modalities=CT,MR"))
+    describe(tmp_path, modality={"0": "CT", "1": "MR"}, labels=LABELS, training=listed(range(4)))
+    assert "dataset.json names 2 channels" in refused(*prepare(tmp_path))
+    for i in range(3):
+        write_nifti(tmp_path / f"imagesTr/c{i}.nii.gz", np.stack([box(i)[0]] * 2, -1))
+    assert "c3.nii.gz: it has 1 channels, not 2" in refused(*prepare(tmp_path))

@@ -63,7 +63,9 @@ def warn_of_outliers(surveys: Surveys, windows: Sequence[Window | None]) -> None
     if blank := [entry.name for entry, survey in surveys.items() if survey.blank]:
         log.warning("These cases have a channel with one value throughout:%s", bullets(blank))
     for channel, window in enumerate(windows):
-        ranges = {entry.name: survey.labelled[channel] for entry, survey in surveys.items() if survey.labelled}
+        ranges = {
+            entry.name: found.labelled[channel] for entry, found in surveys.items() if channel < len(found.labelled)
+        }
         outside = [
             f"{name}: {low:.0f} to {high:.0f}"
             for name, (low, high) in ranges.items()
