@@ -28,7 +28,7 @@ from data.folders.entries import ALIASES, Entry
 
 Fields = dict[str, str]
 
-SPLIT_WORDS = ALIASES | {"tr": "train", "ts": "test"}
+SPLIT_WORDS = ALIASES | {"tr": "train", "va": "valid", "ts": "test"}
 _FOLDERS = "_folders"
 _PIECES = re.compile(r"(\{[A-Za-z]\w*\}|\*\*/|\*+)", re.ASCII)
 _ANY_SPLIT = "|".join(sorted(SPLIT_WORDS, key=len, reverse=True))

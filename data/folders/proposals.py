@@ -15,6 +15,7 @@ _MASK_WORD = re.compile(r"mask|label|seg|ann|manual|truth|(?<![a-z])gt", re.IGNO
 _IMAGE_WORD = re.compile(r"imag|img|jpe?g", re.IGNORECASE)
 _SEPARATOR = re.compile(r"[ ._-]")
 _LAST_WORD = re.compile(r"(?<=[ _/-])[^ ._/{}-]+(?=\.[^/]*$)")
+_WORD_BEFORE_NUMBER = re.compile(r"[^\W\d_]+(?=\d)")
 _MOST_PATTERNS = 60
 
 Family = dict[tuple[str, ...], str]
@@ -84,6 +85,8 @@ def _readings(name: str, suffixes: tuple[str, ...], has_splits: bool) -> Iterato
     *folders, stem = path.split("/")
     cuts = [separator.start() for separator in _SEPARATOR.finditer(stem)]
     starts, ends = [0, *(cut + 1 for cut in cuts[:2])], [*cuts[-3:], len(stem)]
+    if word := _WORD_BEFORE_NUMBER.match(stem):
+        starts.append(word.end())
     for start, end in itertools.product(starts, ends):
         if (value := stem[start:end]) and "{" not in value:
             last = f"{stem[:start]}{{id}}{stem[end:]}{suffix}"

@@ -78,6 +78,7 @@ def test_channels_are_ordered_and_must_be_complete():
         ("{s}/images/{i}_{s}.tif", "{s}/1st_manual/{i}_manual1.gif", []),
         ("{s}/0001TP_{i}.jpg", "{s}annot/0001TP_{i}.png", []),
         ("left/{s}/town{t}/town{t}_{i}_left.png", "gtFine/{s}/town{t}/town{t}_{i}_gtFine_ids.png", []),
+        ("img/img00{i}.nii.gz", "label/label00{i}.nii.gz", []),
         ("photo_{i}.png", "gt_{i}.png", ["logo.png"]),
         ("case_{i}/imaging.nii.gz", "case_{i}/segmentation.nii.gz", []),
         ("B_{i}/B_{i}_flair.nii", "B_{i}/B_{i}_seg.nii", ["B_{i}/B_{i}_t1.nii", "B_{i}/B_{i}_t2.nii"]),

@@ -360,6 +360,13 @@ def test_a_missing_mask_is_the_background_wherever_that_is_listed(tmp_path):
     assert (cases(load(tmp_path, classes="a,b,background", missing_is_empty=True))["c_0"][1] == 2).all()
 
 
+def test_va_is_the_validation_split_beside_tr(tmp_path):
+    for i, split in enumerate(["Tr"] * 4 + ["Va"] * 2):
+        for side, array in zip(("images", "labels"), box(i), strict=True):
+            write_nifti(tmp_path / f"{side}{split}/c{i}.nii.gz", array)
+    assert names(load(tmp_path))["valid"] == {"c4", "c5"}
+
+
 def test_a_label_is_ignored_by_its_name(tmp_path):
     splits = load(write_nnunet(tmp_path, ["CT"], count=4), ignore_values="A")
     assert splits.classes == ("background", "b")
