@@ -121,6 +121,13 @@ def pixels_by_code(surveys: Surveys, legend: Legend) -> Counter[int]:
     return pixels
 
 
+def with_255_for_1(held: Mapping[Path, set[int]]) -> list[Path]:
+    """The masks of 0 and 255, if all the others are of 0 and 1."""
+    if set().union(*held.values()) != {0, 1, WHITE} or any({1, WHITE} <= codes for codes in held.values()):
+        return []
+    return [path for path, codes in held.items() if WHITE in codes]
+
+
 def _reading(surveys: Surveys, named: tuple[int, ...]) -> Legend:
     """Decides what the codes of palette and 1-bit images are. `named` are codes that are known to matter."""
     palettes = [found for found in surveys.values() if found.indices is not None]
@@ -197,11 +204,10 @@ def _values(codes: set[int], void: int, ignored: Collection[int], classes: int) 
 
 def _ambiguous(held: dict[Path, set[int]], classes: int) -> Problems:
     """Masks whose values could be classes, but more likely are not."""
-    union = set().union(*held.values())
-    if union == {0, 1, WHITE} and not any({1, WHITE} <= codes for codes in held.values()):
-        cause = "it has 0 and 255 where others have 0 and 1"
-        return {path: cause for path, codes in held.items() if WHITE in codes}
+    if odd := with_255_for_1(held):
+        return dict.fromkeys(odd, "it has 0 and 255 where others have 0 and 1")
 
+    union = set().union(*held.values())
     sizes = {len(codes) for codes in held.values()}
     each_counts_up = all(codes == set(range(len(codes))) for codes in held.values())
     like_ids = len(union) > _MOST_GUESSED or (each_counts_up and len(union) > 5 and len(sizes) > 2)

@@ -295,3 +295,8 @@ def test_a_lone_training_folder_is_no_wrapper(tmp_path):
     """The names decide the carve, so they must stay as the first release had them."""
     _, found = masks_by_name(write(tmp_path, "train/images/{i}.png", "train/masks/{i}.png"))
     assert all(name.startswith("train/images/") for name in found["valid"])
+
+
+def test_a_second_mask_beside_its_image_is_no_empty_image(tmp_path):
+    save(mask(0), write(tmp_path, "{i}.png", "{i}_mask.png") / "3_mask_1.png")
+    assert "3_mask_1.png: it is a further mask" in message("unetr_folder", tmp_path, missing_is_empty=True)

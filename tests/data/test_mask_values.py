@@ -217,3 +217,10 @@ def test_a_label_map_that_does_not_fit_or_is_damaged(tmp_path, capsys):
 def test_a_class_keeps_its_value_where_others_are_renamed(tmp_path):
     (masks_folder(tmp_path) / "class_names.txt").write_text("background\ncrack\nrust\n")
     assert_masks(tmp_path, lambda i: np.uint8([0, 2, 1])[mask(i)], classes="steel,rust,crack")
+
+
+def test_objects_that_are_255_in_some_masks_are_not_ignored_in_silence(tmp_path, capsys):
+    save(mask(3, 2) * 255, masks_folder(tmp_path, classes=2) / "masks/a.3.png")
+    masks_by_name(tmp_path, mask_values="0,1")
+    assert "1 masks have 255 where the others have 1" in capsys.readouterr().err
+    assert_masks(tmp_path, lambda i: mask(i, 2), nonzero_is_foreground=True)

@@ -25,6 +25,7 @@ EXPECTED = """Without patterns, it must be laid out in one of these ways:
   DIR/masks/1.png        DIR/train/masks/1.png       DIR/masks/train/1.png
                          DIR/val/..., DIR/test/...   DIR/images/val/...
 or as Pascal VOC, CVAT, Roboflow, Cityscapes, ADE20K, nnU-Net, COCO, LabelMe or a CSV of run lengths has it."""
+_FURTHER_MASK = re.compile(r"_mask[ _-]?\d+$", re.IGNORECASE)
 _VOLUMES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".mgz", ".dcm")
 
 
@@ -93,6 +94,10 @@ def entries_of(found: Found, missing_is_empty: bool) -> tuple[list[Entry], list[
         unmasked = [entry for entry in unmasked if entry.split != "test"]
 
     problems = list(found.pairing.problems)
+    if found.layout.name == "side_by_side":
+        further = {entry.image for entry in unmasked if _FURTHER_MASK.search(entry.id)}
+        problems += [f"{path}: it is a further mask of its image; merge them into one" for path in sorted(further)]
+        unmasked = [entry for entry in unmasked if entry.image not in further]
     if missing_is_empty:
         log.info("Empty:      %d images have no mask, and count as all background", len(unmasked))
         entries = entries + unmasked

@@ -60,6 +60,7 @@ def of_files(keys: Keys, surveys: Surveys, maps: Sequence[LabelMap]) -> Meaning:
 
     values, ignored = _codes(keys.mask_values, "mask_values"), _codes(keys.ignore_values, "ignore_values")
     if values:
+        _warn_of_two_spellings(values, ignored, surveys)
         return _meaning(mask_values.given(surveys, values, ignored), keys.classes, ignored)
     fit = mask_values.inferred(surveys, ignored, len(keys.classes))
     if not fit.problems:
@@ -252,3 +253,14 @@ def _warn_of_void(values: Sequence[int], surveys: Surveys) -> None:
     for value in suspects:
         message = "%s is taken for a class. If it marks pixels that have no label, give --data.ignore_values=%s."
         log.warning(message, spell(value), spell(value))
+
+
+def _warn_of_two_spellings(values: Sequence[int], ignored: Sequence[int], surveys: Surveys) -> None:
+    """Where some masks mark their objects with 1 and others with 255, ignoring 255 drops those objects."""
+    held = {path: set(found.codes) for path, found in surveys.items() if not found.one_bit and found.indices is None}
+    if set(values) == {0, 1} and WHITE not in ignored and (odd := mask_values.with_255_for_1(held)):
+        log.warning(
+            "%d masks have 255 where the others have 1, such as %s, and it is ignored. "
+            "--data.nonzero_is_foreground=true, in place of --data.mask_values, makes both the object.",
+            *(len(odd), odd[0]),
+        )
