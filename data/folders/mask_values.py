@@ -155,7 +155,7 @@ def _checked(seen: Surveys, legend: Legend, may_snap: bool) -> Fit:
     voids = (tops | _no_data(exact)) - set(legend.anchors)
     legend = replace(legend, ignored=(*legend.ignored, *sorted(voids)))
 
-    problems, snapped = {}, 0
+    problems, snapped = {}, sum(found.soft for found in seen.values())
     for path, found in seen.items():
         sizes = {code: size for code, size in zip(found.codes, found.solid, strict=True) if code not in legend.anchors}
         if not sizes:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageFilter
+from scipy import ndimage
 
 from tests.folders import COLOURS, assert_masks, mask, masks_by_name, masks_folder, message, with_palette
 from tests.helpers import photo, save
@@ -224,3 +225,18 @@ def test_objects_that_are_255_in_some_masks_are_not_ignored_in_silence(tmp_path,
     masks_by_name(tmp_path, mask_values="0,1")
     assert "1 masks have 255 where the others have 1" in capsys.readouterr().err
     assert_masks(tmp_path, lambda i: mask(i, 2), nonzero_is_foreground=True)
+
+
+@pytest.mark.parametrize("top", [1, 255])
+def test_floats_with_soft_edges_are_cut_halfway(top, tmp_path, capsys):
+    def soft(i):
+        return ndimage.gaussian_filter(np.float32(mask(i, 2)), 0.8)
+
+    for i in range(10):
+        save(photo(i), tmp_path / f"images/{i}.png")
+        save(soft(i) * top, tmp_path / f"masks/{i}.tif")
+    assert_masks(tmp_path, lambda i: soft(i) > 0.5)
+    assert "Snapped:    10 masks" in capsys.readouterr().err
+    for other in (np.float32(mask(0)) / 2, ndimage.gaussian_filter(np.float32(mask(0)), 0.8)):
+        save(other, tmp_path / "masks/0.tif")
+        assert "0.tif: a mask must hold whole numbers" in message("unetr_folder", tmp_path)

@@ -5,7 +5,7 @@ A level or an index stands for itself, and a colour is COLOUR + 0xRRGGBB. A grey
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,8 @@ class Coded:
     top: int
     """The highest value of the file's sample type."""
     nodata: int | None
+    soft: bool = False
+    """Whether it held fractions along the edges between two levels, which are now cut halfway."""
 
 
 def spell(code: int) -> str:
@@ -59,6 +61,8 @@ def as_colours(codes: np.ndarray) -> np.ndarray:
 
 def read(path: Path, upright: bool = True) -> Coded:
     raster = images.read_raster(path, upright)
+    if (crisp := _without_soft_edges(raster.values)) is not None:
+        raster = replace(raster, values=crisp)
     values = raster.values
     indices = values[..., 0] if raster.palette is not None else None
     if raster.palette is not None:
@@ -71,7 +75,21 @@ def read(path: Path, upright: bool = True) -> Coded:
     top = int(np.iinfo(values.dtype).max) if values.dtype.kind in "iu" else WHITE
     declared = raster.nodata is not None and abs(raster.nodata) < COLOUR
     nodata = int(raster.nodata) if raster.nodata is not None and declared else None
-    return Coded(codes, indices, values.dtype == np.bool_, raster.format == "JPEG", top, nodata)
+    return Coded(codes, indices, values.dtype == np.bool_, raster.format == "JPEG", top, nodata, soft=crisp is not None)
+
+
+def _without_soft_edges(values: np.ndarray) -> np.ndarray | None:
+    """Floats of 0 and 1, or 0 and 255, that were blurred or resized. None for any other mask."""
+    if values.dtype.kind != "f" or not np.isfinite(values).all() or (values == np.rint(values)).all():
+        return None
+    top = 1 if values.max() < 1.25 else WHITE  # Cubic resizing overshoots.
+    shares = values / top
+    between = (shares > 1 / 32) & (shares < 31 / 32)
+    flat = between[:-1, :-1] & (shares[:-1, :-1] == shares[1:, :-1]) & (shares[:-1, :-1] == shares[:-1, 1:])
+    spans_both = -0.25 < shares.min() < 1 / 32 and 0.5 < shares.max() < 1.25
+    if not spans_both or between.mean() > 0.5 or flat.sum() > 0.1 * between.sum():
+        return None
+    return (shares > 0.5).astype(values.dtype) * top
 
 
 def _of_colours(rgb: np.ndarray) -> np.ndarray:

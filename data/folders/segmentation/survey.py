@@ -31,6 +31,7 @@ class Survey:
     """Whether that fringe is mostly lines of its own, and not a slope from one level to another."""
     top: int
     nodata: int | None
+    soft: bool = False
 
     @property
     def speckled(self) -> bool:
@@ -65,6 +66,7 @@ def survey(path: Path, upright: bool = True) -> Survey:
         ridged=fringed and _is_ridged(mask.codes),
         top=mask.top,
         nodata=mask.nodata,
+        soft=mask.soft,
     )
 
 
