@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from common.errors import UserError, suggest
@@ -18,9 +18,9 @@ Fraction = Annotated[float, Range(0, 1)]
 Rate = Annotated[float, Range(0, 0.999999)]
 
 
-def added(default: T, *, earlier: T) -> T:
-    """The default of a new key that changes results. Runs that were stored without the key get `earlier`."""
-    return dataclasses.field(default=default, metadata={"earlier": earlier})
+def added(default: T, *, earlier: T | Callable[[type], T]) -> T:
+    """The default of a new key that changes results. Runs stored without it get `earlier`, or `earlier(cls)`."""
+    return dataclasses.field(default=default, metadata={"earlier": earlier}, kw_only=True)
 
 
 def to_dict(value: Any) -> Any:
@@ -63,7 +63,8 @@ def completed(cls: Any, stored: Any) -> Any:
         if field.name in tree:
             tree[field.name] = completed(hints_of(cls)[field.name], tree[field.name])
         elif field.default is not dataclasses.MISSING:
-            tree[field.name] = to_dict(field.metadata.get("earlier", field.default))
+            earlier = field.metadata.get("earlier", field.default)
+            tree[field.name] = to_dict(earlier(cls) if inspect.isfunction(earlier) else earlier)
     return tree
 
 

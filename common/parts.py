@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -39,10 +40,30 @@ class Part:
         if abstract:
             return
         cls.kind = kind or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
-        is_ours = cls.__module__.partition(".")[0] in _OUR_PACKAGES
-        if cls.kind in cls._reserved and not is_ours:
+        if cls.kind in cls._reserved and is_own(cls):
             raise UserError(f"The kind {cls.kind!r} is built in. Give {cls.__name__} another.")
         cls.family[cls.kind] = cls
+
+
+def is_own(cls: type) -> bool:
+    """Whether a user wrote the class."""
+    return cls.__module__.partition(".")[0] not in _OUR_PACKAGES
+
+
+def has_own_parts(config: Any) -> bool:
+    return any(is_own(type(inner)) for _, inner in configs_in(config))
+
+
+def unannotated(config: Any) -> list[str]:
+    """The fields that a subclass assigns without a type, and that therefore keep their inherited default."""
+    fields = {field.name for field in dataclasses.fields(config)}
+    bare = (
+        (name, value)
+        for cls in type(config).__mro__
+        for name, value in vars(cls).items()
+        if name not in inspect.get_annotations(cls)
+    )
+    return [name for name, value in bare if name in fields and getattr(config, name) != value]
 
 
 def configs_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,9 +8,10 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 
-from common.config import Count, Part, Range
+from common.config import Count, Part, Range, added
 from common.console import log
 from common.errors import UserError, suggest
+from common.parts import is_own
 from data import files
 from data.examples import Examples, InMemory
 from data.formats import images
@@ -111,6 +112,8 @@ class Source(Part):
     """Subtracted from pixels in [0, 1]. By default the pretrained weights' own, or else 0.5."""
     std: tuple[Annotated[float, Range(1e-6)], ...] = ()
     """Divides them. 0.5 and 0.5 give the range [−1, 1]."""
+    normalize_by_dtype: bool = added(False, earlier=is_own)
+    """Normalise uint8 inputs and no others, as the first release did. Its runs of a user's source keep that."""
 
     target: ClassVar[Literal["label", "mask", "image", "values"]] = "label"
     """Labels and masks hold class indices. An image has the input's shape, and values have none."""

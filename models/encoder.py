@@ -95,6 +95,7 @@ class Encoder(Part, kind="vit"):
         return kernels.attention(q, k, v)
 
     def _tokens(self, image: jax.Array, mode: Mode, visible: jax.Array | None) -> jax.Array:
+        self.check(image.shape[1:-1])
         width, _, _, _ = self.dimensions
         x = embed_patches(image, self.patch, width, mode, "patches")
         grid = x.shape[1:-1]

@@ -1,6 +1,7 @@
 """Ways to run Kireji, and to make the files that it reads."""
 
 import contextlib
+import dataclasses
 import gzip
 import io
 import json
@@ -255,3 +256,23 @@ def write_hub_folder(folder, kind="vit", labels="abc"):
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return tensors
+
+
+def public_surface():
+    """Every public name and member, with the names of its arguments if it can be called."""
+    import inspect
+
+    import kireji
+
+    def arguments(value):
+        is_ours = inspect.isfunction(value) or dataclasses.is_dataclass(value) and isinstance(value, type)
+        return list(inspect.signature(value).parameters) if is_ours else []
+
+    surface = {name: arguments(getattr(kireji, name)) for name in kireji.__all__}
+    for name in kireji.__all__:
+        if isinstance(cls := getattr(kireji, name), type):
+            members = [
+                member for member in dir(cls) if not member.startswith("_") or member in ("__call__", "__init__")
+            ]
+            surface |= {f"{name}.{member}": arguments(getattr(cls, member)) for member in members}
+    return surface

@@ -16,7 +16,7 @@ from training.reporting.meter import Meter
 from training.resolve import Setup
 from training.state import State
 from training.step import Step
-from training.workdir import own_code
+from training.workdir import own_code, resume
 from training.workdir.history import History, Row
 from training.workdir.keeper import Keeper
 from training.workdir.layout import Damaged, Workdir
@@ -33,16 +33,17 @@ class Past:
     summary: Row | None
     has_trained: bool
     """A run that failed before it logged or saved anything has nothing to protect."""
+    has_weights: bool
 
     @classmethod
     def read(cls, workdir: Workdir, devices: Devices) -> "Past":
         found = devices.from_lead(lambda: asdict(cls._read_here(workdir)))
-        return cls(found["manifest"] and Manifest(**found["manifest"]), found["summary"], found["has_trained"])
+        return cls(**found | {"manifest": found["manifest"] and Manifest(**found["manifest"])})
 
     @classmethod
     def _read_here(cls, workdir: Workdir) -> "Past":
         if not workdir.config.exists():
-            return cls(None, None, has_trained=False)
+            return cls(None, None, has_trained=False, has_weights=False)
         manifest = Manifest.read(workdir)
         try:
             summary = workdir.read_summary()
@@ -50,13 +51,23 @@ class Past:
             log.warning("%s The run's best checkpoint is scored again.", error)
             summary = None
         traces = (manifest.has_saved, summary, workdir.saved_steps(), History(workdir).rows, workdir.diverged.exists())
-        return cls(manifest, summary, any(traces))
+        return cls(manifest, summary, any(traces), bool(workdir.saved_steps()))
+
+    @property
+    def is_finished(self) -> bool:
+        """An edit of its config by hand asks for something new."""
+        return self.manifest is not None and self.summary is not None and not self.manifest.was_edited
+
+    def continued(self, requested: Experiment, accept: bool) -> tuple[Experiment, set[str]]:
+        """What to run, and the keys that matter and have changed. It is `requested` itself if nothing binds it."""
+        if not (self.manifest and self.has_trained):
+            return requested, set()
+        experiment, changed_keys = resume.reconcile(self.manifest, requested, accept)
+        starts_anew = changed_keys and not self.has_weights  # What was derived from the old keys must not linger.
+        return requested if starts_anew else experiment, changed_keys
 
     def has_same_data_folder(self, experiment: Experiment) -> bool:
         return self.manifest is not None and experiment.data.dir == self.manifest.experiment["data"]["dir"]
-
-    def has_other_code(self, now: Manifest) -> bool:
-        return self.manifest is not None and self.manifest.code.get("own") != now.code["own"]
 
     def say_finished(self, workdir: Workdir, experiment: Experiment) -> Row:
         assert self.manifest and self.summary is not None

@@ -17,7 +17,7 @@ from models.base import Outputs
 from training.hardware.devices import Devices
 from training.hardware.prefetch import prefetch
 from training.inference.predictor import Predictor
-from training.network import Network, Weights, logged
+from training.network import Network, Weights, by_example, logged
 from training.tasks.base import Picture, Stats, assert_row_each
 
 PICTURES = 8
@@ -89,15 +89,14 @@ class Evaluator:
         return self.experiment.train.eval_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
 
     def _measure_on_device(self, weights: Weights, batch: Batch) -> tuple[Any, jax.Array, Outputs]:
-        outputs = self._predictor.outputs(weights, batch["inputs"], rows=batch["index"])
+        outputs = by_example(self._predictor.outputs(weights, batch["inputs"], rows=batch["index"]))
         as_in_training = batch | {"inputs": network_inputs(batch["inputs"], self.source), "outputs": outputs}
         stats = self.task.measure(outputs["main"], as_in_training, self.source)
         assert_row_each(stats, len(batch["weights"]), f"The {self.task.kind} task's `measure`")
-        numbers = logged(outputs)
-        stats |= {_LOGGED + name: values for name, values in numbers.items()}
-        by_example = {name: value for name, value in outputs.items() if np.shape(value)[:1] == batch["weights"].shape}
-        del by_example["main"]
-        return stats, self.task.decide(outputs["main"]), by_example | numbers
+        stats = dict(stats) | {_LOGGED + name: values for name, values in logged(outputs).items()}
+        main = outputs.pop("main")
+        arrays = {name: value for name, value in outputs.items() if getattr(value, "shape", ())[:1] == main.shape[:1]}
+        return stats, self.task.decide(main), arrays
 
     def _batched(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
         """The next batch is under way while the host reads the last."""

@@ -91,6 +91,12 @@ class Experiment:
     def best_metric(self) -> str:
         return "valid/" + (self.train.best_metric or self.task.scores[0]).removeprefix("valid/")
 
+    def ranking(self, value: float | None) -> float:
+        """A sort key for values of the best metric: the best first, a missing one last."""
+        if value is None:
+            return math.inf
+        return value if self.goal == "minimize" else -value
+
     @property
     def goal(self) -> Literal["minimize", "maximize"]:
         return "minimize" if self.best_metric.removeprefix("valid/") in self.task.lower_is_better else "maximize"

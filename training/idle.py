@@ -1,10 +1,13 @@
 """Warns of settings that can have no effect on the chosen parts."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 
 from common.console import log
-from common.parts import keys_set, watching
+from common.parts import configs_in, keys_set, unannotated, watching
 from models.base import Model
 from models.mode import Mode
 from models.unetr import UNETR
@@ -27,6 +30,21 @@ def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
     for key in asked:
         if key in reasons:
             log.warning("--%s has no effect: %s.", key, reasons[key])
+    for _, config in configs_in(requested):
+        for name in unannotated(config):
+            log.warning("%s.%s has no effect without a type annotation.", type(config).__name__, name)
+
+
+@contextlib.contextmanager
+def watching_the_step(requested: Experiment, network: Network) -> Iterator[None]:
+    """Around the step's first trace, for the keys that only it can read."""
+    already_named = _named_by_the_parts(network)
+    with watching(network.experiment) as read:
+        network.experiment.objective.teachers()
+        yield
+    for key in keys_set(requested):
+        if key.startswith(("augment.", "objective.", "task.losses.")) and key not in (*read, *already_named):
+            log.warning("--%s has no effect on training: the step never reads it.", key)
 
 
 def _named_by_the_parts(network: Network) -> dict[str, str]:

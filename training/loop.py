@@ -42,10 +42,12 @@ class Loop:
         self._stop_agreed = self._save_agreed = False
         self._listener = Listener()
 
-    def rehearse(self) -> None:
-        """Traces the step and the evaluation, so that whatever they would refuse is refused now."""
+    def rehearse_step(self) -> None:
+        """Traces it, so that whatever it would refuse is refused now. JAX keeps the trace for the real one."""
         with contextlib.closing(prefetch(self._dataset.train(self._done))) as batches:
             self._step.lower(self._state, self._devices.shard(next(batches)))
+
+    def rehearse_evaluation(self) -> None:
         self._evaluator.rehearse(self._state.scored)
 
     def run(self, listener: Listener, workdir: Workdir) -> None:

@@ -59,8 +59,8 @@ class Network:
         """The outputs for normalised inputs, and the new state."""
         return self._run(lambda: self._forward(x, mode), weights, key)
 
-    def features(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> Features:
-        return self._run(lambda: self.experiment.model.represent(x, mode), weights, key)[0]
+    def features(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> tuple[Features, Tree]:
+        return self._run(lambda: self.experiment.model.represent(x, mode), weights, key)
 
     def _run(self, function: Callable[[], T], weights: Weights, key: jax.Array) -> tuple[T, Tree]:
         # Left alone, GPUs and TPUs round the inputs of a float32 matmul.
@@ -94,6 +94,12 @@ class Network:
 
     def initial(self, pretrained: Pretrained | None) -> Weights:
         params, state = self.blank
+        if len(self.experiment.model.encoders()) == 1 and any(module.startswith("encoder_1/") for module in params):
+            twice = "The model calls its encoder twice, and Haiku gives the second call other, random weights."
+            remedy = "To share them, concatenate the inputs and call it once."
+            if pretrained:
+                raise UserError(f"{twice} {remedy}")
+            log.warning("%s %s", twice, remedy)
         if pretrained:
             their_params, their_state = pretrained.load()
             params, fates = transfer(their_params, params, self._head_rows(pretrained))
@@ -119,6 +125,11 @@ def logged(outputs: Outputs) -> dict[str, jax.Array]:
     examples = len(outputs["main"])
     numbers = {name: value for name, value in outputs.items() if getattr(value, "shape", None) in ((), (examples,))}
     return {name: jnp.broadcast_to(value, (examples,)).astype(jnp.float32) for name, value in numbers.items()}
+
+
+def by_example(outputs: Outputs) -> Outputs:
+    """The outputs with each single number repeated for every example, as a loss must give it."""
+    return outputs | {name: value for name, value in logged(outputs).items() if not outputs[name].shape}
 
 
 def merged(trained: Tree, frozen: Tree) -> Tree:

@@ -110,13 +110,14 @@ class Optimizer(Part, kind="standard"):
 
         `depth` is the number of blocks in the encoder.
         """
-        factor = math.prod(factor for pattern, factor in self._rules() if fnmatch.fnmatchcase(path, pattern))
+        matches = [(pattern, factor) for pattern, factor in self._rules() if fnmatch.fnmatchcase(path, pattern)]
+        factor = math.prod(factor for _, factor in matches)
         if not in_encoder(path):
             return factor
         block = _block_of(path, depth)
-        if self.encoder_learning_rate == 0 or (self.frozen_blocks and block < min(self.frozen_blocks, depth)):
-            return 0.0
-        return factor * self.layer_decay ** max(depth - 1 - block, 0)
+        frozen = self.encoder_learning_rate == 0 or (self.frozen_blocks and block < min(self.frozen_blocks, depth))
+        thawed = any(in_encoder(pattern) for pattern, _ in matches)
+        return 0.0 if frozen and not thawed else factor * self.layer_decay ** max(depth - 1 - block, 0)
 
     def _rules(self) -> list[tuple[str, float]]:
         rules = [rule.rpartition("=") for rule in self.multipliers]
@@ -151,7 +152,7 @@ class Optimizer(Part, kind="standard"):
         if not any(map(in_encoder, params)):
             keys = ("encoder_learning_rate", "frozen_blocks", "layer_decay")
             return dict.fromkeys(keys, "the model has no parameters in a Haiku scope named encoder")
-        if self.encoder_learning_rate == 0:
+        if not any(map(in_encoder, self.partition(params)[0])) and self.encoder_learning_rate == 0:
             return dict.fromkeys(("frozen_blocks", "layer_decay"), "the whole encoder is frozen")
         if not encoder_depth(params):
             return dict.fromkeys(

@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from training import beginning, endings
+from common.parts import has_own_parts
+from training import beginning, endings, idle
 from training.beginning import Past
 from training.checks import check_batches, checked
 from training.evaluation import Evaluator
@@ -62,17 +63,16 @@ def _train(
     # Decide what to run. A finished run that is asked for nothing new only says so.
     past = Past.read(workdir, devices)
     accept = accept or not past.has_trained
-    experiment, changed = resume.reconcile(past.manifest, requested, accept) if past.manifest else (requested, False)
-    finished = past.summary is not None and not changed
+    experiment, changed_keys = past.continued(requested, accept)
+    finished = past.is_finished and not changed_keys
     if finished and not accept and past.has_same_data_folder(experiment):
         return past.say_finished(workdir, experiment)
 
-    setup = set_up(experiment, devices, stored=past.manifest is not None)
+    setup = set_up(experiment, devices, stored=experiment is not requested)
     now = manifest.describe(setup, requested, past.manifest)
     beginning.check_hosts_agree(now, devices)
-    if past.manifest and resume.compare_origins(past.manifest, now, accept):
-        changed, finished = True, False
-    if finished:
+    other_data = past.manifest and past.has_trained and resume.compare_origins(past.manifest, now, accept)
+    if finished and not other_data:
         return past.say_finished(workdir, setup.experiment)
 
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
@@ -81,14 +81,16 @@ def _train(
     evaluator = Evaluator(setup.network, setup.dataset, devices, should_stop=lambda: bool(signals.received))
     keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
     loop = Loop(step, evaluator, setup.dataset, signals, *beginning.first_state(setup, step, keeper))
-    if changed or past.has_other_code(now):
-        loop.rehearse()
+    if changed_keys or other_data or has_own_parts(requested):
+        with idle.watching_the_step(requested, setup.network):
+            loop.rehearse_step()
+        loop.rehearse_evaluation()
 
     # Train. From here on a signal lets the loop save first.
     signals.deferred = True
     listener = Listener()
     if keeper:
-        keeper.begin(setup.experiment)
+        keeper.begin(setup.experiment, changed_keys)
         logbook.open(workdir)
         listener = Report(setup.experiment, keeper)
     with endings.closing(listener, signals, devices):

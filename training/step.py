@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from common.console import log
 from common.errors import UserError
 from data.augment import Augment
 from data.examples import Batch
@@ -20,7 +21,7 @@ from training.hardware.devices import AXIS, Devices
 from training.inference.trained import Trained
 from training.network import Network, Weights, merged
 from training.objectives.base import Terms
-from training.objectives.networks import Networks
+from training.objectives.networks import InTraining, Networks
 from training.state import State
 from training.tasks.base import assert_one_each
 from training.updates import Updater
@@ -50,6 +51,10 @@ class Step:
     def __init__(self, network: Network, devices: Devices, teachers: dict[str, Trained]) -> None:
         self.network, self.experiment, self.devices = network, network.experiment, devices
         self.updater = Updater(self.experiment.optimizer, network.blank.params)
+        if not self.updater.follows_the_rate():
+            log.warning(
+                "`transformation` does not use the rate that it is given, so the logged schedule has no effect."
+            )
         self._teachers = teachers
         self._teacher_weights = devices.replicate({name: teacher.weights for name, teacher in teachers.items()})
         self._compiled = devices.pmap(self._advance, donate=0)
@@ -92,10 +97,10 @@ class Step:
         def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, tuple[Metrics, Tree]]:
             weights = Weights(merged(trained, frozen), model_state)
             mode = Mode(train=True, bfloat16=self.network.bfloat16, axis_name=AXIS, rows=batch["rows"])
-            networks = Networks(self.network, weights, state.ema, teachers, model_key, mode)
+            networks = Networks(InTraining(self.network, weights, model_key, mode), state.ema, teachers)
             terms = self._terms(batch, model_key, networks)
             shares = {name: (batch["weights"] * values).sum() / total_weight for name, values in terms.items()}
-            return shares["loss"], (shares, networks.weights.state)
+            return shares["loss"], (shares, networks.trained.weights.state)
 
         gradient = _accumulated(jax.grad(loss, has_aux=True), experiment.train.accumulate)
         grads, (metrics, model_state) = gradient(trained, state.weights.state, batch)
@@ -112,7 +117,8 @@ class Step:
         rows = jax.lax.axis_index(AXIS) * examples + jnp.arange(examples)
 
         def view(augment: Augment, draw: int = 0) -> Batch:
-            augment.check(experiment.data)
+            if augment is not experiment.augment:
+                augment.check(experiment.data)
             return augment(jax.random.fold_in(key, draw) if draw else key, batch, rows, experiment.data, AXIS)
 
         views = {"weights": batch["weights"], "rows": rows} | experiment.objective.views(view, experiment.augment)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from common.errors import UserError
 from models.layers.initialize import Tree
@@ -22,15 +23,15 @@ class Updater:
     def __init__(self, optimizer: Optimizer, params: Tree) -> None:
         """`params` need only shapes and types."""
         self.optimizer, self._depth = optimizer, encoder_depth(params)
-        self._is_whole = optimizer.transformation(np.float32(optimizer.learning_rate)) is not None
+        self._is_whole = optimizer.transformation(1.0) is not None
         if self._is_whole and optimizer.encoder_learning_rate and not optimizer.learning_rate:
             raise UserError(
                 "This optimizer scales the encoder's steps from --optimizer.learning_rate, so it cannot be 0."
             )
         trained, _ = optimizer.partition(params)
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), trained)
-        self._init = jax.jit(self._rule(np.float32(optimizer.learning_rate)).init)
-        self._template = self._init.eval_shape(shapes)
+        self._shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), trained)
+        self._init = jax.jit(lambda params: self._rule(jnp.float32(optimizer.learning_rate)).init(params))
+        self._template = self._init.eval_shape(self._shapes)
         self._names = _names(self._template)
 
     def blank(self) -> Arrays:
@@ -52,12 +53,25 @@ class Updater:
             rates = -jnp.where(rates[0] > 0, rates / rates[0], 0)
 
         def moved(module: str, name: str) -> jax.Array:
-            rate = rates[int(in_encoder(module))]
+            # What trains inside a frozen encoder, such as an adapter, takes the plain rate.
+            rate = rates[1] if in_encoder(module) and self.optimizer.encoder_learning_rate != 0 else rates[0]
             factor = self.optimizer.multiplier(f"{module}/{name}", self._depth)
             return trained[module][name] - (rate if factor == 1 else rate * factor) * updates[module][name]
 
         new = {module: {name: moved(module, name) for name in leaves} for module, leaves in trained.items()}
         return new, self._packed(state)
+
+    def follows_the_rate(self) -> bool:
+        """Whether the updates depend on the step's rate. A whole optimizer may have taken another."""
+        if not self._is_whole:
+            return True
+
+        def updates(rate: jax.Array, state: optax.OptState, params: Tree) -> Any:
+            return optax.with_extra_args_support(self._rule(rate)).update(params, state, params, value=1.0)
+
+        traced = jax.make_jaxpr(updates)(np.float32(1), self._template, self._shapes).jaxpr
+        _, inputs_used = dce_jaxpr(traced, True)
+        return inputs_used[0]
 
     def _rule(self, learning_rate: Any) -> Any:
         if whole := self.optimizer.transformation(learning_rate):

@@ -9,6 +9,8 @@ from data.source import Source
 
 def are_pixels(inputs: jax.Array, source: Source) -> bool:
     """Floats are never pixels: they have been standardised already."""
+    if source.normalize_by_dtype:
+        return inputs.dtype == jnp.uint8
     return source.pixels and jnp.issubdtype(inputs.dtype, jnp.integer)
 
 

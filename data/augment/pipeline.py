@@ -97,7 +97,7 @@ class Augment(Part, kind="standard"):
             return sample.image, sample.target
 
         inputs, targets = jax.vmap(one)(rows, batch["inputs"], batch["targets"])
-        if source.target_type.dense:
+        if source.has_classes and source.target_type.dense:
             chex.assert_equal_shape_prefix([inputs, targets], 1 + source.rank)
         inputs, targets = self._mix(mix_key, inputs, encode(targets, source), source, axis_name)
         if self.label_smoothing:

@@ -113,6 +113,7 @@ class Consistent(kireji.Objective):
         both = networks.trained(jnp.concatenate([batch["inputs"], batch["other"]]))["main"]
         terms = networks.task_loss(networks.trained(batch["inputs"]), batch)
         gap = jnp.square(jnp.split(both, 2)[1] - networks.ema(batch["inputs"])["main"]).sum(-1)
+        gap += 0.01 * jnp.square(networks.trained.features(batch["other"]).pooled).mean(-1)
         apart = {name: abs(batch[name] - batch["inputs"]).mean((1, 2, 3)) for name in ("same", "other")}
         return terms | apart | {"loss": terms["loss"] + jax.vmap(jax.random.uniform)(keys) * gap, "gap": gap}
 
@@ -154,6 +155,37 @@ def test_the_step_and_the_evaluation_are_traced_once(tmp_path):
     experiment = replace(kireji.get("vit_fake"), objective=Counted(), task=Measured())
     run = kireji.train(tiny(experiment, {"train.eval_train": True, "train.eval_batch_size": 24}), tmp_path, devices=2)
     assert run.summary["test/examples"] == 64
+
+
+def test_lists_and_single_numbers_among_the_outputs_and_keys_that_own_parts_pass_over(tmp_path, capsys):
+    class Deep(kireji.ViT):
+        def __call__(self, x, outputs, mode):
+            logits = super().__call__(x, outputs, mode)
+            return {"main": logits, "deep": [logits, x], "size": jnp.square(logits).mean()}
+
+    class Size(kireji.Loss):
+        def __call__(self, outputs, batch):
+            return batch["outputs"]["size"]
+
+    class Still(kireji.Augment):
+        shift = 0.3
+
+        def example(self, key, sample):
+            return sample
+
+    task = kireji.Classification(losses=(kireji.CrossEntropy(), Size(weight=0.1)))
+    experiment = replace(kireji.get("vit_fake"), model=Deep(), augment=Still(flip=(1,)), task=task)
+    with pytest.raises(kireji.UserError, match="both be logged as 'size'"):
+        kireji.train(tiny(experiment), tmp_path, devices=1)
+
+    class Shrink(Size):
+        pass
+
+    task = kireji.Classification(losses=(kireji.CrossEntropy(), Shrink(weight=0.1)))
+    last = kireji.train(tiny(replace(experiment, task=task)), tmp_path, devices=1).history[-1]
+    assert last["train/shrink"] == pytest.approx(last["train/size"]) and last["valid/size"] > 0
+    warnings = capsys.readouterr().err
+    assert "augment.flip has no effect" in warnings and "Still.shift has no effect" in warnings
 
 
 def test_the_notebook_example(tmp_path, monkeypatch):

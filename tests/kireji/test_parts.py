@@ -171,7 +171,7 @@ def test_own_targets_train_on_a_carved_split_and_predict_their_values(dense, tmp
     save(np.full((9, 9, 3), 204, np.uint8), tmp_path / "in/a.png")
     ok("predict", f"--workdir={run.workdir}", f"--input={tmp_path}/in", f"--output={tmp_path}/out")
     if dense:
-        predicted = np.load(tmp_path / "out/a.npy")
+        predicted = np.load(tmp_path / "out/a.predicted.npy")
     else:
         (row,) = csv.DictReader((tmp_path / "out/predictions.csv").read_text().splitlines())
         predicted = float(row["value"])

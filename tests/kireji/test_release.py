@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import kireji
-from common.config import flatten, to_dict
+from common.config import completed, flatten, from_dict, to_dict
+from data.augment.encoding import network_inputs
 from experiments import REGISTRY
-from tests.helpers import EXACT, ROOT, TINY, UNETR, ok, record, refused
+from tests.helpers import EXACT, ROOT, TINY, UNETR, ok, public_surface, record, refused
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "format_1_experiments.json").read_text())
@@ -34,6 +35,29 @@ def test_an_unfinished_run_goes_on_with_the_losses_of_the_release(name, by_comma
     for row, released in zip(record(case / "run"), expected["rows"], strict=True):
         assert_holds(row, released)
     assert_holds(json.loads((case / "run/summary.json").read_text()), expected["summary"])
+    assert json.loads((case / "run/config.json").read_text())["changes"] == []
+
+
+def test_a_released_run_of_an_own_source_keeps_its_rule_for_normalising():
+    class Bytes(kireji.Source):
+        pixels = False
+
+    def scaled(source):
+        stored = {"kind": source.kind, "mean": [0], "std": [1]}
+        earlier = from_dict(kireji.Source, completed(kireji.Source, stored))
+        return [
+            network_inputs(np.full(1, 255, dtype), data).item()
+            for data in (earlier, source(mean=(0,), std=(1,)))
+            for dtype in (np.uint8, np.int32)
+        ]
+
+    assert scaled(Bytes) == [1, 255, 255, 255] and scaled(kireji.Pets) == [1, 1, 1, 1]
+
+
+def test_every_public_name_keeps_its_members_and_their_arguments():
+    released, now = json.loads((FIXTURES / "format_1_api.json").read_text()), public_surface()
+    assert not released.keys() - now.keys()
+    assert {name: now[name][: len(arguments)] for name, arguments in released.items()} == released
 
 
 @pytest.mark.parametrize("name", RELEASED)

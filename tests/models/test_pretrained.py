@@ -78,12 +78,18 @@ def test_an_encoder_may_gain_layers_but_not_lose_any(tmp_path, capsys):
             features = kireji.Encoder(width=8, depth=2, heads=2, mlp=12).features(x, mode)
             return kireji.dense(features.pooled, outputs, mode, "head")
 
+    class Siamese(kireji.ViT):
+        def __call__(self, x, outputs, mode):
+            return super().__call__(x, outputs, mode) + self.represent(-x, mode).pooled[:, :outputs]
+
     write_hub_folder(tmp_path, "dinov2")
     base = kireji.get("vit_fake")
     set_up(replace(base, model=kireji.ViT(str(tmp_path), Adapted()))).first_weights()
     assert "fresh: encoder/block_0/adapter, encoder/block_1/adapter, head" in capsys.readouterr().err
     with pytest.raises(kireji.UserError, match="no place for encoder/class_token"):
         set_up(replace(base, model=Hidden(str(tmp_path)))).first_weights()
+    with pytest.raises(kireji.UserError, match="calls its encoder twice"):
+        set_up(replace(base, model=Siamese(str(tmp_path)))).first_weights()
 
 
 @pytest.mark.parametrize(

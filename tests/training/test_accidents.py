@@ -28,6 +28,7 @@ from training.inference.trained import Trained
 from training.workdir import checkpoints, keeper
 from training.workdir.history import History
 from training.workdir.layout import Damaged, Workdir
+from training.workdir.ranking import Aim, Note, Ranking, Score
 
 pytestmark = pytest.mark.slow
 # The rate rises until it does harm, so the best step is an early one.
@@ -83,6 +84,26 @@ def test_an_earlier_best_outlives_a_change_of_metric_and_compare_marks_the_chang
     assert resume(run, *changes).status == 0
     assert saved_steps(run) == [summary(finished)["best_step"], 16, 18]
     assert "changed at step 10: train.steps, train.best_metric" in ok("compare", run).out
+
+
+def test_the_best_by_a_new_metric_is_kept_though_it_was_scored_under_the_old():
+    def note(metric, goal, accuracy, loss):
+        return Note([Score("same", metric, goal, {"accuracy": accuracy, "loss": loss})])
+
+    by_accuracy = {30: note("accuracy", "maximize", 0.9, 0.5), 55: note("accuracy", "maximize", 0.8, 0.1)}
+    by_loss = {60: note("loss", "minimize", 0.7, 0.9), 65: note("loss", "minimize", 0.6, 1.0)}
+    assert Ranking(by_accuracy | by_loss).leaders(1, Aim("loss", "minimize")) >= {30, 55}
+
+
+def test_a_run_without_weights_is_resolved_anew_and_a_missing_best_is_named(run, finished, tmp_path):
+    shutil.rmtree(run / "checkpoints")
+    (run / "metrics.jsonl").write_text("")
+    config = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(config | {"has_saved": False}))  # It failed before its first step.
+    ok(*RISING, f"--workdir={run}", "--data.size=24", "--train.steps=4")
+    shutil.rmtree(run / f"checkpoints/{summary(run)['best_step']}")
+    assert "whose checkpoint is gone" in ok("export", f"--workdir={run}", f"--output={tmp_path}/export").err
+    assert kireji.load(run).experiment.model.encoder.grid == (3, 3)
 
 
 def test_an_edit_by_hand_is_marked_and_then_recorded(run):

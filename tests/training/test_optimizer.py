@@ -82,6 +82,14 @@ def test_a_whole_optimizer_gets_each_steps_own_rate():
     chex.assert_trees_all_close(ours(WholeLars(), rates=(3, 1)), expected, atol=1e-6)
 
 
+def test_a_whole_optimizer_that_takes_another_rate_is_found_out():
+    class Fixed(Optimizer):
+        def transformation(self, learning_rate):
+            return optax.sgd(self.learning_rate)
+
+    assert not Updater(Fixed(), PARAMS).follows_the_rate() and Updater(Awkward(), PARAMS).follows_the_rate()
+
+
 def test_schedules():
     def rates(steps=10, **options):
         return Optimizer(learning_rate=2, encoder_learning_rate=1, **options).rates(steps)
@@ -110,15 +118,16 @@ PATHS = ["encoder/patches/w", "encoder/block_1/qkv/w", "encoder/block_10/qkv/b",
         ({"frozen_blocks": 2}, [0, 0, 1, 1, 1]),
         ({"frozen_blocks": 99}, [0, 0, 0, 1, 1]),
         ({"encoder_learning_rate": 0}, [0, 0, 0, 0, 1]),
+        ({"encoder_learning_rate": 0, "multipliers": ("encoder/*/b=2", "*/w=3")}, [0, 0, 2, 0, 3]),
         ({"layer_decay": 0.5}, [0.5**11, 0.5**9, 1, 1, 1]),
         ({"multipliers": ("head/*=10", "*/w=0.5", "*/b=0")}, [0.5, 0.5, 0, 1, 5]),
     ],
 )
 def test_each_parameter_moves_by_its_multiplier(options, expected):
     params = {path.rpartition("/")[0]: {path.rpartition("/")[2]: np.ones(1, np.float32)} for path in PATHS}
-    optimizer = Optimizer(name="sgd", **options)
+    optimizer = Optimizer(name="sgd", learning_rate=1, **options)
     (trained, frozen), updater = optimizer.partition(params), Updater(optimizer, params)
-    moved, _ = updater.update(trained, updater.initial(params), trained, np.ones(2, np.float32), 0.0)
+    moved, _ = updater.update(trained, updater.initial(params), trained, optimizer.rates(1)[0], 0.0)
     after = [next(iter((moved | frozen)[module].values())).item() for module in params]
     assert 1 - np.array(after) == pytest.approx(expected)
     assert len(frozen) == expected.count(0)

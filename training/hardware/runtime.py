@@ -8,11 +8,11 @@ import sys
 import threading
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 
-from common.config import Count, Natural
+from common.config import Count, Natural, Range
 from common.console import log
 from common.errors import UserError, brief
 from training.hardware import cpu, launchers, programs
@@ -27,7 +27,7 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Hardware:
-    devices: Count | None = None
+    devices: Annotated[int, Range(1, 4096)] | None = None
     """How many devices each process uses; on a CPU, virtual ones. By default all."""
     coordinator: str | None = None
     """HOST:PORT of process 0. Slurm, Open MPI 4 and Cloud TPU need none of these three flags."""

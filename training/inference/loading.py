@@ -1,5 +1,6 @@
 """Opens a workdir, an export or hub weights, without writing to them."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,8 +76,17 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
     else:
         weights, found = read_checkpoint(workdir, experiment, str(checkpoint))
         origin = str(found)
+        if checkpoint == "best":
+            _warn_if_the_best_is_gone(workdir)
     checkpoints.check_fit(weights.flat(), Network(experiment).blank.flat(), "weights")
     return Trained(experiment, weights, origin)
+
+
+def _warn_if_the_best_is_gone(workdir: Workdir) -> None:
+    with contextlib.suppress(Damaged):  # The weights can be used without a summary.
+        step = (workdir.read_summary() or {}).get("best_step")
+        if step is not None and step not in workdir.saved_steps():
+            log.warning("%s has the scores of step %s, whose checkpoint is gone.", workdir.summary, step)
 
 
 def with_precision(experiment: Experiment) -> Experiment:

@@ -21,7 +21,7 @@ class Predictor:
         return self.network.apply(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))[0]
 
     def features(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Features:
-        return self.network.features(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))
+        return self.network.features(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))[0]
 
     def whole(self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """The prediction for one whole example on a grid of `shape`: resized to it, or window by window."""

@@ -1,6 +1,8 @@
 """The networks that an objective can call while it works on one batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +13,13 @@ from data.examples import Batch
 from data.source import Source
 from models.base import Outputs
 from models.encoder import Features
+from models.layers.initialize import Tree
 from models.mode import Mode
 from training.inference.trained import Trained
-from training.network import Network, Weights, logged
+from training.network import Network, Weights, by_example, logged
 from training.objectives.base import Terms
 
+T = TypeVar("T")
 _ROWS_OF_A_VIEW = 2**21
 
 
@@ -42,29 +46,32 @@ class Frozen:
         return inputs
 
 
-class Networks:
-    def __init__(
-        self,
-        network: Network,
-        weights: Weights,
-        ema: Weights | None,
-        teachers: dict[str, Trained],
-        key: jax.Array,
-        mode: Mode,
-    ) -> None:
-        assert mode.rows is not None
-        self.experiment, self.weights = network.experiment, weights
-        self._network, self._ema, self._teachers = network, ema, teachers
-        self._key, self._mode, self._rows, self._calls = key, mode, mode.rows, 0
+class InTraining:
+    """The trained network. Each call draws new dropout, and moves batch norm's running statistics."""
 
-    def trained(self, inputs: jax.Array) -> Outputs:
-        """A training pass. Each call draws new dropout, and moves batch norm's running statistics."""
+    def __init__(self, network: Network, weights: Weights, key: jax.Array, mode: Mode) -> None:
+        assert mode.rows is not None
+        self.network, self.weights, self.rows = network, weights, mode.rows
+        self._key, self._mode, self._calls = key, mode, 0
+
+    def __call__(self, inputs: jax.Array) -> Outputs:
+        return by_example(self._pass(self.network.apply, inputs))
+
+    def features(self, inputs: jax.Array) -> Features:
+        return self._pass(self.network.features, inputs)
+
+    def _pass(self, function: Callable[..., tuple[T, Tree]], inputs: jax.Array) -> T:
         key = jax.random.fold_in(self._key, self._calls) if self._calls else self._key
-        mode = replace(self._mode, rows=_rows_for(inputs, self._rows))
-        outputs, state = self._network.apply(self.weights, key, inputs, mode)
+        result, state = function(self.weights, key, inputs, replace(self._mode, rows=_rows_for(inputs, self.rows)))
         self.weights = self.weights._replace(state=state)
         self._calls += 1
-        return outputs
+        return result
+
+
+class Networks:
+    def __init__(self, trained: InTraining, ema: Weights | None, teachers: dict[str, Trained]) -> None:
+        self.trained, self.experiment = trained, trained.network.experiment
+        self._ema, self._teachers, self._rows = ema, teachers, trained.rows
 
     @property
     def ema(self) -> Frozen:

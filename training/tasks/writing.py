@@ -53,10 +53,10 @@ def own_format(output: Path) -> Write:
 
 
 def arrays(output: Path) -> Write:
-    """A NumPy file for each input."""
+    """A NumPy file for each input. Its name tells it from arrays of the user's own, which it must not replace."""
 
     def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
-        with drafted(output / saved.with_suffix(".npy")) as draft:
+        with drafted(output / saved.with_suffix(".predicted.npy")) as draft:
             np.save(draft, prediction)
 
     return write

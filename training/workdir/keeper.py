@@ -17,7 +17,7 @@ from training.workdir import checkpoints, own_code, resume
 from training.workdir.history import History, Row, validation
 from training.workdir.layout import Damaged, Workdir
 from training.workdir.manifest import Manifest
-from training.workdir.ranking import Note, Ranking, Score
+from training.workdir.ranking import Aim, Note, Ranking, Score
 
 
 class Keeper:
@@ -29,6 +29,7 @@ class Keeper:
         self.start = 0
         """The step that the run begins or resumes from."""
         self._ranking = Ranking.read(workdir, stored or manifest)
+        self._aim = Aim(manifest.best_metric, manifest.goal)
         self._damaged_steps: list[int] = []
         self._settings_at_start: Row | None = None
         self._keep_latest = self._keep_best = 0
@@ -68,7 +69,7 @@ class Keeper:
                 f"This run has saved checkpoints, but {folder} holds none. Restore them, or use a new --workdir."
             )
 
-    def begin(self, experiment: Experiment) -> None:
+    def begin(self, experiment: Experiment, changed_keys: set[str]) -> None:
         """Takes the workdir back to the step that was restored, and records what will differ from there on."""
         self._keep_latest, self._keep_best = experiment.train.keep_latest, experiment.train.keep_best
         for leftover in self.workdir.leftovers():
@@ -83,15 +84,16 @@ class Keeper:
         if self.workdir.summary.exists():
             self._set_aside(self.workdir.summary)
         self.workdir.diverged.unlink(missing_ok=True)
-        self._write_config(experiment)
+        self._write_config(experiment, changed_keys)
         undone = [row for row in self.history.rows if row["step"] > self.start]
         if self.history.damage or any(map(validation, undone)):  # More is lost than a kill would explain.
             shutil.copyfile(self.workdir.history, self._free_name(self.workdir.history))
         self.history.cut_back(self.start)
 
-    def _write_config(self, experiment: Experiment) -> None:
+    def _write_config(self, experiment: Experiment, changed_keys: set[str]) -> None:
         if self._stored and self._settings_at_start:
-            changes = resume.changes_up_to(self.start, self._stored, self._settings_at_start, self.manifest.settings())
+            then, now = self._settings_at_start, self.manifest.settings()
+            changes = resume.changes_up_to(self.start, self._stored, then, now, changed_keys)
             self.manifest = replace(self.manifest, changes=changes, has_saved=True)
         if self._stored and experiment.code == str(self.workdir.code.absolute()):
             # Keep where the file came from: its imports are there.
@@ -153,7 +155,7 @@ class Keeper:
         self.history.append(row)
 
     def note(self, step: int, metrics: Row) -> None:
-        score = Score(self.manifest.conditions(), self.manifest.best_metric, self.manifest.goal, metrics)
+        score = Score(self.manifest.conditions(), *self._aim, metrics)
         others = [old for old in self._ranking.notes[step].scores if old != score]
         self._write_note(step, Note([*others, score]))
 
@@ -163,7 +165,7 @@ class Keeper:
 
     def _prune(self) -> None:
         steps = sorted(self._ranking.notes)
-        kept = {*steps[-self._keep_latest :], *self._ranking.leaders(self._keep_best)}
+        kept = {*steps[-self._keep_latest :], *self._ranking.leaders(self._keep_best, self._aim)}
         for step in set(steps) - kept:
             del self._ranking.notes[step]
             if self.workdir.checkpoint(step).exists():
@@ -172,7 +174,7 @@ class Keeper:
     def unranked_contenders(self, examples: int) -> list[int]:
         """If those that may be the best were not measured alike: the ones that lack a score on all `examples`."""
         conditions = self.manifest.conditions()
-        contenders = sorted(self._ranking.leaders(1))
+        contenders = sorted(self._ranking.leaders(1, self._aim))
         measures = {measure for step in contenders for measure in self._ranking.measures(step) or [("", 0)]}
         if len(measures) <= 1 and all(under == conditions for under, _ in measures):
             return []

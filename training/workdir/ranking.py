@@ -83,12 +83,13 @@ class Ranking:
         alike = {step: score.metrics for step, score in scores if score.measure == widest}
         return sorted(alike.items(), key=lambda entry: aim.rank(*entry))
 
-    def leaders(self, count: int) -> set[int]:
+    def leaders(self, count: int, present: Aim) -> set[int]:
         """The `count` best by each measure and each metric that the run has selected by, and the doubtful."""
         contests: dict[tuple[object, Aim], dict[int, Row]] = defaultdict(dict)
         for step, note in self.notes.items():
             for score in note.scores:
                 contests[score.measure, Aim(score.metric, score.goal)][step] = score.metrics
+                contests[score.measure, present][step] = score.metrics
         leaders = {step for step, note in self.notes.items() if note.doubtful}
         for (_, aim), entries in contests.items():
             ranked = sorted((aim.rank(step, metrics), step) for step, metrics in entries.items())

@@ -7,6 +7,7 @@ from common.console import log
 from common.errors import UserError, bullets
 from common.parts import additions, configs_in
 from training.experiment import Experiment
+from training.workdir.history import Row
 from training.workdir.manifest import Manifest, is_harmless
 
 # What was derived from a key has to be derived again when that key changes.
@@ -22,8 +23,8 @@ class OtherSettings(UserError):
         self.lines = lines
 
 
-def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, bool]:
-    """The stored experiment with the request's changes, and whether any of them matters."""
+def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, set[str]]:
+    """The stored experiment with the request's changes, and the keys of those that matter."""
     # Passing through the types gives keys from later releases their defaults.
     earlier = from_dict(Experiment, stored.requested)
     asked, ran, now = (flatten(to_dict(experiment)) for experiment in (earlier, stored.resolved(), requested))
@@ -44,7 +45,7 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
         log.warning("This run's config.json was edited by hand. Only edits below `experiment` take effect.")
     derived_again = {_DECIDES[key] for key in changes.keys() & _DECIDES.keys()}
     kept = {key: ran[key] for key in now if key in ran and key not in (*changes, *derived_again, "code")}
-    return override(requested, kept), bool(lines)
+    return override(requested, kept), set(mattering)
 
 
 def _kinds_that_change_only_defaults(earlier: Experiment, requested: Experiment) -> set[str]:
@@ -79,10 +80,12 @@ def comparable(fingerprint: dict[str, Any], stored: dict[str, Any]) -> dict[str,
     return {key: value for key, value in fingerprint.items() if key != "targets" or key in stored}
 
 
-def changes_up_to(step: int, stored: Manifest, then: dict[str, Any], now: dict[str, Any]) -> list[dict[str, Any]]:
+def changes_up_to(step: int, stored: Manifest, then: Row, now: Row, asked: set[str]) -> list[Row]:
     """The changes that shaped the checkpoint at `step`, and those from its settings, `then`, to the present ones."""
     earlier = [change for change in stored.changes if change["step"] < step]
-    keys = [key for key in then if key in now and then[key] != now[key]]
+    # A key that a later release added is only being filled in, unless the user has `asked` for it.
+    filled_in = stored.keys().keys() - flatten(stored.experiment).keys() - asked
+    keys = [key for key in then if key in now and then[key] != now[key] and key not in filled_in]
     return earlier + [{"step": step, "key": key, "before": then[key], "after": now[key]} for key in keys]
 
 
