@@ -43,6 +43,7 @@ MOVED = {
     "training.checkpoints": ("training.workdir.checkpoints",),
     "training.cpu": ("training.hardware.cpu",),
     "training.devices": ("training.hardware.devices",),
+    "training.endings": ("training.stages.endings",),
     "training.flops": ("training.hardware.flops",),
     "training.manifest": ("training.workdir.manifest",),
     "training.meter": ("training.reporting.meter",),

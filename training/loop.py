@@ -10,7 +10,6 @@ from common.console import log
 from data.dataset import Dataset
 from data.examples import Batch
 from data.sampler import Host
-from training.endings import Diverged
 from training.evaluation import Evaluator
 from training.hardware import flops
 from training.hardware.prefetch import prefetch
@@ -18,6 +17,7 @@ from training.hardware.profiler import Profiler
 from training.hardware.signals import Signals, Stopped
 from training.reporting.meter import Meter, memory
 from training.reporting.report import Listener
+from training.stages.endings import Diverged
 from training.state import State
 from training.step import Metrics, Requests, Step
 from training.updates import rates_by_step

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.parts import has_own_parts
-from training import beginning, endings, idle
-from training.beginning import Past
+from training import idle
 from training.checks import check_batches, checked
 from training.evaluation import Evaluator
 from training.experiment import Experiment
@@ -17,7 +16,9 @@ from training.hardware.signals import Signals
 from training.loop import Loop
 from training.reporting.report import Listener, Report
 from training.resolve import set_up
-from training.selection import score_the_best
+from training.stages import beginning, endings
+from training.stages.beginning import Past
+from training.stages.selection import score_the_best
 from training.step import Step
 from training.workdir import manifest, resume
 from training.workdir.history import History, Row

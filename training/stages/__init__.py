@@ -1,0 +1,1 @@
+"""What comes before and after the loop: beginning, selecting the best, and ending."""
