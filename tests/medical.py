@@ -1,6 +1,7 @@
 """Writes files in the formats of fastMRI, the Decathlon, nnU-Net and DICOM."""
 
 import json
+import locale
 
 import h5py
 import nibabel
@@ -100,7 +101,7 @@ def describe(root, **fields):
 def write_series(folder, image, name="{}.dcm", series="1.2.3"):
     """A CT series from a SimpleITK image in Hounsfield units. The files' names do not follow the slices' order."""
     folder.mkdir(parents=True, exist_ok=True)
-    writer = SimpleITK.ImageFileWriter()
+    writer, encoding = SimpleITK.ImageFileWriter(), locale.setlocale(locale.LC_CTYPE)
     writer.KeepOriginalImageUIDOn()
     writer.SetImageIO("GDCMImageIO")
     for z, number in enumerate(np.random.default_rng(0).permutation(image.GetDepth())):
@@ -118,4 +119,5 @@ def write_series(folder, image, name="{}.dcm", series="1.2.3"):
             plane.SetMetaData(key, value)
         writer.SetFileName(str(folder / name.format(number)))
         writer.Execute(plane)
+    locale.setlocale(locale.LC_CTYPE, encoding)  # GDCM's writer leaves the process in the C locale.
     return folder

@@ -9,7 +9,7 @@ from scipy import ndimage
 from data.augment import Augment, colour, geometry, mixing
 from data.augment.randaugment import randaugment
 from data.sources.fake import FakeLabels, FakeMasks
-from tests.helpers import photo, source
+from tests.helpers import photo
 
 KEY = jax.random.key(0)
 PIXELS = (np.asarray(photo(1)) + np.random.default_rng(0).integers(-25, 25, (40, 48, 3))).astype(np.uint8)
@@ -54,9 +54,14 @@ class WarpTest(chex.TestCase):
         assert warped[0, 0] == -1
 
 
+class PixelVolumes(FakeMasks):
+    rank = 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [2, 3])
 def test_masks_move_with_their_images(rank):
-    data = FakeMasks() if rank == 2 else source("unetr_hippocampus")
+    data = FakeMasks() if rank == 2 else PixelVolumes()
     mask = np.random.default_rng(0).integers(0, 3, (4,) * rank, np.uint8)
     for axis in range(rank):
         mask = mask.repeat(8, axis)
@@ -70,6 +75,7 @@ def test_masks_move_with_their_images(rank):
     assert (result["targets"][0] != result["targets"][1]).mean() > 0.1
 
 
+@pytest.mark.slow
 def test_one_batch_is_the_same_on_one_device_and_on_four():
     augment = Augment(
         flip=(1,),
@@ -93,6 +99,7 @@ def test_one_batch_is_the_same_on_one_device_and_on_four():
         assert expected["targets"].min() >= 0.1 / 4 - 1e-6
 
 
+@pytest.mark.slow
 def test_mixup_blends_rolled_copies_by_sorted_dirichlet_weights():
     x = np.random.default_rng(0).normal(size=(5, 2, 2, 1)).astype(np.float32)
     inputs, targets = jax.jit(jax.vmap(lambda key: mixing.mixup(key, x, np.eye(5), 1.0, 3, None)))(
@@ -105,6 +112,7 @@ def test_mixup_blends_rolled_copies_by_sorted_dirichlet_weights():
     )  # The order statistics of Dirichlet(1, 1, 1).
 
 
+@pytest.mark.slow
 def test_cutmix_labels_match_the_pasted_area():
     x = np.arange(2, dtype=np.float32)[:, None, None, None] * np.ones((2, 16, 16, 1), np.float32)
     inputs, targets = jax.jit(jax.vmap(lambda key: mixing.cutmix(key, x, np.eye(2), 1.0, None)))(
@@ -114,6 +122,7 @@ def test_cutmix_labels_match_the_pasted_area():
     assert targets[:, 0, 1].std() > 0.1
 
 
+@pytest.mark.slow
 def test_randaugment_draws_colour_or_geometry():
     image = PIXELS[:16, :16] / np.float32(255)
     images, matrices = jax.jit(jax.vmap(lambda key: randaugment(key, image, 1, 8)))(jax.random.split(KEY, 800))

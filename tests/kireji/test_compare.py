@@ -24,6 +24,7 @@ def write_sweep(path, rates):
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_past_a_failure_and_resumes(tmp_path):
     outcome = cli(*write_sweep(tmp_path / "sweep.yaml", "[1e30, 1e-3]"))
     assert outcome.status == 1 and "exit status 3" in outcome.err
@@ -86,6 +87,7 @@ def runs(segmenter, tmp_path):
     return tmp_path / "runs"
 
 
+@pytest.mark.slow
 def test_runs_are_grouped_over_seeds_ranked_by_validation_and_marked(runs):
     out = ok("compare", runs, runs / "group", f"--output={runs}/table.csv").out
     assert "0.6667 ± 0.2082" in out and "seed" not in out

@@ -78,6 +78,7 @@ def test_every_built_in_part_has_a_public_name_and_old_paths_still_import():
     assert importlib.import_module("models.vit").Encoder is kireji.Encoder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "flags"),
     [
@@ -183,6 +184,7 @@ def test_the_fingerprint_covers_values():
     assert same == again != other and (same["train"], same["valid"]) == (45, 5)
 
 
+@pytest.mark.slow
 def test_an_image_target_moves_with_its_image_but_mri_is_not_augmented():
     images = np.stack([photo(i, (16, 16)) for i in range(2)])
     batch = {"inputs": images, "targets": np.float32(images / 255)}

@@ -25,6 +25,7 @@ def assert_holds(found, expected):
         assert found[key] == close, key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_command", [False, True])
 @pytest.mark.parametrize("name", ["own_code", "masks", "labels", "volumes"])
 def test_an_unfinished_run_goes_on_with_the_losses_of_the_release(name, by_command, tmp_path):
@@ -65,6 +66,7 @@ def test_a_released_experiment_keeps_its_recipe(name):
     assert flatten(RELEASED[name]["recipe"]).items() <= flatten(to_dict(kireji.get(name))).items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REGISTRY)
 def test_every_experiment_trains_on_fake_data_and_keeps_its_random_streams(name, tmp_path):
     shrunk = {
@@ -84,6 +86,7 @@ def test_every_experiment_trains_on_fake_data_and_keeps_its_random_streams(name,
         assert_holds(row, released)
 
 
+@pytest.mark.slow
 def test_a_format_1_workdir_opens_evaluates_and_resumes(tmp_path):
     """The fixture was stopped at step 4 of 8. It must never be written again."""
     run = shutil.copytree(FIXTURES / "format_1", tmp_path / "run")

@@ -34,6 +34,7 @@ def build(function, x):
     return draw(params, 0), draw(state, 0), hk.transform_with_state(function).apply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shape", "classes", "parameters"),
     [
@@ -50,6 +51,7 @@ def test_parameter_counts(model, shape, classes, parameters):
     assert count(blanks(lambda x: model(x, classes, TRAIN), (1, *shape))[0]) == parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", ["batch", "group", "instance"])
 @pytest.mark.parametrize("space", [(8, 20), (8, 4, 12)])
 def test_unetr_keeps_any_shape_that_the_patch_divides(norm, space):
@@ -117,6 +119,7 @@ def test_group_norm(channels, groups):
     np.testing.assert_allclose(jax.jit(apply)(params, state, None, x)[0], expected.reshape(x.shape), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [(4, 6), (2, 4, 6)])
 def test_matmul_forms_equal_their_convolutions(space):
     x, rank = noise(2, *space, 3), len(space)
@@ -187,6 +190,7 @@ def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model, m
     assert heavy and {v.aval.dtype for e in heavy for v in e.invars} == {np.dtype(jnp.bfloat16)}
 
 
+@pytest.mark.slow
 def test_dropout_depends_on_the_row_alone():
     def run(rows, **options):
         mode = Mode(train=True, rows=jnp.array(rows))
@@ -201,6 +205,7 @@ def test_dropout_depends_on_the_row_alone():
     assert (skipped == skipped[:, :1]).all() and 4 < (skipped[:, 0] == 0).sum() < 30
 
 
+@pytest.mark.slow
 def test_rematerialisation_changes_nothing():
     x, results = noise(2, 4, 4, 1), []
     for remat in (False, True):
@@ -241,10 +246,10 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 class ModelTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     @parameterized.named_parameters(*MODELS.items())
-    @pytest.mark.slow
     def test_an_example_does_not_depend_on_its_place(self, model):
         x = noise(2, 4, 4, 3)
         params, state, apply = build(lambda x: (model(x, 5, Mode()), model.represent(x, Mode()).pooled), x)
@@ -260,6 +265,7 @@ def test_every_model_runs_under_variants():
     assert {kind for kind, cls in kireji.Model.family.items() if cls.__module__.startswith("models.")} == set(MODELS)
 
 
+@pytest.mark.slow
 def test_an_encoder_on_some_tokens_does_not_see_the_others():
     encoder, x, visible = replace(SMALL, class_token=True, depth=1), noise(1, 8, 8, 1), np.array([[3, 0]])
     params, state, apply = build(lambda x, visible=None: encoder.features(x, Mode(), visible), x)

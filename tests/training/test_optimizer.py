@@ -41,6 +41,7 @@ def theirs(transformation):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reference"),
     [

@@ -59,6 +59,7 @@ def test_eval_train_is_limited_by_default(classifier):
     )
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_later_ones(tmp_path):
     # A rate this high makes the validation loss jump about.
     ok(
@@ -76,6 +77,7 @@ def test_the_best_checkpoint_outlives_later_ones(tmp_path):
     assert (summary["best_step"], summary["valid/loss"]) == (best["step"], best["valid/loss"])
 
 
+@pytest.mark.slow
 def test_a_dataset_smaller_than_a_batch_and_a_run_shorter_than_eval_every(tmp_path, monkeypatch):
     write_idx(tmp_path / "digits", "t10k", 30)
     monkeypatch.chdir(tmp_path)
@@ -99,6 +101,7 @@ def test_the_precision_is_stored_as_it_was_decided(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["experiment"]["train"]["precision"] != "auto"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_no_library_noise(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))

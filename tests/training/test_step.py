@@ -1,6 +1,7 @@
 import chex
 import jax
 import numpy as np
+import pytest
 
 import kireji
 from kireji import flags
@@ -33,6 +34,7 @@ def states(arguments, count=1, steps=2, rates=(0.1, 0.1), base=None, **keys):
     return history, devices.first(metrics)
 
 
+@pytest.mark.slow
 def test_accumulation_equals_the_large_batch():
     keys = {"optimizer.name": "sgd", "model.encoder.dropout": 0.2, "augment.mixup": 0.5}
     (large, large_metrics), (split, split_metrics) = (
@@ -46,6 +48,7 @@ def test_accumulation_equals_the_large_batch():
     )
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_stays_and_the_ema_follows_its_formula():
     history, _ = states(UNETR, 2, **{"optimizer.encoder_learning_rate": 0, "model.batch_norm.sync": False})
     first, last = history[0].weights.params, history[-1].weights.params

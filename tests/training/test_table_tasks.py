@@ -17,6 +17,7 @@ def finished(task, source, outputs, targets):
     return task.finish(stats, source), stats["loss"]
 
 
+@pytest.mark.slow
 def test_multi_label_scores_are_scikit_learns():
     rng = np.random.default_rng(0)
     true = (rng.random((200, 4)) < [0.5, 0.05, 0.9, 0]).astype(np.uint8)

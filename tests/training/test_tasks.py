@@ -124,6 +124,7 @@ def test_resampling_agrees_with_scipy():
 LOSSES = {kind: cls for kind, cls in kireji.Loss.family.items() if cls.__module__.startswith("training.")}
 
 
+@pytest.mark.slow
 class LossTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     @parameterized.named_parameters(*LOSSES.items())

@@ -14,6 +14,7 @@ from tests.folders import COLOURS, classes_folder, loaded, mask, masks_folder, m
 from tests.helpers import EXACT, TINY, everything, ok, photo, refused, save, source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("classes", "encode"),
     [
@@ -78,6 +79,7 @@ def test_a_wrong_layout_shows_the_right_one(tmp_path):
     assert "--data.dir" in refused("--experiment=vit_folder", "--model.pretrained=none", f"--workdir={tmp_path}/run")
 
 
+@pytest.mark.slow
 def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_path):
     from data.formats.tfds_store import tensorflow
 

@@ -44,6 +44,7 @@ def no_data(value):
     return {"extratags": [(42113, "s", 0, str(value))]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "levels", "spoil"),
     [
@@ -116,6 +117,7 @@ def test_indices_beside_255_are_not_taken_for_smear(tmp_path):
     assert_masks(discs(tmp_path, lambda i, path: save(indices(i), path.with_suffix(".png"))), indices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "keys"),
     [
@@ -186,6 +188,7 @@ LABEL_MAP = "# label:color_rgb:parts:actions\nbackground:0,0,0::\ncrack:250,50,8
 PAINTS = np.uint8([(0, 0, 0), RED, BLUE])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "text", "encode"),
     [

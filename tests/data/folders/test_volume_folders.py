@@ -91,6 +91,7 @@ def test_a_dataset_json_that_cannot_be_followed(fields, message, tmp_path):
         load(write_nnunet(tmp_path, count=4, **fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modality", ["ct", " ＣＴ."])
 def test_a_list_with_the_keys_of_nnunet(modality, tmp_path):
     describe(write_pairs(tmp_path), channel_names={"0": modality}, labels=LABELS, training=listed(range(8)))
@@ -124,6 +125,7 @@ def test_a_released_run_reads_the_training_list_alone_and_keeps_its_unused_class
     np.testing.assert_array_equal(found["c0"][1], box(0, [2])[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -155,6 +157,7 @@ def test_likely_groups_are_pointed_out_and_a_table_must_cover_every_case(tmp_pat
     assert "patient0_frame0.nii: 2 groups" in message and "patient0_frame1.nii: no groups" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("image", "label"),
     [
@@ -188,6 +191,7 @@ def test_a_second_folder_of_masks_and_a_folder_of_photos_are_pointed_out(tmp_pat
     assert "--experiment=unetr_folder" in refused(*prepare(tmp_path / "flat"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "dtype", "keys", "numbers", "mask_values"),
     [

@@ -75,6 +75,7 @@ def records_of(bucket, labels):
     return Records([epath.Path("gs://bucket/shard")])
 
 
+@pytest.mark.slow
 def test_a_record_costs_one_request_for_its_own_bytes(bucket):
     records = records_of(bucket, range(100))
     bucket.sent.clear()

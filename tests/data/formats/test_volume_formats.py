@@ -88,6 +88,7 @@ def test_a_series_must_be_one_and_whole(original, tmp_path):
         volumes.open_volume(tmp_path / "two/0.dcm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", [None, "images/{id}/*.dcm"])
 def test_dicom_series_pair_with_nifti_labels_and_name_their_modality(pattern, tmp_path):
     for i in range(4):

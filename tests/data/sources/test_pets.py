@@ -77,6 +77,7 @@ def server(tmp_path, monkeypatch):
         httpd.shutdown()
 
 
+@pytest.mark.slow
 def test_without_a_flag_tfds_downloads_the_same_splits(server, tmp_path):
     raw = write_pets(tmp_path / "raw")
     for part in ("images", "annotations"):

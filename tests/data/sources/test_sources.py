@@ -52,6 +52,7 @@ def imagenet_through_tfds(raw, folder, labels, **options):
         return prepare_tfds("imagenet2012", folder / "tfds", manual_dir=manual, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
 def test_imagenet_is_the_same_raw_and_from_tfds_and_a_truncated_shard_is_named(file_format, tmp_path):
     labels = write_imagenet(raw := tmp_path / "raw")
@@ -66,6 +67,7 @@ def test_imagenet_is_the_same_raw_and_from_tfds_and_a_truncated_shard_is_named(f
         source("vit_imagenet", dir=prepared).load()
 
 
+@pytest.mark.slow
 def test_odd_files_decode_as_predict_decodes_them(tmp_path):
     names = list(write_imagenet(tmp_path))
     save(photo(1).convert("CMYK"), tmp_path / "val" / names[0], quality=95)
@@ -103,6 +105,7 @@ def test_random_crops_depend_on_the_step_and_row_not_the_host(tmp_path):
     np.testing.assert_array_equal(next(Dataset(splits, 4, 4, host=Host(1, 2)).train(1))["inputs"], second[2:])
 
 
+@pytest.mark.slow
 def test_the_listing_is_made_once_and_memory_holds_only_an_index(tmp_path):
     peaks = []
     for count in (1000, 10_000):
@@ -119,6 +122,7 @@ def test_the_listing_is_made_once_and_memory_holds_only_an_index(tmp_path):
     assert (peaks[1] - peaks[0]) / 9000 < 400 < first.stat().st_size / 10
 
 
+@pytest.mark.slow
 def test_mlperf_shards_from_the_converter(tmp_path):
     labels = write_imagenet(raw := tmp_path / "raw", each=12)
     ok("convert", f"--input={raw}", f"--output={tmp_path}/shards")
@@ -188,6 +192,7 @@ def test_mnist_from_idx_files(tmp_path):
         source("vit_mnist", dir=tmp_path).load()
 
 
+@pytest.mark.slow
 def test_a_hugging_face_dataset_through_workers(tmp_path):
     helpers.write_hugging_face(tmp_path)
     alone, workers = (source("vit_hugging_face", dir=tmp_path, size=16, workers=n).load() for n in (0, 2))

@@ -54,6 +54,7 @@ def rewind(run):
     (run / "summary.json").unlink()
 
 
+@pytest.mark.slow
 def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(tmp_path):
     one, four, two = (tmp_path / name for name in ("one", "four", "two"))
     ok(*TEN, f"--workdir={one}")
@@ -76,6 +77,7 @@ def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(tmp_p
     assert_close(four, one)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_stops_both_and_a_dead_host_ends_the_other(tmp_path):
     flags, log = (
         [*TEN, "--train.steps=1000000", "--train.eval_every=1000000", f"--workdir={tmp_path}"],
@@ -94,6 +96,7 @@ def test_a_signal_to_one_host_stops_both_and_a_dead_host_ends_the_other(tmp_path
         assert finish(lead).status != 0
 
 
+@pytest.mark.slow
 def test_hosts_that_differ_are_refused(tmp_path):
     cluster = [*TEN, f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2", f"--workdir={tmp_path}/run"]
     with spawned(*cluster, "--process_id=0") as lead, spawned(*cluster, "--process_id=1", "--data.std=0.3") as other:

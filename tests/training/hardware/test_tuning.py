@@ -33,6 +33,7 @@ print(sizes[0], max(sizes))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_the_allocator_keeps_a_freed_block_but_not_every_one():
     np.ones(1_500_000_000, np.uint8)  # The parent's peak must not pass for the child's.
@@ -50,6 +51,7 @@ def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
         assert os.environ["XLA_FLAGS"] == "flags.txt"
 
 
+@pytest.mark.slow
 def test_convolutions_keep_the_fast_layout_under_accumulation():
     setup = prepared(UNETR, **{"train.accumulate": 2})
     step = Step(setup.network, setup.devices, {})
@@ -63,6 +65,7 @@ def test_benchmarked_networks_have_the_parameters_of_monai_and_timm(name, peers)
     assert count(set_up(ours.benchmarked(name, 1), read=False).network.blank.params) == peers
 
 
+@pytest.mark.slow
 def test_a_race_gives_each_contender_its_own_rate_and_names_one_that_fails():
     def contender(done):
         code = f"from benchmarks.speed import turns; turns.SECONDS = 0; turns.serve(lambda: {done}, done={done})"
@@ -74,6 +77,7 @@ def test_a_race_gives_each_contender_its_own_rate_and_names_one_that_fails():
         turns.race({"busy": contender(1), "broken": contender("1 / 0")}, 1)
 
 
+@pytest.mark.slow
 def test_a_timed_run_gives_each_logged_row_once():
     with commands.logged_rows(*VIT) as rows:
         assert [row["step"] for _, row in rows] == [5, 10, 12, 15, 20, 24]

@@ -45,6 +45,7 @@ def test_an_unwritable_workdir(tmp_path):
     assert "Cannot write to the workdir" in refused(*VIT, f"--workdir={tmp_path}/file/run")
 
 
+@pytest.mark.slow
 def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_path):
     outcome = cli(*VIT, f"--workdir={tmp_path}", "--optimizer.learning_rate=3e38", "--train.checkpoint_every=1")
     assert outcome.status == 3 and "not finite at step" in outcome.err and outcome.err.count("fake/train/") == 32
@@ -57,6 +58,7 @@ def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_pa
     assert "invalid value (nan) encountered in" in replay.err.lower() and "log_softmax" in replay.err, replay.err
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_remedies(tmp_path):
     # Attention over 2^20 tokens asks for terabytes, which no allocator grants.
     huge = [

@@ -44,6 +44,7 @@ def assert_same_run(workdir, reference):
     assert (workdir / "summary.json").read_text() == (reference / "summary.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mnist", "imagenet", "hugging_face"])
 def test_a_kill_in_the_middle_of_a_save_changes_no_bit(kind, tmp_path):
     flags, run = with_source(kind, tmp_path / "data"), tmp_path / "run"
@@ -91,6 +92,7 @@ def test_a_signal_saves_first(number, status, moment, segmenter, tmp_path):
     assert_same_run(tmp_path, segmenter)
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_and_then_a_dead_worker(tmp_path):
     flags, run = (
         [*with_source("hugging_face", tmp_path / "data"), *ENDLESS, "--train.checkpoint_every=None"],
@@ -112,6 +114,7 @@ def test_a_signal_to_the_whole_group_and_then_a_dead_worker(tmp_path):
     assert saved_steps(run)[-1] > stopped_at
 
 
+@pytest.mark.slow
 def test_a_live_run_saves_by_time_keeps_others_out_and_obeys_a_second_interrupt(tmp_path):
     flags = [*VIT, *ENDLESS, "--train.checkpoint_minutes=0.005", "--train.log_every=200", f"--workdir={tmp_path}"]
     with spawned(*flags) as process:
@@ -141,6 +144,7 @@ def test_a_finished_run_says_so(segmenter):
     assert contents(segmenter) == before
 
 
+@pytest.mark.slow
 def test_changed_hyperparameters_need_the_flag(unfinished):
     before, flags = (
         contents(unfinished),
@@ -174,6 +178,7 @@ def test_harmless_changes_need_no_flag_and_changed_code_warns(unfinished):
     assert "jax: 0.0.1 →" in err and "The code has changed" in err
 
 
+@pytest.mark.slow
 def test_moved_data_is_the_same_data_but_changed_data_is_not(tmp_path):
     run = tmp_path / "run"
     ok(*with_source("mnist", tmp_path / "data"), f"--workdir={run}", "--train.steps=1")
