@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import io
 import logging
@@ -10,7 +11,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from common.console import command, log
@@ -76,10 +77,11 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run_verb(verb: str, arguments: list[str]) -> int:
-    from experiments import get
-    from training.workdir import own_code
+    with _importing():
+        from experiments import get
+        from training.workdir import own_code
 
-    module = importlib.import_module(f"kireji.commands.{verb}")
+        module = importlib.import_module(f"kireji.commands.{verb}")
     classes = [*module.OPTIONS, Trust] if verb in _OPEN_RUNS else list(module.OPTIONS)
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
     words, given = flags.split(arguments, switches=[field.name for field in fields if field.type is bool])
@@ -98,6 +100,20 @@ def _run_verb(verb: str, arguments: list[str]) -> int:
         options.append(given if takes == "keys" else words)
     with own_code.allowed(trust.run_code):
         return module.main(*options) or 0
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """The first imports make many objects that live for ever. The garbage collector need never visit them."""
+    if "experiments" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Results(io.TextIOWrapper):

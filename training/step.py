@@ -108,7 +108,7 @@ class Step:
         metrics["gradient_norm"] = optax.tree.norm(grads)
 
         trained, optimizer = self.updater.update(grads, state.optimizer, trained, controls.rates, metrics["loss"])
-        weights = Weights(merged(trained, frozen), jax.tree.map(_agreed, model_state))
+        weights = Weights(merged(trained, frozen), _agreed(model_state))
         ema = _averaged(state.ema, weights, experiment.train.ema, state.step) if state.ema else None
         return State(state.step + 1, weights, optimizer, ema), metrics, jax.lax.psum(controls.requests, AXIS)
 
@@ -139,11 +139,16 @@ class Step:
         return terms
 
 
-def _agreed(leaf: jax.Array) -> jax.Array:
+def _agreed(model_state: Tree) -> Tree:
     """Replicas must stay equal, whoever wrote the state, since a checkpoint holds only one."""
-    if jnp.issubdtype(leaf.dtype, jnp.floating):
-        return jax.lax.pmean(leaf, AXIS).astype(leaf.dtype)
-    return jax.lax.all_gather(leaf, AXIS)[0]
+    if jax.lax.axis_size(AXIS) == 1:
+        return model_state
+
+    def agreed(own: jax.Array, mean: jax.Array) -> jax.Array:
+        is_float = jnp.issubdtype(own.dtype, jnp.floating)
+        return mean.astype(own.dtype) if is_float else jax.lax.all_gather(own, AXIS)[0]
+
+    return jax.tree.map(agreed, model_state, jax.lax.pmean(model_state, AXIS))
 
 
 def _averaged(ema: Weights, weights: Weights, decay: float, step: jax.Array) -> Weights:

@@ -38,7 +38,8 @@ class Past:
     @classmethod
     def read(cls, workdir: Workdir, devices: Devices) -> "Past":
         found = devices.from_lead(lambda: asdict(cls._read_here(workdir)))
-        return cls(**found | {"manifest": found["manifest"] and Manifest(**found["manifest"])})
+        manifest = found.pop("manifest")
+        return cls(manifest and Manifest(**manifest), **found)
 
     @classmethod
     def _read_here(cls, workdir: Workdir) -> "Past":
