@@ -29,10 +29,10 @@ def take_stock(run: Any, workdir: Path) -> int:
             continue
         if offline:
             cut_to_whole_records(log)
-        summary = _summary(log)
-        if summary and "step" in summary:
-            return max(summary["step"], on_server)
-        if offline and summary is not None:
+        steps = _logged_steps(log)
+        if steps:
+            return max(steps[-1], on_server)
+        if offline and steps is not None:
             log.rename(log.with_suffix(".no-steps"))
     return on_server
 
@@ -61,11 +61,16 @@ def cut_to_whole_records(log: Path) -> None:
         os.truncate(log, whole)
 
 
-def _summary(log: Path) -> dict[str, Any] | None:
-    """The last value of each key, as W&B's own program reads it. None if it cannot."""
-    command = [sys.executable, "-P", "-m", "wandb", "leet", "summary", str(log.absolute())]
+def _logged_steps(log: Path) -> list[int] | None:
+    """The steps of its history, as W&B's own program reads it. None if it cannot.
+
+    The log's summary would not do: it is written just before each row, and a kill can come between.
+    """
+    command = [sys.executable, "-P", "-m", "wandb", "leet", "inspect", str(log.absolute()), "--json"]
     try:
         answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=True)
-        return json.loads(answer.stdout)["summary"]
+        records = map(json.loads, answer.stdout.splitlines())
+        rows = (record["history"].get("item", {}) for record in records if record["type"] == "history")
+        return [row["step"] for row in rows if "step" in row]
     except (OSError, subprocess.SubprocessError, ValueError, KeyError):
         return None

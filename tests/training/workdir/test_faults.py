@@ -55,7 +55,9 @@ def test_divergence_names_the_batch_saves_nothing_bad_and_can_be_replayed(tmp_pa
         chex.assert_tree_all_finite(saved_weights(tmp_path, step))
     assert "diverged" in ok("compare", tmp_path).out
     replay = in_process_of_its_own(f"--workdir={tmp_path}", "--devices=1", env=os.environ | {"JAX_DEBUG_NANS": "1"})
-    assert "invalid value (nan) encountered in" in replay.err.lower() and "log_softmax" in replay.err, replay.err
+    assert "invalid value (nan) encountered in" in replay.err.lower(), replay.err
+    # Whether the overflow first makes a NaN in a matmul's sum or in the softmax depends on the CPU's vector width.
+    assert "log_softmax" in replay.err or "in matmul" in replay.err, replay.err
 
 
 @pytest.mark.slow
