@@ -137,6 +137,11 @@ class Source(Part):
         return False
 
     @property
+    def scored_whole(self) -> bool:
+        """Whether evaluation predicts one example at a time, on the grid of its own targets."""
+        return self.windowed
+
+    @property
     def pixel_type(self) -> type[np.unsignedinteger]:
         """Its maximum is white."""
         return np.uint8

@@ -67,7 +67,7 @@ class Evaluator:
         pictures_each = math.ceil(PICTURES / len(pictured_batches))
         tally, pictures = _Tally(), []
         with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
-            results = self._whole(weights, batches) if self.source.windowed else self._batched(weights, batches)
+            results = self._whole(weights, batches) if self.source.scored_whole else self._batched(weights, batches)
             for number, measured in enumerate(progress(results, f"Scoring {split}", total)):
                 if self.devices.anywhere(self._should_stop()):
                     raise Interrupted
@@ -82,7 +82,7 @@ class Evaluator:
     def rehearse(self, weights: Weights) -> None:
         """Traces the first validation batch, so that whatever would be refused is refused now."""
         batch = next(self.dataset.evaluation("valid", limit=1))
-        if not self.source.windowed:
+        if not self.source.scored_whole:
             self._measure.lower(weights, self.devices.shard(batch))  # type: ignore[attr-defined]
 
     def _limit(self, split: str) -> int | None:

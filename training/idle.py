@@ -56,7 +56,7 @@ def _named_by_the_parts(network: Network) -> dict[str, str]:
         "optimizer": experiment.optimizer.idle_keys(network.blank.params),
     }
     reasons = {f"{part}.{key}": reason for part, keys in by_part.items() for key, reason in keys.items()}
-    if data.windowed:
+    if data.scored_whole:
         reasons["train.eval_batch_size"] = "whole examples are scored one at a time"
     return reasons
 

@@ -34,7 +34,7 @@ class Setup:
     def dataset(self) -> Dataset:
         train = self.experiment.train
         host, devices = (self.devices.host, self.devices.count) if self.devices else (Host(), 1)
-        if self.experiment.data.windowed:  # Whole volumes are large and differ in shape, so a host takes one at a time.
+        if self.experiment.data.scored_whole:  # They are large and differ in shape, so a host takes one at a time.
             eval_batch_size = host.total
         else:
             eval_batch_size = (
