@@ -142,6 +142,11 @@ class Source(Part):
         return self.windowed
 
     @property
+    def tile_scale(self) -> float:
+        """The factor by which an image is resized before windows are cut from it."""
+        return 1.0
+
+    @property
     def pixel_type(self) -> type[np.unsignedinteger]:
         """Its maximum is white."""
         return np.uint8
@@ -194,11 +199,12 @@ class Source(Part):
         """What `prepare` does, for an export to repeat."""
         if not self.pixels or type(self).prepare is not Source.prepare:
             return AsGiven(in_python=True)
-        return AsGiven() if self.windowed else Resized()
+        return AsGiven(scale=self.tile_scale) if self.windowed else Resized()
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
         """A decoded image as evaluation gives it to the network."""
-        return image if self.windowed else images.resize(image, self.size)
+        scaled = tuple(max(round(side * self.tile_scale), 1) for side in image.shape[:2])
+        return images.resize(image, scaled if self.windowed else self.size)
 
     def read_image(self, file: Path) -> np.ndarray:
         return images.read_image(file, self.channels)

@@ -33,6 +33,7 @@ from models.layers.linear import conv, dense, dropout, upsample
 from models.layers.norms import BatchNorm, layer_norm
 from models.mode import Mode
 from models.resnet import ResNet
+from models.stem_unetr import StemUNETR
 from models.unetr import UNETR
 from models.vit import ViT
 from training import run
@@ -48,7 +49,7 @@ from training.resolve import set_up
 from training.run import Run
 from training.tasks.base import Loss, Picture, Task
 from training.tasks.classification import Classification
-from training.tasks.losses import CrossEntropy, Dice, Focal, Jaccard
+from training.tasks.losses import BatchDice, CrossEntropy, DeepSupervision, Dice, Focal, Jaccard
 from training.tasks.multi_label import MultiLabelClassification, SigmoidCrossEntropy
 from training.tasks.reconstruction import L1, SSIM, Reconstruction
 from training.tasks.regression import ScaledAbsoluteError, ScaledSquaredError, ValueRegression
@@ -67,6 +68,7 @@ __all__ = [
     "LabelFolder", "MaskFolder", "Decathlon", "FastMRI",
     "MultiLabelFolder", "MultiLabelClassification", "SigmoidCrossEntropy",
     "ValueFolder", "ValueRegression", "ScaledSquaredError", "ScaledAbsoluteError",
+    "StemUNETR", "BatchDice", "DeepSupervision",
 ]  # fmt: skip
 
 

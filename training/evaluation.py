@@ -56,7 +56,7 @@ class Evaluator:
     ) -> None:
         self.experiment, self.task, self.source = network.experiment, network.experiment.task, network.experiment.data
         self.dataset, self.devices, self._should_stop = dataset, devices, should_stop
-        self._predictor = Predictor(network)
+        self._predictor = Predictor(network, devices)
         self._measure = devices.pmap(self._measure_on_device)
 
     def __call__(self, weights: Weights, split: str, *, limited: bool = True) -> Scores:
@@ -110,7 +110,7 @@ class Evaluator:
             yield previous
 
     def _whole(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
-        local = jax.device_put(self.devices.first(weights), self.devices.local[0])
+        local = self._predictor.placed(self.devices.first(weights))
         for batch in batches:
             targets = batch["targets"][0]
             prediction = self._predictor.whole(local, batch["inputs"], targets.shape)

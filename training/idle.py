@@ -10,6 +10,7 @@ from common.console import log
 from common.parts import configs_in, keys_set, unannotated, watching
 from models.base import Model
 from models.mode import Mode
+from models.stem_unetr import StemUNETR
 from models.unetr import UNETR
 from models.vit import ViT
 from training.experiment import Experiment
@@ -23,7 +24,7 @@ def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
     """Call it before anything else asks `network` for its shapes, since it watches that trace."""
     asked = [key for key in keys_set(requested) if key not in _USED_ELSEWHERE]
     # A `resolve` of the user's own may turn one key into another, before any trace.
-    has_own_resolve = type(requested.model).resolve not in (Model.resolve, ViT.resolve, UNETR.resolve)
+    has_own_resolve = type(requested.model).resolve not in [ours.resolve for ours in (Model, ViT, UNETR, StemUNETR)]
     watched = ("optimizer.",) if has_own_resolve else ("model.", "optimizer.")
     reasons = _never_read(network, [key for key in asked if key.startswith(watched)])
     reasons |= _named_by_the_parts(network)

@@ -1,6 +1,7 @@
 """The optimizer as a part: an Optax update rule, a schedule, and a rate for each parameter."""
 
 import fnmatch
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Optimizer(Part, kind="standard"):
     """PATTERN=FACTOR scales the rate of the parameters that match, and 0 freezes them: 'head/*=10,*/b=0'."""
     muon_momentum: Rate = 0.95
     """For Muon's kernels. Its other parameters go by AdamW."""
+    muon_encoder: bool = True
+    """If not, the encoder's kernels go by AdamW too, which spares Muon its largest matrices."""
 
     def transformation(self, learning_rate: jax.typing.ArrayLike) -> optax.GradientTransformation | None:
         """A whole Optax optimizer at this step's rate, in place of `direction`. `clip` comes before it."""
@@ -82,7 +85,7 @@ class Optimizer(Part, kind="standard"):
             beta=self.muon_momentum,
             adam_b1=self.momentum,
             adam_b2=self.beta2,
-            muon_weight_dimension_numbers=_as_matrices,
+            muon_weight_dimension_numbers=functools.partial(_as_matrices, encoder=self.muon_encoder),
             consistent_rms=0.2,
         )
 
@@ -181,12 +184,12 @@ def _kernels(params: Tree) -> Tree:
     return {module: {name: name == "w" for name in leaves} for module, leaves in params.items()}
 
 
-def _as_matrices(params: Tree) -> Tree:
+def _as_matrices(params: Tree, encoder: bool) -> Tree:
     """A kernel is a matrix from all its other axes to its last. Embeddings, biases and scales are none."""
 
-    def axes(name: str, leaf: Any) -> Any:
+    def axes(module: str, name: str, leaf: Any) -> Any:
         rank = getattr(leaf, "ndim", 0)  # Optax also asks about leaves that it has masked out.
-        is_matrix = name == "w" and rank > 1
+        is_matrix = name == "w" and rank > 1 and (encoder or not in_encoder(module))
         return optax.contrib.MuonDimensionNumbers(tuple(range(rank - 1)), rank - 1) if is_matrix else None
 
-    return {module: {name: axes(name, leaf) for name, leaf in leaves.items()} for module, leaves in params.items()}
+    return {module: {name: axes(module, name, leaf) for name, leaf in leaves.items()} for module, leaves in params.items()}

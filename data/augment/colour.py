@@ -28,6 +28,12 @@ def contrast(image: jax.Array, factor: Number) -> jax.Array:
     return _blend(grey(image).mean(), image, factor)
 
 
+def gamma(image: jax.Array, power: Number) -> jax.Array:
+    """It keeps the image's range, so it suits standardised values too."""
+    low, span = image.min(), jnp.maximum(jnp.ptp(image), 1e-9)
+    return low + span * ((image - low) / span) ** power
+
+
 def saturation(image: jax.Array, factor: Number) -> jax.Array:
     return _blend(grey(image), image, factor)
 

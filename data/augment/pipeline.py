@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from common.config import Amount, Fraction, Natural, Part, Range
 from common.errors import UserError
-from data.augment import colour, geometry, mixing
+from data.augment import colour, geometry, mixing, quality
 from data.augment.encoding import are_pixels, encode, normalize, to_unit
 from data.augment.randaugment import FILL, randaugment
 from data.augment.sample import Sample
@@ -33,6 +33,9 @@ class Draws(NamedTuple):
     angles: jax.Array
     zoom: jax.Array
     shift: jax.Array
+    gamma: jax.Array
+    blur: jax.Array
+    resolution: jax.Array
 
     @classmethod
     def of(cls, key: jax.Array) -> "Draws":
@@ -51,6 +54,9 @@ class Draws(NamedTuple):
             angles=drawn[15:18],
             zoom=drawn[18],
             shift=drawn[19:22],
+            gamma=drawn[8],
+            blur=drawn[22],
+            resolution=drawn[23],
         )
 
 
@@ -85,6 +91,14 @@ class Augment(Part, kind="standard"):
     cutmix: Amount = 0.0
     """CutMix's α. With mixup on too, each step takes one of the two."""
     label_smoothing: Fraction = 0.0
+    gamma: Annotated[float, Range(0, 0.9)] = 0.0
+    """Raises the image, scaled to its own range, to a power within 1 ± this."""
+    blur: Amount = 0.0
+    """The largest σ of a Gaussian blur, in pixels. A quarter of the examples get one."""
+    low_resolution: Annotated[float, Range(0, 0.9)] = 0.0
+    """The largest share of the resolution that is lost. A quarter of the examples lose some."""
+    thick_axis: Natural | None = None
+    """The axis across a volume's thick slices. Warps and blurs then stay within the slices."""
 
     def __call__(self, key: jax.Array, batch: Batch, rows: jax.Array, source: Source, axis_name: str | None) -> Batch:
         """`key` is the step's and `rows` are global, so the result ignores how the batch is sharded."""
@@ -111,6 +125,21 @@ class Augment(Part, kind="standard"):
         for axis in self.flip:
             sample = _flipped(sample, axis, draws.flips[axis] > 0)
         sample = sample.recoloured(self._jitter(sample, draws))
+        if self.thick_axis is None:
+            sample = self._blurred_and_warped(policy_key, sample, draws)
+        else:
+            sample = sample.by_slice(self.thick_axis, lambda slices: self._blurred_and_warped(policy_key, slices, draws))
+        if self.noise:
+            noise = self.noise * jnp.abs(draws.noise) * jax.random.normal(noise_key, sample.image.shape)
+            sample = sample.recoloured(sample.image + noise)
+        return sample
+
+    def _blurred_and_warped(self, policy_key: jax.Array, sample: Sample, draws: Draws) -> Sample:
+        if self.blur:
+            sample = sample.recoloured(quality.blurred(sample.image, self.blur * _now_and_then(draws.blur)))
+        if self.low_resolution:
+            kept = 1 - self.low_resolution * _now_and_then(draws.resolution)
+            sample = sample.recoloured(quality.coarsened(sample.image, kept))
         maps = self._maps(sample.shape, draws)
         if self.randaugment:
             image, matrix = randaugment(policy_key, sample.image, self.randaugment, self.randaugment_magnitude)
@@ -119,13 +148,10 @@ class Augment(Part, kind="standard"):
         if maps:
             positions = geometry.positions(geometry.compose(*maps), sample.shape)
             sample = sample.resampled(positions, FILL if self.randaugment else 0.0)
-        if self.noise:
-            noise = self.noise * jnp.abs(draws.noise) * jax.random.normal(noise_key, sample.image.shape)
-            sample = sample.recoloured(sample.image + noise)
         return sample
 
     def _jitter(self, sample: Sample, draws: Draws) -> jax.Array:
-        image = sample.image
+        image = colour.gamma(sample.image, 1 + self.gamma * draws.gamma) if self.gamma else sample.image
         if not sample.pixels:
             return image * (1 + self.contrast * draws.contrast) + self.brightness * draws.brightness
         if self.brightness:
@@ -173,6 +199,8 @@ class Augment(Part, kind="standard"):
     def check(self, source: Source) -> None:
         if any(axis >= source.rank for axis in self.flip):
             raise UserError(f"--augment.flip takes axes from 0 to {source.rank - 1}.")
+        if self.thick_axis is not None and (source.rank != 3 or self.thick_axis > 2):
+            raise UserError("--augment.thick_axis takes 0, 1 or 2, and works on volumes only.")
         if self.randaugment and source.rank != 2:
             raise UserError("--augment.randaugment works on photographs only.")
         if source.not_augmentable and self != Augment():
@@ -190,6 +218,11 @@ class Augment(Part, kind="standard"):
         if not self.mixup:
             idle["mixup_count"] = "--augment.mixup is 0"
         return idle
+
+
+def _now_and_then(draw: jax.Array) -> jax.Array:
+    """0 three times in four, and else uniform up to 1."""
+    return jnp.maximum(2 * draw - 1, 0)
 
 
 def _flipped(sample: Sample, axis: int, chosen: jax.Array) -> Sample:

@@ -35,6 +35,13 @@ class Sample:
             self, image=move(self.image), target=move(self.target) if self.target_type.dense else self.target
         )
 
+    def by_slice(self, axis: int, change: Callable[[Self], Self]) -> Self:
+        """Applies a change of 2-D samples to a volume, whose slices along `axis` it sees as channels."""
+        volume = self.rearranged(lambda array: jnp.moveaxis(array, axis, 2))
+        changed = change(replace(volume, image=jax.lax.collapse(volume.image, 2, 4)))
+        volume = replace(changed, image=changed.image.reshape(volume.image.shape))
+        return volume.rearranged(lambda array: jnp.moveaxis(array, 2, axis))
+
     def resampled(self, positions: Sequence[jax.Array] | jax.Array, fill: float = 0.0) -> Self:
         """Reads each place from `positions`, `[rank, *space]` in pixels. Outside, a mask is ignored."""
         image = geometry.sample_at(self.image, positions, fill)

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from common.cache import digest
-from common.config import Count
+from common.config import Count, Range
 from common.console import log
 from common.errors import UserError
 from data.cache.decoded import stamps
@@ -47,6 +47,10 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
     """The values of {channel}, where a case has several files. It is inferred."""
     tiles: bool | None = None
     """Train on crops at native resolution and predict by sliding window. By default for large images and strips."""
+    scale: Annotated[float, Range(0.001, 8)] = 1.0
+    """Resize images by this factor before tiles are cut from them."""
+    original_masks: bool = False
+    """Score against the masks at their own size, one image at a time, where images are resized."""
 
     target: ClassVar = "mask"
 
@@ -64,6 +68,19 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
     @property
     def windowed(self) -> bool:
         return bool(self.tiles)
+
+    @property
+    def scored_whole(self) -> bool:
+        return self.windowed or self.original_masks
+
+    @property
+    def tile_scale(self) -> float:
+        return self.scale
+
+    def idle_keys(self) -> dict[str, str]:
+        if self.tiles:
+            return super().idle_keys() | {"original_masks": "tiled images are always scored against their own masks"}
+        return super().idle_keys() | {"scale": "it applies to tiles only, and these images are resized to --data.size"}
 
     def load(self) -> Splits:
         found = finding.find(self.folder(finding.EXPECTED), self.images, self.masks, self.layout, self.encoding)
@@ -165,7 +182,8 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
         limit = 3 * max(self.size)
         tiles = bool(short > limit or long > max(limit, 2 * short)) if self.tiles is None else self.tiles
         if tiles:
-            how = "cut into %d×%d crops at their own resolution; --data.tiles=false resizes them instead"
+            resolution = "their own resolution" if self.scale == 1 else f"{self.scale:g} times their resolution"
+            how = f"cut into %d×%d crops at {resolution}; --data.tiles=false resizes them instead"
         else:
             how = "resized to %d×%d; --data.tiles=true crops them instead"
         log.info("Images:     " + how, *self.size)
@@ -191,7 +209,7 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
             raise UserError("No mask marks anything: together they hold at most one value.")
         total = sum(height * width for height, width in (pair.size for pair in checked))
         meanings.report(meaning, pixels.sum(0), total, chosen_by_user=bool(self.mask_values))
-        decoded.warn_of_erased(entries, meaning.classes)
+        decoded.warn_of_erased(entries, meaning.classes, self.scored_whole)
 
         present = pixels > 0
         rarest = np.where(present, present.sum(0), np.inf).argmin(1)

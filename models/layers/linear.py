@@ -57,20 +57,25 @@ def embed_patches(x: jax.Array, patch: int, width: int, mode: Mode, name: str) -
         return _biased(kernels.matmul(patchify(x, patch), w.reshape(-1, width), mode))
 
 
-def patchify(x: jax.Array, patch: int) -> jax.Array:
+def patchify(x: jax.Array, patch: int | tuple[int, ...]) -> jax.Array:
     """Moves each block of `patch` positions an axis into the channels."""
-    grid = [size // patch for size in x.shape[1:-1]]
-    x = x.reshape(x.shape[0], *(n for cells in grid for n in (cells, patch)), x.shape[-1])
+    sides = _each_axis(patch, x)
+    grid = [size // side for size, side in zip(x.shape[1:-1], sides, strict=True)]
+    x = x.reshape(x.shape[0], *(n for pair in zip(grid, sides, strict=True) for n in pair), x.shape[-1])
     x = x.transpose(0, *range(1, x.ndim - 1, 2), *range(2, x.ndim - 1, 2), x.ndim - 1)
     return x.reshape(x.shape[0], *grid, math.prod(x.shape[1 + len(grid) :]))
 
 
-def unpatchify(x: jax.Array, patch: int) -> jax.Array:
+def unpatchify(x: jax.Array, patch: int | tuple[int, ...]) -> jax.Array:
     """The inverse of `patchify`."""
-    grid, rank = x.shape[1:-1], x.ndim - 2
-    x = x.reshape(*x.shape[:-1], *(patch,) * rank, x.shape[-1] // patch**rank)
+    grid, rank, sides = x.shape[1:-1], x.ndim - 2, _each_axis(patch, x)
+    x = x.reshape(*x.shape[:-1], *sides, x.shape[-1] // math.prod(sides))
     x = x.transpose(0, *(n for i in range(1, rank + 1) for n in (i, i + rank)), x.ndim - 1)
-    return x.reshape(x.shape[0], *(cells * patch for cells in grid), x.shape[-1])
+    return x.reshape(x.shape[0], *(cells * side for cells, side in zip(grid, sides, strict=True)), x.shape[-1])
+
+
+def _each_axis(patch: int | tuple[int, ...], x: jax.Array) -> tuple[int, ...]:
+    return patch if isinstance(patch, tuple) else (patch,) * (x.ndim - 2)
 
 
 def dropout(x: jax.Array, rate: float, mode: Mode, *, whole_example: bool = False) -> jax.Array:

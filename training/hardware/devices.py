@@ -59,6 +59,14 @@ class Devices:
         split = jax.tree.map(lambda x: x.reshape(len(self.local), -1, *x.shape[1:]), batch)
         return jax.device_put(split, self._sharding)
 
+    def spread(self, batch: np.ndarray) -> jax.Array:
+        """For `jit`: a batch that keeps its shape, with its rows shared among this host's devices."""
+        return jax.device_put(batch, self._sharding)
+
+    def everywhere(self, tree: T) -> T:
+        """For `jit`: arrays that keep their shapes, whole on each of this host's devices."""
+        return jax.device_put(tree, NamedSharding(self._sharding.mesh, PartitionSpec()))
+
     def first(self, tree: T) -> T:
         """A host copy of one replica. Indexing the array itself would involve every host."""
         return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data)[0], tree)

@@ -1,20 +1,26 @@
 """The one way from inputs to predictions. Evaluation, `predict`, the Python API, teachers and exports all take it."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from data.augment.encoding import network_inputs
 from models.base import Outputs
 from models.encoder import Features
 from models.mode import Mode
+from training.hardware.devices import Devices
+from training.inference.forward import Forward
 from training.network import Network, Weights
 
 
 class Predictor:
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, devices: Devices | None = None) -> None:
+        self.network, self.devices = network, devices or Devices()
         self.source, self.task = network.experiment.data, network.experiment.task
         self.compiled = jax.jit(lambda weights, inputs: self.outputs(weights, inputs)["main"])
+        self._alike = jax.jit(self._with_the_same_noise)
 
     def outputs(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Outputs:
         """A pure function of a batch as the source gives it, or of one that is normalised already."""
@@ -23,9 +29,20 @@ class Predictor:
     def features(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Features:
         return self.network.features(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))[0]
 
+    def placed(self, weights: Weights) -> Weights:
+        """The weights on the devices that `whole` uses."""
+        if self.source.windowed:
+            return self.devices.everywhere(weights)
+        return jax.device_put(weights, self.devices.local[0])
+
     def whole(self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """The prediction for one whole example on a grid of `shape`: resized to it, or window by window."""
-        return self.task.infer(lambda batch: np.asarray(self.compiled(weights, batch)), inputs, shape, self.source)
+        forward = Forward(functools.partial(self._alike, weights), self.devices)
+        return self.task.infer(forward, inputs, shape, self.source)
+
+    def _with_the_same_noise(self, weights: Weights, inputs: jax.Array) -> jax.Array:
+        """A window's outputs must not depend on its place in a batch, even if the model draws random numbers."""
+        return self.outputs(weights, inputs, rows=jnp.zeros(len(inputs), int))["main"]
 
     def _mode(self, rows: jax.Array | None) -> Mode:
         return Mode(bfloat16=self.network.bfloat16, rows=rows)

@@ -40,6 +40,10 @@ class Trained:
             return jax.tree.map(jnp.asarray, self.weights)
 
     @functools.cached_property
+    def _placed(self) -> Weights:
+        return self.predictor.placed(self._on_device)
+
+    @functools.cached_property
     def _features(self) -> Any:
         return jax.jit(self.predictor.features)
 
@@ -78,7 +82,7 @@ class Trained:
 
     def infer(self, case: Case) -> np.ndarray:
         self.require_head()
-        return case.restore(self.predictor.whole(self._on_device, case.inputs, case.shape))
+        return case.restore(self.predictor.whole(self._placed, case.inputs, case.shape))
 
     def require_head(self) -> None:
         if not self.has_head:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from common.config import Amount
 from data.examples import Batch
+from training.hardware.devices import AXIS
 from training.tasks.base import Loss
 
 
@@ -58,3 +59,27 @@ class Dice(Loss, kind="dice"):
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         both, total = _overlap(outputs, batch["targets"])
         return 1 - ((2 * both + 1) / (total + 1)).mean(-1)
+
+
+@dataclass(frozen=True)
+class BatchDice(Loss, kind="batch_dice"):
+    """Dice with its sums taken over the whole batch, so that a patch need not hold a class to be judged fairly."""
+
+    def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+        both, total = _overlap(outputs, batch["targets"])
+        if "rows" in batch:  # Only in training: a score must not depend on its batch.
+            both, total = jax.lax.psum((both.sum(0), total.sum(0)), AXIS)
+        return jnp.broadcast_to(1 - ((2 * both + 1) / (total + 1)).mean(-1), len(outputs))
+
+
+@dataclass(frozen=True)
+class DeepSupervision(Loss, kind="deep_supervision"):
+    """Cross-entropy of the model's `coarse` outputs against each cell's class shares, with weights ½, ¼, ..."""
+
+    def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+        total, targets = jnp.zeros(len(outputs)), batch["targets"]
+        for number, logits in enumerate(batch["outputs"].get("coarse", ()), 1):
+            cell = tuple(fine // coarse for fine, coarse in zip(targets.shape, logits.shape, strict=True))
+            shares = jax.lax.reduce_window(targets, 0.0, jax.lax.add, cell, cell, "VALID")
+            total += _mean_over_positions(-jax.nn.log_softmax(logits), batch | {"targets": shares}) / 2**number
+        return total

@@ -99,7 +99,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         return next(named, first) if self.background is None else self.background
 
     def decide(self, outputs: jax.Array) -> jax.Array:
-        return outputs.argmax(-1).astype(jnp.uint8)
+        return _likeliest(outputs)
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         image = example["inputs"]
@@ -114,8 +114,7 @@ class Segmentation(ClassTask, kind="segmentation"):
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
         if not source.windowed:
             return best_class(np.moveaxis(forward(inputs)[0], -1, 0), shape)
-        slabs = sliding_window(forward, inputs[0], source.size, self.overlap)
-        labels = np.concatenate([slab.argmax(-1).astype(np.uint8) for slab in slabs])
+        labels = np.concatenate(list(sliding_window(forward, inputs[0], source.size, self.overlap, _likeliest)))
         return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
 
     @contextlib.contextmanager
@@ -129,3 +128,7 @@ class Segmentation(ClassTask, kind="segmentation"):
                     Image.fromarray(images.overlay(case.picture, mask)).save(draft)
 
         yield write
+
+
+def _likeliest(logits: jax.Array) -> jax.Array:
+    return logits.argmax(-1).astype(jnp.uint8)

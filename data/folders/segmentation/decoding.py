@@ -11,7 +11,7 @@ from common.console import log
 from common.errors import bullets
 from data.cache.decoded import decode_once, hashed
 from data.cache.patches import Store
-from data.examples import Batch, Examples, InMemory
+from data.examples import Batch, Examples, InMemory, Threaded
 from data.folders.entries import Entry
 from data.folders.segmentation.checking import Checked
 from data.formats import images
@@ -30,7 +30,7 @@ class Decoded:
     kept: np.ndarray
     """The same after resizing."""
 
-    def warn_of_erased(self, entries: Sequence[Entry], classes: Sequence[str]) -> None:
+    def warn_of_erased(self, entries: Sequence[Entry], classes: Sequence[str], scored_on_originals: bool) -> None:
         had = self.pixels[:, : len(classes)] > 0
         erased = had & (self.kept[:, : len(classes)] == 0)
         lines = [
@@ -39,8 +39,9 @@ class Decoded:
             if lost.any()
         ]
         if lines:
-            remedy = "--data.tiles=true keeps every pixel, and a larger --data.size keeps more."
-            log.warning("Resizing erases these classes, from training and from scores:%s\n%s", bullets(lines), remedy)
+            where = "from training" if scored_on_originals else "from training and from scores"
+            remedy = "--data.tiles=true at --data.scale=1 keeps every pixel, and a larger --data.size keeps more."
+            log.warning("Resizing erases these classes, %s:%s\n%s", where, bullets(lines), remedy)
 
 
 def decode(
@@ -50,7 +51,7 @@ def decode(
     image_files: Mapping[str, Path],
     read_mask: Callable[[Checked], np.ndarray],
 ) -> Decoded:
-    """`key` must cover all that shapes the pixels and the masks, but for `source.size`."""
+    """`key` must cover all that shapes the pixels and the masks, but for `source.size` and `source.scale`."""
     names = [pair.entry.name for pair in pairs]
 
     def example(pair: Checked) -> Batch:
@@ -59,13 +60,18 @@ def decode(
         mask = images.resize_mask(own, inputs.shape[:2])
         return {"inputs": inputs, "mask": mask, "pixels": _counted(own), "kept": _counted(mask), "hash": hashed()}
 
+    def against_originals(inputs_at: Callable[[int], np.ndarray]) -> Examples:
+        return Threaded(lambda index, _: {"inputs": inputs_at(index), "targets": read_mask(pairs[index])}, names)
+
     if source.tiles:
-        store = Store("tiles", key, pairs, example)
+        store = Store("tiles", key if source.scale == 1 else (key, source.scale), pairs, example)
         pixels, kept = (np.array([np.array(store.column(i, c)) for i in range(len(pairs))]) for c in ("pixels", "kept"))
-        return Decoded(store.patches(names, source.size, source.foreground), store.whole(names), pixels, kept)
+        whole = store.whole(names) if source.scale == 1 else against_originals(lambda i: store.column(i, "inputs"))
+        return Decoded(store.patches(names, source.size, source.foreground), whole, pixels, kept)
     arrays, _ = decode_once("folders", (key, source.size), pairs, example)
     examples = InMemory({"inputs": arrays["inputs"], "targets": arrays["mask"]}, names)
-    return Decoded(examples, examples, np.array(arrays["pixels"]), np.array(arrays["kept"]))
+    whole = against_originals(arrays["inputs"].__getitem__) if source.original_masks else examples
+    return Decoded(examples, whole, np.array(arrays["pixels"]), np.array(arrays["kept"]))
 
 
 def _counted(mask: np.ndarray) -> np.ndarray:
