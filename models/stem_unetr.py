@@ -1,6 +1,5 @@
 """A UNETR whose skip connections come from a convolutional stem, so that fine detail never passes through a token."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -12,7 +11,7 @@ from common.config import Count, Natural
 from common.errors import UserError
 from models.base import Model, Outputs
 from models.encoder import Encoder, Features
-from models.layers.linear import conv, dense, patchify, unpatchify
+from models.layers.linear import conv, dense, interpolate, patchify
 from models.layers.norms import BatchNorm, layer_norm
 from models.mode import Mode
 
@@ -31,7 +30,7 @@ class StemUNETR(Model, kind="stem_unetr"):
     levels: Count = 4
     """The last level, whose cells are the transformer's tokens."""
     stride: Literal[1, 2, 4] = 1
-    """The cell of the finest level that is computed. The head still gives each pixel its own output."""
+    """The cell of the finest level that is computed. Its outputs are interpolated to the pixels."""
     features: Count = 16
     """The channels of that level. Each further one has twice as many, up to 256."""
     delays: tuple[Natural, ...] = ()
@@ -54,8 +53,7 @@ class StemUNETR(Model, kind="stem_unetr"):
                     coarse.append(axes.restored(dense(x, outputs, mode, f"head_{level + 1}")))
                 with hk.name_scope(f"level_{level}"):
                     x = self._raised(x, skips.pop(), level, axes, mode)
-        cell = axes.cell(0, self._finest)
-        logits = unpatchify(dense(x, outputs * math.prod(cell), mode, "pixels"), cell)
+        logits = interpolate(dense(x, outputs, mode, "head"), axes.cell(0, self._finest))
         return {"main": axes.restored(logits)} | ({"coarse": coarse[::-1]} if coarse else {})
 
     def represent(self, x: jax.Array, mode: Mode) -> Features:
@@ -89,8 +87,7 @@ class StemUNETR(Model, kind="stem_unetr"):
 
     def _raised(self, x: jax.Array, skip: jax.Array, level: int, axes: "_Axes", mode: Mode) -> jax.Array:
         """Adding the skip costs half of what joining it would."""
-        cell = axes.cell(level, level + 1)
-        x = unpatchify(dense(x, skip.shape[-1] * math.prod(cell), mode, "up", bias=False), cell)
+        x = interpolate(dense(x, skip.shape[-1], mode, "up", bias=False), axes.cell(level, level + 1))
         return self._convolved(self._activated(x, mode) + skip, level, axes, mode, "block")
 
     def _convolved(self, x: jax.Array, level: int, axes: "_Axes", mode: Mode, name: str) -> jax.Array:

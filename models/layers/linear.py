@@ -74,6 +74,23 @@ def unpatchify(x: jax.Array, patch: int | tuple[int, ...]) -> jax.Array:
     return x.reshape(x.shape[0], *(cells * side for cells, side in zip(grid, sides, strict=True)), x.shape[-1])
 
 
+def interpolate(x: jax.Array, factors: tuple[int, ...]) -> jax.Array:
+    """Enlarges each spatial axis linearly by a whole factor. It equals `jax.image.resize`, without its matmuls."""
+    for axis, factor in enumerate(factors, 1):
+        if factor > 1:
+            x = _enlarged(x, axis, factor)
+    return x
+
+
+def _enlarged(x: jax.Array, axis: int, factor: int) -> jax.Array:
+    side = x.shape[axis]
+    padded = jnp.pad(x, [(1, 1) if number == axis else (0, 0) for number in range(x.ndim)], "edge")
+    before, after = (jax.lax.slice_in_dim(padded, start, start + side, axis=axis) for start in (0, 2))
+    offsets = ((phase + 0.5) / factor - 0.5 for phase in range(factor))
+    phases = [x + abs(offset) * ((after if offset > 0 else before) - x) for offset in offsets]
+    return jax.lax.collapse(jnp.stack(phases, axis + 1), axis, axis + 2)
+
+
 def _each_axis(patch: int | tuple[int, ...], x: jax.Array) -> tuple[int, ...]:
     return patch if isinstance(patch, tuple) else (patch,) * (x.ndim - 2)
 
