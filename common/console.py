@@ -28,6 +28,20 @@ log.setLevel(logging.DEBUG)
 log.propagate = False
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drops messages and warnings, for work that will be done again and will give them then."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.WARNING or record.funcName == progress.__name__
+
+    log.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_kept)
+
+
 def interactive() -> bool:
     return sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
 

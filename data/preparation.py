@@ -10,7 +10,7 @@ class AsGiven:
     in_python: bool = False
     """Whether the source does prepare them, but in code that an export cannot hold."""
     scale: float = 1.0
-    """The factor by which the caller must resize an image before cutting windows from it."""
+    """The one exception: an image is resized by this factor before windows are cut from it."""
 
 
 @dataclass(frozen=True)

@@ -231,3 +231,11 @@ class Source(Part):
         if not (path := Path(self.dir).expanduser()).is_dir():
             raise UserError(f"--data.dir: there is no folder {path}. {layout}")
         return path
+
+
+def splits_of(source: Source) -> Splits:
+    """What a run uses: loaded or generated, and with a validation split."""
+    splits = source.generate() if source.fake else source.load()
+    if not isinstance(splits, Splits):
+        raise UserError(f"`load` of {source.kind} data must return kireji.Splits, not {type(splits).__name__}.")
+    return splits.with_validation()

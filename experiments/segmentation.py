@@ -1,4 +1,4 @@
-"""UNETRs on photographs. docs/experiments.md has what each scores."""
+"""UNETRs on photographs, and one for any data. docs/experiments.md has what each scores."""
 
 from dataclasses import replace
 
@@ -7,9 +7,11 @@ from data.folders.masks import MaskFolder
 from data.sources.fake import FakeMasks
 from data.sources.pets import Pets
 from models.encoder import Encoder
+from models.stem_unetr import StemUNETR
 from models.unetr import UNETR
-from training.experiment import Experiment, Train
+from training.experiment import Experiment, Plan, Train
 from training.optimizer import Optimizer
+from training.tasks.losses import CrossEntropy, DeepSupervision
 from training.tasks.segmentation import Segmentation
 
 DINOV2 = "facebook/dinov2-small"
@@ -66,3 +68,15 @@ def unetr_folder() -> Experiment:
     """Your own images/ and masks/, with a DINOv2-small encoder."""
     base = unetr_pets_small()
     return replace(base, data=MaskFolder(), task=Segmentation(), train=Train(steps=500, batch_size=4))
+
+
+def unetr_auto() -> Experiment:
+    """Your own images or volumes with masks, planned from the data, the device and --train.minutes."""
+    return Experiment(
+        data=MaskFolder(),
+        model=StemUNETR(deep_supervision=True),
+        task=Segmentation(losses=(CrossEntropy(), DeepSupervision())),
+        optimizer=Optimizer(name="muon", muon_encoder=False, schedule="linear", weight_decay=0.05, clip=1, beta2=0.99),
+        train=Train(best_metric="dice", log_every=50),
+        plan=Plan(auto=True),
+    )

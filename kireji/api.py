@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from common import stopwatch
 from common.errors import UserError
 from data.augment import Augment
 from data.augment.sample import Sample
@@ -37,6 +38,7 @@ from models.stem_unetr import StemUNETR
 from models.unetr import UNETR
 from models.vit import ViT
 from training import run
+from training.checks import checked
 from training.experiment import Experiment, Train
 from training.hardware import runtime
 from training.hardware.signals import Stopped
@@ -45,6 +47,7 @@ from training.inference.trained import Trained
 from training.objectives.base import Objective
 from training.objectives.supervised import Supervised
 from training.optimizer import Optimizer
+from training.planning.planner import planned
 from training.resolve import set_up
 from training.run import Run
 from training.tasks.base import Loss, Picture, Task
@@ -86,6 +89,7 @@ def train(
     run_code: bool = True,
 ) -> Run:
     """Trains, or resumes `workdir`, as the command line does. An interrupt saves first."""
+    stopwatch.restart()
     try:
         with own_code.allowed(run_code):
             return run.train(experiment, workdir, runtime.start(runtime.Hardware(devices)), accept_changes)
@@ -95,5 +99,7 @@ def train(
 
 def dataset(experiment: Experiment) -> Dataset:
     """The run's data. `.train(start=0)` and `.evaluation(split)` yield NumPy batches, before augmentation."""
+    if experiment.is_unplanned:
+        experiment = planned(checked(experiment), runtime.start())
     without_weights = replace(experiment, model=replace(experiment.model, pretrained="none"))
     return replace(set_up(without_weights).dataset, keys=True)

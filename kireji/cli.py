@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from common import stopwatch
 from common.console import command, log
 from common.errors import Fault, UserError, suggest
 from common.wording import command_line
@@ -30,10 +31,11 @@ VERBS = {
     "export": "write safetensors or a TensorFlow SavedModel",
     "compare": "rank runs in a table, CSV, LaTeX or HTML",
     "sweep": "run a grid of settings",
+    "folds": "train every fold, and report the out-of-fold score",
     "convert": "write raw ImageNet folders as MLPerf shards",
     "cache": "list, verify or clear the cache",
 }
-_OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "sweep")
+_OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "sweep", "folds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Trust:
 @command_line()
 def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
+    stopwatch.restart()
     try:
         return _dispatch(list(arguments))
     except UserError as error:
@@ -84,7 +87,8 @@ def _run_verb(verb: str, arguments: list[str]) -> int:
         module = importlib.import_module(f"kireji.commands.{verb}")
     classes = [*module.OPTIONS, Trust] if verb in _OPEN_RUNS else list(module.OPTIONS)
     fields = [field for cls in classes for field in dataclasses.fields(cls)]
-    words, given = flags.split(arguments, switches=[field.name for field in fields if field.type is bool])
+    switches = [field.name for field in fields if flags.is_switch(field)]
+    words, given = flags.split(arguments, switches, [field.name for field in fields if field.type is flags.Repeated])
     if given.pop("help", None):
         experiment = get(given["experiment"]) if "experiment" in given else None
         flags.print_help(command(verb), module.__doc__ or "", classes, experiment)

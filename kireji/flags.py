@@ -5,17 +5,27 @@ import dataclasses
 import re
 import typing
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from common.config import flatten, from_dict, override, to_dict
 from common.errors import UserError, suggest
 
+if TYPE_CHECKING:
+    from training.experiment import Experiment
+
 T = TypeVar("T")
+_LENGTHS_THAT_WIN_OVER = {"train.epochs": ("train.steps", "train.minutes"), "train.minutes": ("train.steps",)}
 
 
-def split(arguments: Sequence[str], switches: Sequence[str] = ()) -> tuple[list[str], dict[str, str]]:
+Repeated = Annotated[tuple[str, ...], "repeated"]
+"""An option that can be given several times. A comma in it stays a comma."""
+
+
+def split(
+    arguments: Sequence[str], switches: Sequence[str] = (), repeated: Sequence[str] = ()
+) -> tuple[list[str], dict[str, Any]]:
     """Plain words, and flags by key. `--a=b` and `--a b` are alike, and `--a` alone is true."""
-    words, flags, rest = [], {}, list(arguments)
+    words, flags, rest = [], dict[str, Any](), list(arguments)
     while rest:
         argument = rest.pop(0)
         if not argument.startswith("--") and argument != "-h":
@@ -26,7 +36,7 @@ def split(arguments: Sequence[str], switches: Sequence[str] = ()) -> tuple[list[
         if not equals:
             alone = key in (*switches, "help") or not rest or rest[0].startswith("--")
             value = BARE if alone else rest.pop(0)
-        flags[key] = value
+        flags[key] = [*flags.get(key, ()), value] if key in repeated else value
     return words, flags
 
 
@@ -37,13 +47,18 @@ class _Bare(str):
 BARE = _Bare("true")
 
 
+def is_switch(field: dataclasses.Field) -> bool:
+    return field.type in (bool, bool | None)
+
+
 def take(cls: type[T], flags: dict[str, str]) -> T:
     """Builds the options `cls` from the flags that it has fields for, and removes those."""
     fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     for name, field in fields.items():
         if name not in flags and field.default is dataclasses.MISSING:
             raise UserError(f"This command needs --{name}. Add --help for its options.")
-        if field.type is not bool and (flags.get(name) is BARE or flags.get(name) == ""):
+        values = flags.get(name, ()) if field.type is Repeated else [flags.get(name)]
+        if not is_switch(field) and any(value is BARE or value == "" for value in values):
             raise UserError(f"--{name} needs a value.")
     return from_dict(cls, {name: flags.pop(name) for name in fields if name in flags})
 
@@ -59,14 +74,24 @@ def refuse_unknown(flags: dict[str, str], options: Sequence[type], keys: bool) -
             raise UserError(f"Unknown flag --{key}. {suggest(key, known) or 'Add --help for the options.'}")
 
 
-def apply(experiment: T, flags: dict[str, Any]) -> T:
+def apply(experiment: "Experiment", flags: dict[str, Any]) -> "Experiment":
     """The experiment with the flags' keys changed."""
+    if experiment.is_unplanned:
+        from training.planning.sources import with_fitting_source
+
+        experiment = with_fitting_source(experiment, flags)
     current = flatten(to_dict(experiment))
     for key, value in flags.items():
         if value is BARE and key in current and not isinstance(current[key], bool):
             raise UserError(f"--{key} needs a value.")
-    # A recipe's own step count would silently win over the epochs that the user asks for.
-    return override(experiment, ({"train.steps": None} if "train.epochs" in flags else {}) | flags)
+    if {"train.epochs", "train.minutes"} <= flags.keys():
+        raise UserError("Give --train.epochs or --train.minutes, not both.")
+    # A recipe's own length would silently win over the one that the user asks for.
+    cleared = dict.fromkeys(key for given in flags for key in _LENGTHS_THAT_WIN_OVER.get(given, ()))
+    changed = override(experiment, cleared | flags)
+    if not (changed.plan.auto or changed.train.minutes):
+        return changed
+    return override(changed, {"plan.fixed": sorted({*changed.plan.fixed, *flags})})
 
 
 def print_help(program: str, description: str, options: Sequence[type], experiment: Any = None) -> None:

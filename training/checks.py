@@ -88,15 +88,16 @@ def _check_parts_fit(experiment: Experiment) -> None:
         raise UserError(f"--data.size takes one number or {data.rank}, not {len(data.size)}.")
     if task.target != data.target_type.name:
         raise UserError(f"The {task.kind} task needs {task.target} targets, but {data.kind} data has {data.target}s.")
-    scores = [score for score in task.scores if score != "loss" or not data.scored_whole]
+    scores = [score for score in task.scores if score != "loss" or not experiment.scored_whole]
     if (metric := experiment.best_metric.removeprefix("valid/")) not in scores:
         raise UserError(f"--train.best_metric: this task has no {metric!r}. {suggest(metric, scores)}")
-    if not (experiment.train.steps or experiment.train.epochs):
+    if not (experiment.train.steps or experiment.train.minutes or experiment.train.epochs):
         raise UserError("--train.epochs must be above 0.")
     if len(set(data.classes)) < len(data.classes):
         raise UserError("--data.classes names a class twice.")
     experiment.objective.check(task)
-    experiment.model.check(data.size)
+    if not experiment.is_unplanned:
+        experiment.model.check(data.size)
     experiment.augment.check(data)
 
 
@@ -126,7 +127,7 @@ def check_batches(experiment: Experiment, devices: int, training: bool = True) -
     if training:
         micro = f" × {train.accumulate} micro-batches" if train.accumulate > 1 else ""
         _check_divides("batch_size", train.batch_size, devices * train.accumulate, f"{devices} devices{micro}")
-    if train.eval_batch_size and not experiment.data.scored_whole:
+    if train.eval_batch_size and not experiment.scored_whole:
         _check_divides("eval_batch_size", train.eval_batch_size, devices, f"{devices} devices")
 
 

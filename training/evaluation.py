@@ -1,8 +1,9 @@
 """Scores weights on a split, counting each example once on any number of devices and hosts."""
 
 import contextlib
+import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,8 +18,8 @@ from models.base import Outputs
 from training.hardware.devices import Devices
 from training.hardware.prefetch import prefetch
 from training.inference.predictor import Predictor
-from training.network import Network, Weights, by_example, logged
-from training.tasks.base import Picture, Stats, assert_row_each
+from training.network import Weights, by_example, logged
+from training.tasks.base import Picture, Stats, Task, assert_row_each
 
 PICTURES = 8
 EVAL_TRAIN_BATCHES = 16
@@ -33,6 +34,8 @@ class Scores:
     confusion: Any
     """An array, which is sparse for very many classes, or None for a task without classes."""
     pictures: list[Picture]
+    stats: Stats = field(default_factory=dict)
+    """What the task measured, with a row for each example."""
 
 
 @dataclass(frozen=True)
@@ -51,23 +54,40 @@ class Interrupted(Exception):
 
 
 class Evaluator:
-    def __init__(
-        self, network: Network, dataset: Dataset, devices: Devices, should_stop: Callable[[], bool] = lambda: False
-    ) -> None:
-        self.experiment, self.task, self.source = network.experiment, network.experiment.task, network.experiment.data
-        self.dataset, self.devices, self._should_stop = dataset, devices, should_stop
-        self._predictor = Predictor(network, devices)
-        self._measure = devices.pmap(self._measure_on_device)
+    def __init__(self, predictor: Predictor, dataset: Dataset, should_stop: Callable[[], bool] = lambda: False) -> None:
+        self.experiment, self.task, self.source = predictor.experiment, predictor.task, predictor.source
+        self.dataset, self.devices, self._should_stop = dataset, predictor.devices, should_stop
+        self.most_batches = self.experiment.train.eval_batches
+        self._predictor = predictor
+        self._measure = self.devices.pmap(self._measure_on_device)
+
+    def with_task(self, task: Task) -> "Evaluator":
+        """For a task that differs only in what it does to a whole prediction. Nothing is compiled again."""
+        changed = copy.copy(self)
+        changed.task, changed._predictor = task, copy.copy(self._predictor)
+        changed._predictor.task = task
+        return changed
 
     def __call__(self, weights: Weights, split: str, *, limited: bool = True) -> Scores:
         """`weights` are replicated. All hosts must call it together. `limited` obeys `train.eval_batches`."""
-        limit = self._limit(split) if limited else None
+        return self._scored(weights, split, self._limit(split) if limited else None)
+
+    def sample(self, weights: Weights, batches: int) -> None:
+        """Does the work of some validation batches, for it to be timed."""
+        with contextlib.closing(self._measured(weights, "valid", batches)) as results:
+            for measured in results:
+                measured.fetch(measured.stats)
+
+    def _measured(self, weights: Weights, split: str, limit: int | None) -> Generator[_Measured]:
+        with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
+            yield from (self._whole if self.experiment.scored_whole else self._batched)(weights, batches)
+
+    def _scored(self, weights: Weights, split: str, limit: int | None) -> Scores:
         total = len(self.dataset.eval_plan(split, limit))
         pictured_batches = set(np.linspace(0, total - 1, PICTURES).astype(int).tolist())
         pictures_each = math.ceil(PICTURES / len(pictured_batches))
         tally, pictures = _Tally(), []
-        with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
-            results = self._whole(weights, batches) if self.source.scored_whole else self._batched(weights, batches)
+        with contextlib.closing(self._measured(weights, split, limit)) as results:
             for number, measured in enumerate(progress(results, f"Scoring {split}", total)):
                 if self.devices.anywhere(self._should_stop()):
                     raise Interrupted
@@ -82,11 +102,11 @@ class Evaluator:
     def rehearse(self, weights: Weights) -> None:
         """Traces the first validation batch, so that whatever would be refused is refused now."""
         batch = next(self.dataset.evaluation("valid", limit=1))
-        if not self.source.scored_whole:
+        if not self.experiment.scored_whole:
             self._measure.lower(weights, self.devices.shard(batch))  # type: ignore[attr-defined]
 
     def _limit(self, split: str) -> int | None:
-        return self.experiment.train.eval_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
+        return self.most_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
 
     def _measure_on_device(self, weights: Weights, batch: Batch) -> tuple[Any, jax.Array, Outputs]:
         outputs = by_example(self._predictor.outputs(weights, batch["inputs"], rows=batch["index"]))
@@ -112,9 +132,9 @@ class Evaluator:
     def _whole(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
         local = self._predictor.placed(self.devices.first(weights))
         for batch in batches:
-            targets = batch["targets"][0]
-            prediction = self._predictor.whole(local, batch["inputs"], targets.shape)
-            stats = self.task.measure_whole(prediction, targets, self.source)
+            example = {key: column[0] for key, column in batch.items()}
+            prediction = self._predictor.whole(local, batch["inputs"], example["targets"].shape)
+            stats = self.task.measure_example(prediction, example, self.source)
             yield _Measured(batch, {name: value[None] for name, value in stats.items()}, [prediction])
 
     def _pictures(self, measured: _Measured, rows: np.ndarray, split: str) -> list[Picture]:
@@ -139,7 +159,7 @@ class Evaluator:
             if name == "loss" or name not in metrics:
                 metrics[name] = float(values.mean(dtype=np.float64))
         named = {f"{split}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}
-        return Scores(split, named, self.task.confusion(stats, self.source), pictures)
+        return Scores(split, named, self.task.confusion(stats, self.source), pictures, stats)
 
 
 class _Tally:

@@ -49,6 +49,12 @@ class Train:
     keep_best: Count = 1
     profile: tuple[Count, Count] | None = None
     """The first and last step of a JAX profiler trace, written to the workdir's profile/."""
+    minutes: Annotated[float, Range(0.001, 1e6)] | None = None
+    """A budget of wall time for the whole command. It becomes `steps` once, and so wins over epochs."""
+    patience: Count | None = None
+    """End the run after this many evaluations without a better score."""
+    mirror: bool = False
+    """Average every prediction over flips of the axes in `augment.flip`."""
 
     def total_steps(self, examples: int) -> int:
         return self.steps or max(math.ceil(self.epochs * examples / self.batch_size), 1)
@@ -71,6 +77,18 @@ class Wandb:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """Settings that are chosen from the data and the device."""
+
+    auto: bool = False
+    """Choose every key of a `stem_unetr` that is at its default and not in `fixed`."""
+    fixed: tuple[str, ...] = ()
+    """The keys to leave alone. Each flag joins them."""
+    chosen: tuple[str, ...] = ()
+    """The keys that were chosen. It is filled in."""
+
+
+@dataclass(frozen=True)
 class Experiment:
     data: Source
     model: Model
@@ -86,6 +104,20 @@ class Experiment:
     code: str | None = None
     """A Python file that defines the experiment's own parts. It is copied into the workdir."""
     objective: Objective = Supervised()
+    plan: Plan = Plan()
+
+    @property
+    def scored_whole(self) -> bool:
+        """Whether evaluation predicts one example at a time, on the grid of its own targets."""
+        return self.data.scored_whole or self.task.scored_whole
+
+    @property
+    def is_unplanned(self) -> bool:
+        return self.plan.auto and not self.plan.chosen
+
+    @property
+    def mirrored_axes(self) -> tuple[int, ...]:
+        return self.augment.flip if self.train.mirror else ()
 
     @property
     def best_metric(self) -> str:

@@ -28,6 +28,8 @@ def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
     watched = ("optimizer.",) if has_own_resolve else ("model.", "optimizer.")
     reasons = _never_read(network, [key for key in asked if key.startswith(watched)])
     reasons |= _named_by_the_parts(network)
+    if requested.train.steps:
+        reasons["train.minutes"] = "--train.steps wins over it"
     for key in asked:
         if key in reasons:
             log.warning("--%s has no effect: %s.", key, reasons[key])
@@ -57,7 +59,9 @@ def _named_by_the_parts(network: Network) -> dict[str, str]:
         "optimizer": experiment.optimizer.idle_keys(network.blank.params),
     }
     reasons = {f"{part}.{key}": reason for part, keys in by_part.items() for key, reason in keys.items()}
-    if data.scored_whole:
+    if not experiment.augment.flip:
+        reasons["train.mirror"] = "--augment.flip names no axis"
+    if experiment.scored_whole:
         reasons["train.eval_batch_size"] = "whole examples are scored one at a time"
     return reasons
 

@@ -7,17 +7,18 @@ from collections import deque
 from collections.abc import Iterator
 
 from common.console import log
-from data.dataset import Dataset
 from data.examples import Batch
 from data.sampler import Host
-from training.evaluation import Evaluator
+from training.evaluation import Evaluator, Scores
 from training.hardware import flops
 from training.hardware.prefetch import prefetch
 from training.hardware.profiler import Profiler
 from training.hardware.signals import Signals, Stopped
 from training.reporting.meter import Meter, memory
 from training.reporting.report import Listener
+from training.resolve import Setup
 from training.stages.endings import Diverged
+from training.stages.selection import Last
 from training.state import State
 from training.step import Metrics, Requests, Step
 from training.updates import rates_by_step
@@ -27,13 +28,12 @@ from training.workdir.layout import Workdir
 
 class Loop:
     def __init__(
-        self, step: Step, evaluator: Evaluator, dataset: Dataset, signals: Signals, state: State, meter: Meter
+        self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, state: State, meter: Meter
     ) -> None:
         """`state` comes from the host. The loop replicates it, and each step donates it."""
-        self._step, self._evaluator, self._dataset, self._signals = step, evaluator, dataset, signals
-        self._train, self._devices = step.experiment.train, step.devices
+        self._step, self._evaluator, self._dataset, self._signals = step, evaluator, setup.dataset, signals
+        self._train, self._total, self._devices = setup.experiment.train, setup.total_steps, step.devices
         self._state, self._meter = self._devices.replicate(state), meter
-        self._total = self._train.total_steps(len(dataset.examples("train")))
         self._rates = rates_by_step(step.experiment.optimizer, self._total)
         self._peak_speed = flops.examples_per_second_at_peak(step.network, self._devices)
         self._start = self._done = self._saved = int(state.step)
@@ -41,6 +41,7 @@ class Loop:
         self._running: deque[tuple[int, Metrics, Requests]] = deque()
         self._stop_agreed = self._save_agreed = False
         self._listener = Listener()
+        self._scores: Scores | None = None
 
     def rehearse_step(self) -> None:
         """Traces it, so that whatever it would refuse is refused now. JAX keeps the trace for the real one."""
@@ -50,7 +51,7 @@ class Loop:
     def rehearse_evaluation(self) -> None:
         self._evaluator.rehearse(self._state.scored)
 
-    def run(self, listener: Listener, workdir: Workdir) -> None:
+    def run(self, listener: Listener, workdir: Workdir) -> Last:
         self._listener = listener
         # A checkpoint is taken before its step is evaluated and logged, so that may still be due.
         if self._meter.steps:
@@ -58,11 +59,22 @@ class Loop:
         sharded = (self._devices.shard(batch) for batch in self._dataset.train(self._done))
         profiler = Profiler(self._train.profile, workdir.profile, wait=self._catch_up)
         with contextlib.closing(prefetch(sharded, self._stopping_alone)) as batches, contextlib.closing(profiler):
-            while self._done < self._total:
+            is_stale = self._is_out_of_patience()
+            while self._done < self._total and not is_stale:
                 with profiler.around(self._done + 1):
                     self._advance(self._next(batches))
                 self._do_what_is_due()
+                is_stale = self._scores is not None and self._is_out_of_patience()
         del self._state  # The final scoring needs its memory.
+        return Last(self._done, self._scores)
+
+    def _is_out_of_patience(self) -> bool:
+        """The history tells, so that a resumed run ends where an undisturbed one would."""
+        patience = self._train.patience
+        if not patience or self._devices.from_lead(self._listener.evaluations_since_best) < patience:
+            return False
+        log.info("Ending at step %d: %d evaluations have brought no better score.", self._done, patience)
+        return True
 
     def _next(self, batches: Iterator[Batch]) -> Batch:
         began = time.perf_counter()
@@ -82,7 +94,7 @@ class Loop:
             self._meter.restart_clock()  # The first step's time is compilation.
         requests = Requests(stop=bool(self._signals.received), save=self._devices.lead and self._save_is_overdue())
         self._state, metrics, agreed = self._step(self._state, batch, self._rates(self._done), requests)
-        self._done += 1
+        self._done, self._scores = self._done + 1, None
         self._running.append((self._done, metrics, agreed))
         self._catch_up(self._devices.lag if taken_here else 0)
 
@@ -135,13 +147,13 @@ class Loop:
 
     def _log(self, evaluate: bool) -> None:
         self._catch_up()
-        row, valid = self._training_row(), None
+        row = self._training_row()
         if evaluate and self._train.eval_train:
             row |= self._evaluator(self._state.scored, "eval_train").metrics
         if evaluate:
-            valid = self._evaluator(self._state.scored, "valid")
-            row |= valid.metrics
-        self._listener.write(row, valid)
+            self._scores = self._evaluator(self._state.scored, "valid")
+            row |= self._scores.metrics
+        self._listener.write(row, self._scores)
         self._meter = Meter()
 
     def _training_row(self) -> Row:

@@ -192,4 +192,6 @@ def _as_matrices(params: Tree, encoder: bool) -> Tree:
         is_matrix = name == "w" and rank > 1 and (encoder or not in_encoder(module))
         return optax.contrib.MuonDimensionNumbers(tuple(range(rank - 1)), rank - 1) if is_matrix else None
 
-    return {module: {name: axes(module, name, leaf) for name, leaf in leaves.items()} for module, leaves in params.items()}
+    return {
+        module: {name: axes(module, name, leaf) for name, leaf in leaves.items()} for module, leaves in params.items()
+    }

@@ -4,10 +4,11 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+from common.config import override
 from common.errors import UserError
 from data.dataset import Dataset
 from data.sampler import Host
-from data.source import Source, Splits
+from data.source import Source, Splits, splits_of
 from models.pretrained.transfer import Pretrained
 from training.checks import LIMITS, checked
 from training.experiment import Experiment
@@ -15,6 +16,7 @@ from training.hardware.devices import Devices
 from training.inference import loading
 from training.inference.trained import Trained
 from training.network import Network, Weights
+from training.planning.planner import planned
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Setup:
     def dataset(self) -> Dataset:
         train = self.experiment.train
         host, devices = (self.devices.host, self.devices.count) if self.devices else (Host(), 1)
-        if self.experiment.data.scored_whole:  # They are large and differ in shape, so a host takes one at a time.
+        if self.experiment.scored_whole:  # They are large and differ in shape, so a host takes one at a time.
             eval_batch_size = host.total
         else:
             eval_batch_size = (
@@ -54,22 +56,31 @@ class Setup:
             raise UserError(f"--train.epochs makes {steps:,} steps, over the limit of {LIMITS['train.steps']:,}.")
         return steps
 
+    def lasting(self, keys: dict[str, int]) -> "Setup":
+        """With other lengths and intervals. No network, dataset or teacher depends on those, so they are kept."""
+        changed = replace(self, experiment=override(self.experiment, keys))
+        vars(changed).update(network=self.network, dataset=self.dataset, teachers=self.teachers)
+        return changed
+
     def first_weights(self) -> Weights:
         return self.network.initial(self.pretrained or loading.find_pretrained(self.experiment.model.pretrained))
 
 
 def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bool = False, read: bool = True) -> Setup:
-    """Checks the experiment, then lets the pretrained weights, the data and the devices fill it in.
+    """Checks the experiment, then lets the plan, the pretrained weights, the data and the devices fill it in.
 
     A `stored` one has what the weights decide already. Without `read`, no data is touched and the splits are empty.
     """
-    requested = experiment = checked(experiment)
+    experiment = checked(experiment)
+    if experiment.is_unplanned:
+        experiment = checked(planned(experiment, devices or Devices()))
+    requested = experiment
     pretrained = None if stored else loading.find_pretrained(experiment.model.pretrained)
     if not stored:
         model = experiment.model.resolve(experiment.data.size, pretrained and pretrained.encoder)
         experiment = replace(experiment, model=model)
     data = _with_input_range(experiment.data, requested.data, pretrained)
-    splits = _read(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
+    splits = splits_of(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
     data = replace(data, classes=splits.classes or data.classes, **(splits.inferred or {}))  # type: ignore[arg-type]
     if data.channels != requested.data.channels:
         data = _with_input_range(data, requested.data, pretrained)
@@ -79,13 +90,6 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
     task = experiment.task.resolve(replace(splits, classes=data.classes)) if read else experiment.task
     experiment = replace(experiment, data=data, task=task)
     return Setup(loading.with_precision(experiment) if devices else experiment, splits, pretrained, devices)
-
-
-def _read(data: Source) -> Splits:
-    splits = data.generate() if data.fake else data.load()
-    if not isinstance(splits, Splits):
-        raise UserError(f"`load` of {data.kind} data must return kireji.Splits, not {type(splits).__name__}.")
-    return splits.with_validation()
 
 
 def _with_input_range(data: Source, requested: Source, pretrained: Pretrained | None) -> Source:

@@ -13,7 +13,9 @@ from training.evaluation import Evaluator
 from training.experiment import Experiment
 from training.hardware.devices import Devices
 from training.hardware.signals import Signals
+from training.inference.predictor import Predictor
 from training.loop import Loop
+from training.planning import clock
 from training.reporting.report import Listener, Report
 from training.resolve import set_up
 from training.stages import beginning, endings
@@ -48,7 +50,8 @@ def train(
 ) -> Run:
     """Trains, or resumes the run in `folder`. Only host 0 touches it."""
     requested = checked(requested)
-    check_batches(requested, devices.count)
+    if not requested.is_unplanned:
+        check_batches(requested, devices.count)
     path = Workdir.for_training(folder).path if folder else None
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         claimed = claim(path, requested.name, functools.partial(is_run_of, requested))
@@ -70,6 +73,7 @@ def _train(
         return past.say_finished(workdir, experiment)
 
     setup = set_up(experiment, devices, stored=experiment is not requested)
+    check_batches(setup.experiment, devices.count)
     now = manifest.describe(setup, requested, past.manifest)
     beginning.check_hosts_agree(now, devices)
     other_data = past.manifest and past.has_trained and resume.compare_origins(past.manifest, now, accept)
@@ -77,12 +81,18 @@ def _train(
         return past.say_finished(workdir, setup.experiment)
 
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
-    beginning.introduce(setup, requested, workdir)
+    beginning.check(setup, requested)
     step = Step(setup.network, devices, setup.teachers)
-    evaluator = Evaluator(setup.network, setup.dataset, devices, should_stop=lambda: bool(signals.received))
+    evaluator = Evaluator(Predictor(setup.network, devices), setup.dataset, should_stop=lambda: bool(signals.received))
+    is_timed = clock.is_needed(setup.experiment, is_new=experiment is requested)
+    if is_timed:
+        with idle.watching_the_step(requested, setup.network):
+            setup = clock.timed(setup, step, evaluator)
+        now = manifest.describe(setup, requested, past.manifest)
+    beginning.introduce(setup, workdir)
     keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
-    loop = Loop(step, evaluator, setup.dataset, signals, *beginning.first_state(setup, step, keeper))
-    if changed_keys or other_data or has_own_parts(requested):
+    loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
+    if not is_timed and (changed_keys or other_data or has_own_parts(requested)):
         with idle.watching_the_step(requested, setup.network):
             loop.rehearse_step()
         loop.rehearse_evaluation()
@@ -95,7 +105,7 @@ def _train(
         logbook.open(workdir)
         listener = Report(setup.experiment, keeper)
     with endings.closing(listener, signals, devices):
-        loop.run(listener, workdir)
-        summary, scores = score_the_best(setup, evaluator, keeper)
+        last = loop.run(listener, workdir)
+        summary, scores = score_the_best(setup, evaluator, keeper, last)
         listener.conclude(summary, scores)
     return summary

@@ -128,7 +128,9 @@ class Augment(Part, kind="standard"):
         if self.thick_axis is None:
             sample = self._blurred_and_warped(policy_key, sample, draws)
         else:
-            sample = sample.by_slice(self.thick_axis, lambda slices: self._blurred_and_warped(policy_key, slices, draws))
+            sample = sample.by_slice(
+                self.thick_axis, lambda slices: self._blurred_and_warped(policy_key, slices, draws)
+            )
         if self.noise:
             noise = self.noise * jnp.abs(draws.noise) * jax.random.normal(noise_key, sample.image.shape)
             sample = sample.recoloured(sample.image + noise)

@@ -54,10 +54,13 @@ class Store:
     def counts(self, indices: np.ndarray, classes: int) -> np.ndarray:
         return np.sum([self.column(index, "counts")[:classes] for index in indices], axis=0)
 
-    def whole(self, names: Sequence[str]) -> Threaded:
+    def whole(self, names: Sequence[str], spacings: Sequence[Sequence[float]] = ()) -> Threaded:
+        """`spacings` are those of each case's targets."""
+
         def make(index: int, _: object) -> Batch:
             targets = "targets" if "targets" in self.index[index] else "mask"
-            return {"inputs": self.column(index, "inputs"), "targets": self.column(index, targets)}
+            example = {"inputs": self.column(index, "inputs"), "targets": self.column(index, targets)}
+            return example | ({"spacing": np.array(spacings[index])} if spacings else {})
 
         return Threaded(make, names)
 

@@ -95,7 +95,7 @@ class Decathlon(VolumeFolder, kind="decathlon"):
         report(entries, classes, voxels > 0, splits, voxels.sum(0), self.noun, refuse_untrained=False)
         names = [entry.case for entry in entries]
         train, valid, test = splits.values()
-        whole = store.whole(names)
+        whole = store.whole(names, [surveys[entry].spacing for entry in entries])
         return Splits(
             store.patches(names, self.size, self.foreground).select(train),
             whole.select(valid),

@@ -1,72 +1,69 @@
-"""Scores a run, an export, or an experiment's pretrained weights, and prints one JSON object."""
+"""Scores a run, an export, an ensemble or an experiment's pretrained weights, and prints one JSON object."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import experiments
 from common.console import log
 from common.errors import UserError
 from kireji import flags
+from kireji.choosing import Chosen
 from training.checks import check_batches, checked
 from training.evaluation import Evaluator
 from training.hardware import runtime
 from training.hardware.devices import Devices
-from training.inference.loading import load_run
-from training.network import Weights
+from training.inference.trained import Trained
 from training.resolve import Setup, set_up
-from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
 from training.workdir.resume import comparable
 
 
 @dataclass(frozen=True)
 class Options:
-    workdir: str | None = None
-    """A run, finished or live, or an export."""
     experiment: str | None = None
     """Score this experiment's first weights instead."""
     split: Literal["eval_train", "valid", "test"] | None = None
     """By default test, or valid where there is none."""
-    checkpoint: str = "best"
-    """best, latest or a step."""
 
 
-OPTIONS, TAKES = (Options, runtime.Hardware), "keys"
+OPTIONS, TAKES = (Chosen, Options, runtime.Hardware), "keys"
 
 
-def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> None:
-    if bool(options.workdir) == bool(options.experiment):
+def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> None:
+    if bool(chosen.workdir) == bool(options.experiment):
         raise UserError("Give either --workdir=DIR or --experiment=NAME.")
     devices = runtime.start(hardware)
-    setup, weights = _from_run(options, keys, devices) if options.workdir else _from_experiment(options, keys, devices)
-    evaluator = Evaluator(setup.network, setup.dataset, devices)
-    scores = evaluator(devices.replicate(weights), options.split or ("test" if setup.splits.test else "valid"))
+    setup, trained = (_from_runs if chosen.workdir else _from_experiment)(chosen, options, keys, devices)
+    evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
+    scores = evaluator(devices.replicate(trained.weights), options.split or ("test" if setup.splits.test else "valid"))
     if devices.lead:
         print(json.dumps(scores.metrics))
 
 
-def _from_run(options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Weights]:
-    workdir = Workdir.at(str(options.workdir))
-    trained = load_run(workdir, options.checkpoint, keys)
+def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
+    trained = chosen.load(keys)
     check_batches(trained.experiment, devices.count, training=False)
     setup = set_up(trained.experiment, devices, stored=True)
     if (classes := setup.experiment.data.classes) != trained.experiment.data.classes:
         raise UserError(f"This data has the classes {classes}, which the model was not trained on.")
-    trained_on = Manifest.read(workdir).data
+    trained_on, *others = (Manifest.read(workdir).data for workdir in chosen.workdirs)
     if comparable(setup.splits.fingerprint(), trained_on) != trained_on:
         sizes = setup.splits.sizes()
         log.warning("These are not the examples or splits that the run was trained with. They are: %s.", sizes)
         if not (setup.splits.test or options.split):
             log.warning("Only valid is scored. To score all of a folder's files, put them in its test/.")
+    is_test = setup.splits.test and options.split in (None, "test")
+    if not is_test and any(other["hash"] != trained_on["hash"] for other in others):
+        log.warning("These runs had different splits, so some of them may have trained on the examples scored here.")
     log.info("Scoring the %s.", trained.origin)
-    return setup, trained.weights
+    return setup, replace(trained, experiment=setup.experiment)
 
 
-def _from_experiment(options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Weights]:
-    experiment = checked(flags.apply(experiments.get(str(options.experiment)), keys))
+def _from_experiment(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
+    experiment = checked(flags.apply(experiments.get(str(options.experiment)), {**keys, **chosen.keys}))
     check_batches(experiment, devices.count, training=False)
     setup = set_up(experiment, devices)
     if not setup.pretrained:
         log.warning("These weights are untrained. To score a run, give --workdir.")
-    return setup, setup.first_weights()
+    return setup, Trained(setup.experiment, setup.first_weights(), "first weights")

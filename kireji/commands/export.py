@@ -11,44 +11,49 @@ from typing import Literal
 
 from common.console import log
 from common.errors import UserError
+from kireji.choosing import Chosen
 from training.hardware import runtime
 from training.inference import safetensors
-from training.inference.loading import load_run
+from training.inference.ensemble import Ensemble
 from training.inference.saved_model import write_saved_model
+from training.inference.trained import Trained
 from training.workdir.layout import Workdir, local_path
 from training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Options:
-    workdir: str
-    """A run, or a safetensors export."""
     output: str
     """A new or empty folder."""
     format: Literal["safetensors", "saved_model"] = "safetensors"
     """`predict`, `evaluate` and `model.pretrained` take the first. The second needs only TensorFlow."""
-    checkpoint: str = "best"
-    """best, latest or a step."""
 
 
-OPTIONS = (Options,)
+OPTIONS = (Chosen, Options)
 
 
-def main(options: Options) -> None:
-    workdir, output = Workdir.at(options.workdir), local_path(options.output, "output").resolve()
+def main(chosen: Chosen, options: Options) -> None:
+    workdirs, output = chosen.workdirs, local_path(options.output, "output").resolve()
     if output.exists() and (not output.is_dir() or set(output.iterdir()) - set(_drafts(output))):
         raise UserError(f"--output: {output} is not empty. Choose a new folder.")
     runtime.start()
-    trained = load_run(workdir, options.checkpoint)
+    trained = chosen.load({})
     try:
         with _filled(output) as draft:
             if options.format == "safetensors":
-                safetensors.write(trained, Manifest.read(workdir), Workdir(draft))
+                _write_safetensors(trained, workdirs, Workdir(draft))
             else:
                 write_saved_model(trained, draft)
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error
     log.info("Wrote %s, with the %s.", options.output, trained.origin)
+
+
+def _write_safetensors(trained: Trained, workdirs: list[Workdir], export: Workdir) -> None:
+    if not isinstance(trained, Ensemble):
+        return safetensors.write(trained, Manifest.read(workdirs[0]), export)
+    for number, (member, workdir) in enumerate(zip(trained.members, workdirs, strict=True)):
+        safetensors.write(member, Manifest.read(workdir), export.member(number))
 
 
 def _drafts(output: Path) -> list[Path]:

@@ -11,32 +11,28 @@ from common.errors import UserError, bullets
 from data import files
 from data.formats.images import BadFile
 from data.source import Source
+from kireji.choosing import Chosen
 from training.hardware import runtime
-from training.inference.loading import load_run
-from training.workdir.layout import Workdir, local_path
+from training.workdir.layout import local_path
 
 
 @dataclass(frozen=True)
 class Options:
-    workdir: str
-    """A run or an export."""
     input: str
     """A file, or a folder to search."""
     output: str
     """The folder for the predictions."""
-    checkpoint: str = "best"
-    """best, latest or a step."""
 
 
-OPTIONS, TAKES = (Options,), "keys"
+OPTIONS, TAKES = (Chosen, Options), "keys"
 
 
-def main(options: Options, keys: dict[str, str]) -> None:
+def main(chosen: Chosen, options: Options, keys: dict[str, str]) -> None:
     given, output = local_path(options.input, "input"), local_path(options.output, "output")
     if not given.exists():
         raise UserError(f"--input: there is no {given}.")
     runtime.start()
-    trained = load_run(Workdir.at(options.workdir), options.checkpoint, keys)
+    trained = chosen.load(keys)
     source, task = trained.experiment.data, trained.experiment.task
     root = given if given.is_dir() else given.parent
 

@@ -14,11 +14,15 @@ from common.console import log
 from common.errors import UserError
 from kireji import flags
 from training.checks import checked
+from training.evaluation import Evaluator
 from training.hardware import runtime
 from training.idle import warn_of_idle_keys
+from training.inference.predictor import Predictor
 from training.network import count
+from training.planning import clock
 from training.reporting.preview import draw_batch
 from training.resolve import Setup, set_up
+from training.step import Step
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,12 @@ def main(options: Options, keys: dict[str, str]) -> None:
     if options.output and not options.output.lower().endswith((".png", ".jpg")):
         raise UserError("--output takes the name of a picture, such as batch.png.")
     requested = checked(flags.apply(experiments.get(options.experiment), keys))
-    setup = set_up(requested, runtime.start(), read=bool(options.output or requested.data.dir))
+    devices, reads = runtime.start(), bool(options.output or requested.data.dir or requested.plan.auto)
+    setup = set_up(requested, devices, read=reads)
     warn_of_idle_keys(requested, setup.network)
+    if reads and clock.is_needed(setup.experiment, is_new=True):
+        evaluator = Evaluator(Predictor(setup.network, devices), setup.dataset)
+        setup = clock.timed(setup, Step(setup.network, devices, setup.teachers), evaluator)
     for key, value in flatten(to_dict(setup.experiment)).items():
         print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     print("\n" + _parameter_table(setup))

@@ -1,7 +1,7 @@
 """Opens a workdir, an export or hub weights, without writing to them."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from models.vit import ViT
 from training.checks import checked
 from training.experiment import Experiment
 from training.inference import safetensors
+from training.inference.ensemble import Ensemble
 from training.inference.trained import Trained
 from training.network import Network, Weights
 from training.tasks.classification import Classification
@@ -68,9 +69,26 @@ def load(
         return load_run(workdir, checkpoint, changes)
 
 
+def load_runs(
+    workdirs: Sequence[Workdir], checkpoint: str | int = "best", changes: Mapping[str, Any] | None = None
+) -> Trained:
+    """Several are an ensemble."""
+    if len(workdirs) == 1:
+        return load_run(workdirs[0], checkpoint, changes)
+    single = each_model(workdirs)
+    return Ensemble.of([load_run(workdir, checkpoint, changes) for workdir in single], list(map(str, single)))
+
+
+def each_model(workdirs: Sequence[Workdir]) -> list[Workdir]:
+    """With each exported ensemble replaced by its members."""
+    return [member for workdir in workdirs for member in workdir.members() or [workdir]]
+
+
 def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[str, Any] | None = None) -> Trained:
+    if members := workdir.members():
+        return load_runs(members, checkpoint, changes)
     stored = Manifest.read(workdir).load(workdir)
-    experiment = with_precision(checked(override(stored, changes or {})))
+    experiment = with_precision(checked(override(stored, _tuned(workdir) | dict(changes or {}))))
     if workdir.is_export:
         weights, origin = safetensors.read(workdir)
     else:
@@ -80,6 +98,13 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
             _warn_if_the_best_is_gone(workdir)
     checkpoints.check_fit(weights.flat(), Network(experiment).blank.flat(), "weights")
     return Trained(experiment, weights, origin)
+
+
+def _tuned(workdir: Workdir) -> dict[str, Any]:
+    """The keys that the end of the run chose on validation."""
+    with contextlib.suppress(Damaged):
+        return (workdir.read_summary() or {}).get("tuned", {})
+    return {}
 
 
 def _warn_if_the_best_is_gone(workdir: Workdir) -> None:
@@ -137,6 +162,10 @@ def find_pretrained(name: str) -> Pretrained | None:
         return open_pretrained(name)
     with own_code.set_aside():
         trained = load_run(workdir)
+    if isinstance(trained, Ensemble):
+        raise UserError(
+            f"--model.pretrained: {name} is an ensemble. Name one of its members, such as {workdir.member(0)}."
+        )
     data, encoder = trained.experiment.data, next(iter(trained.experiment.model.encoders().values()), None)
     title = f"{name} ({trained.origin})"
     return Pretrained(title, encoder, data.mean, data.std, data.class_names(), lambda: trained.weights, data.classes)

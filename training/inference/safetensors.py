@@ -1,9 +1,11 @@
 """The export that Kireji itself can open again: weights, config and any code of the experiment's own."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 
+from common.config import flatten, override, to_dict
 from common.errors import brief
 from training.inference.trained import Trained
 from training.network import Weights
@@ -11,10 +13,19 @@ from training.workdir.checkpoints import checksum
 from training.workdir.layout import Damaged, Workdir
 from training.workdir.manifest import Manifest
 
+_DECIDED_LATER = ("train.mirror", "task.largest_component", "task.try_largest_component")
+
 
 def write(trained: Trained, manifest: Manifest, export: Workdir) -> None:
     from safetensors.numpy import save
 
+    # How it predicts may have been decided after training.
+    now = flatten(to_dict(trained.experiment))
+    stored = manifest.resolved()
+    predicting = override(stored, {key: now[key] for key in _DECIDED_LATER if key in now})
+    if predicting != stored:
+        manifest = replace(manifest, experiment=to_dict(predicting))
+    export.path.mkdir(exist_ok=True)
     manifest.for_export().write(export)
     arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
     export.weights.write_bytes(save(arrays, {"origin": trained.origin, "checksum": str(checksum(arrays))}))

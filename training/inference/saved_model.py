@@ -7,15 +7,13 @@ from pathlib import Path
 
 import jax
 
-from common.config import override
 from common.console import log
 from data.formats.tfds_store import tensorflow
 from data.preparation import AsGiven
 from training.inference import serving
-from training.inference.predictor import Predictor
 from training.inference.serving import Tensor
 from training.inference.trained import Trained
-from training.network import Network, Weights
+from training.network import Weights
 
 
 def write_saved_model(trained: Trained, folder: Path) -> None:
@@ -23,7 +21,7 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
     from jax.experimental import jax2tf
 
     # The SavedModel may run anywhere, so it takes the precision that every device has.
-    predictor = Predictor(Network(override(trained.experiment, {"train.precision": "float32"})))
+    predictor = trained.changed({"train.precision": "float32"}).predictor
     source, task, flat = predictor.source, predictor.task, trained.weights.flat()
     if source.preparation() == AsGiven(in_python=True):
         log.warning("This source prepares its inputs in Python, so the SavedModel takes them already prepared.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from data.formats.images.intensity import LUMA
 from data.formats.tfds_store import tensorflow
-from data.preparation import FromValues, Resized, Slices, Standardized
+from data.preparation import AsGiven, FromValues, Resized, Slices, Standardized
 from data.source import Source
 from data.sources.streamed import centre_box
 from training.inference.windows import window_weight
@@ -37,6 +37,15 @@ def input_spec(source: Source) -> Any:
 def prepared(preparation: object, inputs: Tensor, source: Source) -> tuple[Tensor, Undo]:
     """The network's inputs, and the function that takes its outputs back to the units of the raw ones."""
     return inputs, _unchanged
+
+
+@prepared.register
+def _as_given(preparation: AsGiven, images: Tensor, source: Source) -> tuple[Tensor, Undo]:
+    if preparation.scale == 1:
+        return images, _unchanged
+    tf = tensorflow()
+    size = tf.maximum(tf.round(tf.cast(tf.shape(images)[1:3], tf.float64) * preparation.scale), 1)
+    return tf.cast(tf.round(tf.image.resize(images, tf.cast(size, tf.int32), antialias=True)), images.dtype), _unchanged
 
 
 @prepared.register
@@ -125,6 +134,8 @@ def _mask(request: Request) -> Results:
 
     if source.windowed:
         scores = _sliding_window(logits, request.inputs, source.size, request.task.overlap, len(source.classes))
+        if source.tile_scale != 1:
+            scores = tf.image.resize(tf.one_hot(tf.argmax(scores, -1), len(source.classes)), tf.shape(request.raw)[1:3])
     else:
         scores = tf.image.resize(logits(request.inputs), tf.shape(request.raw)[1:3])
     return {"mask": tf.cast(tf.argmax(scores, -1), tf.uint8)}

@@ -1,18 +1,21 @@
 """A trained model, as Python uses it."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from common.config import override
 from common.errors import UserError
 from data.augment.encoding import network_inputs, normalize
 from data.source import Case
 from training.experiment import Experiment
+from training.hardware.devices import Devices
 from training.inference.predictor import Predictor
 from training.network import Network, Weights
 
@@ -32,7 +35,14 @@ class Trained:
 
     @functools.cached_property
     def predictor(self) -> Predictor:
-        return Predictor(Network(self.experiment))
+        return self.predictor_on(Devices())
+
+    def predictor_on(self, devices: Devices) -> Predictor:
+        return Predictor(Network(self.experiment), devices)
+
+    def changed(self, keys: Mapping[str, Any]) -> Self:
+        """The same weights under other settings."""
+        return replace(self, experiment=override(self.experiment, keys))
 
     @functools.cached_property
     def _on_device(self) -> Weights:

@@ -24,6 +24,9 @@ class Listener:
     def write(self, row: Row, scores: Scores | None) -> None:
         """A step is logged."""
 
+    def evaluations_since_best(self) -> int:
+        return 0
+
     def settle(self) -> None:
         """Returns once any checkpoint under way is on the disk."""
 
@@ -53,6 +56,9 @@ class Report(Listener):
         if scores:
             save_sheet(scores.pictures, self._class_names, self._keeper.workdir.sheet(scores.split, row["step"]))
         self._terminal.write(row)
+
+    def evaluations_since_best(self) -> int:
+        return self._keeper.evaluations_since_best()
 
     def settle(self) -> None:
         self._keeper.settle()

@@ -89,8 +89,7 @@ def check_hosts_agree(now: Manifest, devices: Devices) -> None:
             raise UserError(f"The hosts differ:{bullets(lines)}\nStart them all with the same flags, code and data.")
 
 
-def introduce(setup: Setup, requested: Experiment, workdir: Workdir) -> None:
-    experiment = setup.experiment
+def check(setup: Setup, requested: Experiment) -> None:
     setup.dataset.examples("valid")  # Without it no checkpoint could be chosen.
     warn_of_idle_keys(requested, setup.network)
     params = setup.network.blank.params
@@ -99,7 +98,11 @@ def introduce(setup: Setup, requested: Experiment, workdir: Workdir) -> None:
             f"The model has {count(params):,} parameters, over the limit of {MOST_PARAMETERS:,}. "
             "Lower its --model.encoder.width or depth."
         )
-    experiment.optimizer.check(params)
+    setup.experiment.optimizer.check(params)
+
+
+def introduce(setup: Setup, workdir: Workdir) -> None:
+    experiment, params = setup.experiment, setup.network.blank.params
     trained, _ = experiment.optimizer.partition(params)
     steps = f"{setup.total_steps:,} steps of batch {experiment.train.batch_size}"
     log.info("Experiment: %s, %s, in %s", experiment.name, steps, workdir)

@@ -1,8 +1,9 @@
 """The end of a run: picks the best checkpoint, and scores it as `evaluate` would, read back from the disk."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
+from common.config import override
 from common.console import log
 from training.evaluation import Evaluator, Scores
 from training.inference.loading import Origin, read_checkpoint
@@ -12,7 +13,14 @@ from training.workdir.history import Row
 from training.workdir.keeper import Keeper
 
 
-def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None) -> tuple[Row, list[Scores]]:
+class Last(NamedTuple):
+    """The step at which the loop ended, and its validation scores if this process measured them."""
+
+    step: int
+    scores: Scores | None
+
+
+def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, last: Last) -> tuple[Row, list[Scores]]:
     """The summary, and each held-out split's scores. Only host 0 has a keeper."""
     devices = evaluator.devices
 
@@ -34,8 +42,13 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None) ->
 
     best, origin = read("best")
     log.info("Scoring the %s.", origin)
-    scores = [evaluator(best, split) for split in ("valid", "test") if split in setup.splits.present()]
-    summary: Row = {"best_step": origin.step, "steps": setup.total_steps, "weights": "ema" if origin.ema else "plain"}
+    valid = last.scores if last.scores and origin.step == last.step else evaluator(best, "valid")
+    summary: Row = {"best_step": origin.step, "steps": last.step, "weights": "ema" if origin.ema else "plain"}
+    if tuned := setup.experiment.task.tuned(valid.stats, setup.experiment.data):
+        summary["tuned"] = {f"task.{name}": value for name, value in tuned.items()}
+        evaluator = evaluator.with_task(override(setup.experiment.task, tuned))
+        valid = evaluator(best, "valid")
+    scores = [valid, evaluator(best, "test")] if setup.splits.test else [valid]
     for split in scores:
         summary |= split.metrics
     return summary, scores

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import chex
 import jax
@@ -77,6 +77,11 @@ class Task(Part):
     served_as: ClassVar[Literal["outputs", "label", "mask"]] = "outputs"
     """What an export makes of `exported`: nothing more, the likeliest class's name, or a mask at the input's size."""
 
+    @property
+    def scored_whole(self) -> bool:
+        """Whether its scores need each example's whole prediction on the host, whatever the source."""
+        return False
+
     def outputs(self, source: Source) -> int:
         return len(source.classes)
 
@@ -99,6 +104,14 @@ class Task(Part):
     def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
         """`measure` of one example that `infer` predicted by sliding window."""
         raise NotImplementedError
+
+    def measure_example(self, prediction: np.ndarray, example: Batch, source: Source) -> Stats:
+        """`measure_whole`, for a task that reads more of the example than its targets."""
+        return self.measure_whole(prediction, example["targets"], source)
+
+    def tuned(self, stats: Stats, source: Source) -> dict[str, Any]:
+        """The keys to change for the best checkpoint's predictions, given its validation statistics."""
+        return {}
 
     def condense(self, stats: Stats) -> tuple[Stats, Stats]:
         """Splits a batch's statistics into rows to keep, and sums, which reach `finish` as one row a host."""

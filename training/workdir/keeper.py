@@ -154,6 +154,11 @@ class Keeper:
             self.settle()
         self.history.append(row)
 
+    def evaluations_since_best(self) -> int:
+        """An equal score is no better."""
+        ranks = [self._aim.rank(0, row) for row in self.history.rows if validation(row)]
+        return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
+
     def note(self, step: int, metrics: Row) -> None:
         score = Score(self.manifest.conditions(), *self._aim, metrics)
         others = [old for old in self._ranking.notes[step].scores if old != score]

@@ -59,7 +59,15 @@ class Workdir:
 
     @property
     def is_export(self) -> bool:
-        return self.weights.exists()
+        return self.weights.exists() or bool(self.members())
+
+    def member(self, number: int) -> "Workdir":
+        """The export of an ensemble holds an export of each member."""
+        return Workdir(self.path / f"member_{number}")
+
+    def members(self) -> list["Workdir"]:
+        count = sum(1 for _ in self.path.glob(f"member_*/{self.weights.name}"))
+        return [self.member(number) for number in range(count)]
 
     @property
     def is_run(self) -> bool:

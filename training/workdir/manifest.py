@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 _PACKAGES = "kireji jax jaxlib dm-haiku optax orbax-checkpoint numpy pillow tensorflow grain"
 _ROOT = Path(__file__).parents[2]
 # Keys, or their beginnings, that may differ from host to host.
-_LOCAL = ("name", "code", "wandb.", "data.dir", "data.manual_dir", "data.workers")
+_LOCAL = ("name", "code", "wandb.", "data.dir", "data.manual_dir", "data.workers", "plan.fixed")
 # Those that leave the weights as they would have been.
 _HARMLESS = (
     *_LOCAL,
@@ -37,6 +37,7 @@ _HARMLESS = (
     "train.checkpoint_",
     "train.keep_",
     "train.profile",
+    "plan.chosen",
 )
 # Those that can change the score of given weights.
 _SCORING = ("data.", "task.", "model.", "train.precision", "examples.", "own code")
@@ -139,7 +140,8 @@ class Manifest:
         """Equal for two runs, or two stretches of one, that would give the same weights the same scores."""
         settings = self.settings()
         scoring = sorted((key, value) for key, value in settings.items() if _is_among(key, _SCORING))
-        return digest(scoring, bool(settings["train.ema"]))
+        mirrored = [settings["augment.flip"]] if settings["train.mirror"] else []
+        return digest(scoring, bool(settings["train.ema"]), *mirrored)
 
     def shared_by_hosts(self) -> dict[str, Any]:
         """Each host may keep the same files in another place."""

@@ -11,7 +11,11 @@ from training.workdir.history import Row
 from training.workdir.manifest import Manifest, is_harmless
 
 # What was derived from a key has to be derived again when that key changes.
-_DECIDES = {"task.balance_classes": "task.class_weights", "data.num_classes": "data.classes"}
+_DECIDES = {
+    "task.balance_classes": "task.class_weights",
+    "data.num_classes": "data.classes",
+    "train.minutes": "train.steps",
+}
 _ACCEPT = "Add --accept_changes to go on with them, or use a new --workdir."
 
 
@@ -29,6 +33,9 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
     earlier = from_dict(Experiment, stored.requested)
     asked, ran, now = (flatten(to_dict(experiment)) for experiment in (earlier, stored.resolved(), requested))
     changes = {key: value for key, value in now.items() if value not in (asked.get(key, ...), ran.get(key, ...))}
+    # A flag that spells out a default asks for something new if the plan had chosen otherwise.
+    newly_fixed = (set(requested.plan.fixed) - set(earlier.plan.fixed)) & set(ran["plan.chosen"])
+    changes |= {key: now[key] for key in newly_fixed if now[key] != ran[key]}
     dropped = dict.fromkeys(asked.keys() - now.keys())
     mere_names = _kinds_that_change_only_defaults(earlier, requested)
     mattering = {

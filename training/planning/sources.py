@@ -1,0 +1,42 @@
+"""Which source reads the folder that a planned experiment is given."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from common.parsing import member
+from common.parts import keys_set
+from data import files
+from data.folders.masks import MaskFolder
+from data.formats import images, volumes
+from data.source import Source
+from data.sources.decathlon import Decathlon
+from data.sources.pets import Pets
+from training.experiment import Experiment
+
+
+def with_fitting_source(experiment: Experiment, flags: Mapping[str, Any]) -> Experiment:
+    """It comes before the flags are applied, since each source has keys and defaults of its own."""
+    data = experiment.data
+    if "data.kind" in flags:
+        fitting = member(Source, flags["data.kind"], "data.kind")
+    elif type(data) is MaskFolder and flags.get("data.dir"):
+        fitting = _reader_of(Path(str(flags["data.dir"])).expanduser(), str(flags.get("data.masks", "")))
+    else:
+        return experiment
+    shared = {field.name for field in dataclasses.fields(fitting)} & set(keys_set(data))
+    return replace(experiment, data=fitting(**{name: getattr(data, name) for name in shared}))
+
+
+def _reader_of(folder: Path, masks_pattern: str) -> type[Source]:
+    if not folder.is_dir() or masks_pattern.lower().endswith(images.SUFFIXES):
+        return MaskFolder
+    if masks_pattern.lower().endswith(volumes.SUFFIXES):
+        return Decathlon
+    if not masks_pattern and (folder / "annotations/trimaps").is_dir():
+        return Pets
+    names = [path.name.lower() for path in files.walk(folder, images.SUFFIXES + volumes.SUFFIXES)]
+    volume_files = sum(name.endswith(volumes.SUFFIXES) for name in names)
+    return Decathlon if 2 * volume_files > len(names) else MaskFolder
