@@ -143,7 +143,9 @@ def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) ->
 
     with contextlib.closing(prefetch(devices.shard(batch) for batch in setup.dataset.train())) as batches:
         step_seconds = _seconds_each(take_steps, 200, patience, devices)
-    score = functools.partial(evaluator.sample, states[0].scored)
+    # Random weights would predict noise, whose components and surfaces take far longer to score than real ones.
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.blank)
+    score = functools.partial(evaluator.sample, devices.replicate(zeros))
     batch_seconds = _seconds_each(score, len(setup.dataset.eval_plan("valid")), patience / 3, devices)
     return Costs(stopwatch.seconds(), step_seconds, batch_seconds)
 

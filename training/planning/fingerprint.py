@@ -119,7 +119,7 @@ def _sample(splits: Splits) -> Iterator[Batch]:
     dataset = Dataset(splits, 1, 1)
     examples = dataset.examples("eval_train")
     order = np.random.default_rng(0).permutation(len(examples))
-    positions, labels = 0, set()
+    positions, labels = 0, set[int]()
     shuffled = Dataset(Splits(examples.select(order)), 1, 1)
     for count, example in enumerate(shuffled.evaluation("eval_train"), 1):
         yield example

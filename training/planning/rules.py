@@ -12,8 +12,8 @@ _THIN, _BROAD = 4, 24
 """Thicknesses in pixels. Below the first, outputs need every pixel, and from the second, every fourth."""
 _ENOUGH_THICKNESS = 10
 _SIDES = (128, 160, 192, 224, 256, 320, 384, 448, 512)
-_FEWEST_EXAMPLES = 4000
-"""A run should see this many images or patches, and spends whatever is left on their size."""
+_EXAMPLES, _AT_WORK = 3600, 1.2e14
+"""A run of that work sees this many images or patches. More work goes half to their number and half to their size."""
 _TRAINING_SHARE, _SCORING_SHARE = 0.75, 0.14
 _RICH = 1e15
 
@@ -37,7 +37,7 @@ def fine_tuning(data: Fingerprint, means: Means) -> Choice:
     if data.thickness < _THIN:
         keys = {"model.encoder.depth": 6, "optimizer.encoder_learning_rate": 0.0}
         return Choice(keys, "thin structures are the stem's work, so half of the encoder serves, frozen")
-    frozen = 0 if means.work >= _RICH else 6 if means.work >= 6e13 else 9
+    frozen = 0 if means.work >= _RICH else 8 if means.work >= 6e13 else 9
     keys = {"optimizer.encoder_learning_rate": 5e-5, "optimizer.frozen_blocks": frozen, "optimizer.layer_decay": 0.8}
     return Choice(keys, f"the time allows training {f'all but the first {frozen}' if frozen else 'all'} of its blocks")
 
@@ -66,7 +66,9 @@ def decoder(thickness: float, rank: int, is_pretrained: bool, means: Means) -> C
 
 def affordable_positions(build: Build, means: Means) -> float:
     """The pixels or voxels of one example. Convolutions that learn from scratch in 2-D want more, smaller ones."""
-    examples = _FEWEST_EXAMPLES * (4 if build.rank == 2 and not build.trained_blocks else 1)
+    examples = _EXAMPLES * math.sqrt(means.work / _AT_WORK)
+    if build.rank == 2 and not build.trained_blocks:
+        examples *= 6
     return min(_TRAINING_SHARE * means.work / (examples * build.training), means.positions_that_fit / 2)
 
 
