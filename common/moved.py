@@ -54,7 +54,7 @@ MOVED = {
     "training.report": ("training.reporting.report",),
     "training.resume": ("training.workdir.resume",),
     "training.runtime": ("training.hardware.runtime",),
-    "training.saved_model": ("training.inference.saved_model",),
+    "training.saved_model": ("training.inference.exports.saved_model",),
     "training.signals": ("training.hardware.signals",),
     "training.tracker": ("training.reporting.tracker",),
     "training.pictures": ("training.reporting.pictures",),

@@ -40,6 +40,8 @@ class Splits:
     """Training pixels by class, for class weights. Labels are counted without it."""
     inferred: dict[str, object] | None = None
     """Settings of the source that the files decided. They are stored with the run."""
+    groups: dict[str, str] | None = None
+    """The patient or slide of each example, by its name. Intervals then resample whole groups."""
 
     def present(self) -> dict[str, Examples]:
         return {name: split for name in ("train", "valid", "test") if (split := getattr(self, name))}

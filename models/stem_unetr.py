@@ -49,9 +49,9 @@ class StemUNETR(Model, kind="stem_unetr"):
             x += self._projected(tokens, x.shape[-1], mode)
             x = self._convolved(x, self.levels, axes, mode, "bottom")
             for level in reversed(range(self._finest, self.levels)):
-                if self.deep_supervision and mode.train and level < self._finest + 2:
-                    coarse.append(axes.restored(dense(x, outputs, mode, f"head_{level + 1}")))
                 with hk.name_scope(f"level_{level}"):
+                    if self.deep_supervision and mode.train and level < self._finest + 2:
+                        coarse.append(axes.restored(dense(x, outputs, mode, "head")))
                     x = self._raised(x, skips.pop(), level, axes, mode)
         logits = interpolate(dense(x, outputs, mode, "head"), axes.cell(0, self._finest))
         return {"main": axes.restored(logits)} | ({"coarse": coarse[::-1]} if coarse else {})
@@ -64,17 +64,20 @@ class StemUNETR(Model, kind="stem_unetr"):
     def _stem(self, image: jax.Array, axes: "_Axes", mode: Mode) -> list[jax.Array]:
         """A grid for each level, finest first."""
         grids: list[jax.Array] = []
-        for level in range(self._finest, self.levels + 1):
-            channels = min(self.features * 2 ** len(grids), max(_WIDEST, self.features))
-            with hk.name_scope("stem"), hk.name_scope(f"level_{level}"):
-                if grids:
-                    x = dense(patchify(grids[-1], axes.cell(level - 1, level)), channels, mode, "down", bias=False)
-                else:
-                    x = axes.conv(patchify(image, axes.cell(0, level)), channels, level, mode)
-                x = self._activated(x, mode)
-                is_read_by_convolutions = level < self.levels
-                grids.append(self._convolved(x, level, axes, mode, "block") if is_read_by_convolutions else x)
+        with hk.name_scope("stem"):
+            for level in range(self._finest, self.levels + 1):
+                with hk.name_scope(f"level_{level}"):
+                    grids.append(self._lowered(grids[-1] if grids else image, level, axes, mode))
         return grids
+
+    def _lowered(self, x: jax.Array, level: int, axes: "_Axes", mode: Mode) -> jax.Array:
+        channels = min(self.features * 2 ** (level - self._finest), max(_WIDEST, self.features))
+        if level == self._finest:
+            x = axes.conv(patchify(x, axes.cell(0, level)), channels, level, mode)
+        else:
+            x = dense(patchify(x, axes.cell(level - 1, level)), channels, mode, "down", bias=False)
+        x = self._activated(x, mode)
+        return x if level == self.levels else self._convolved(x, level, axes, mode, "block")
 
     def _projected(self, tokens: Features, channels: int, mode: Mode) -> jax.Array:
         """A pretrained encoder's earlier blocks know more of edges and textures, so several are read."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,13 +16,14 @@ from data.augment.encoding import network_inputs
 from data.dataset import Dataset
 from data.examples import Batch
 from models.base import Outputs
+from training.evidence.gallery import Gallery
+from training.evidence.record import Evidence
 from training.hardware.devices import Devices
 from training.hardware.prefetch import prefetch
 from training.inference.predictor import Predictor
 from training.network import Weights, by_example, logged
 from training.tasks.base import Picture, Stats, Task, assert_row_each
 
-PICTURES = 8
 EVAL_TRAIN_BATCHES = 16
 _LOGGED = "model output: "
 
@@ -36,6 +38,15 @@ class Scores:
     pictures: list[Picture]
     stats: Stats = field(default_factory=dict)
     """What the task measured, with a row for each example."""
+    evidence: Evidence | None = None
+    worst: list[Picture] = field(default_factory=list)
+    album: dict[int, Picture] = field(default_factory=dict)
+    """These three are only in a `thorough` scoring. The album goes by the example's row."""
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        found = self.evidence.intervals() if self.evidence else {}
+        return {f"{self.split}/{name}": ends for name, ends in found.items()}
 
 
 @dataclass(frozen=True)
@@ -68,9 +79,30 @@ class Evaluator:
         changed._predictor.task = task
         return changed
 
-    def __call__(self, weights: Weights, split: str, *, limited: bool = True) -> Scores:
+    def __call__(self, weights: Weights, split: str, *, limited: bool = True, thorough: bool = False) -> Scores:
         """`weights` are replicated. All hosts must call it together. `limited` obeys `train.eval_batches`."""
-        return self._scored(weights, split, self._limit(split) if limited else None)
+        limit = self._limit(split) if limited else None
+        plan = self.dataset.eval_plan(split, limit)
+        tally, gallery = _Tally(), Gallery(len(plan), len(plan.indices), has_album=split == "valid")
+        with contextlib.closing(self._measured(weights, split, limit)) as results:
+            for number, measured in enumerate(progress(results, f"Scoring {split}", len(plan))):
+                if self.devices.anywhere(self._should_stop()):
+                    raise Interrupted
+                if not len(real := np.flatnonzero(measured.batch["weights"] > 0)):
+                    continue
+                indices, draw = measured.batch["index"][real], functools.partial(self._pictures, measured, split)
+                rows, sums = self.task.condense({k: v[real] for k, v in measured.fetch(measured.stats).items()})
+                tally.add(indices, rows, sums)
+                gallery.see(number, real, draw)
+                if thorough:
+                    each = self.task.by_example(rows, self.source)
+                    shortfall = np.broadcast_to(self.task.shortfall(each), real.shape)
+                    gallery.study(real, np.searchsorted(plan.indices, indices), each, shortfall, draw)
+        scores = self._scores(split, *tally.gathered(self.devices), gallery.fixed)
+        if not thorough:
+            return scores
+        evidence = self._evidence(split, plan.indices, scores.stats)
+        return replace(scores, evidence=evidence, worst=gallery.worst, album=gallery.album)
 
     def sample(self, weights: Weights, batches: int) -> None:
         """Does the work of some validation batches, for it to be timed."""
@@ -81,23 +113,6 @@ class Evaluator:
     def _measured(self, weights: Weights, split: str, limit: int | None) -> Generator[_Measured]:
         with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
             yield from (self._whole if self.experiment.scored_whole else self._batched)(weights, batches)
-
-    def _scored(self, weights: Weights, split: str, limit: int | None) -> Scores:
-        total = len(self.dataset.eval_plan(split, limit))
-        pictured_batches = set(np.linspace(0, total - 1, PICTURES).astype(int).tolist())
-        pictures_each = math.ceil(PICTURES / len(pictured_batches))
-        tally, pictures = _Tally(), []
-        with contextlib.closing(self._measured(weights, split, limit)) as results:
-            for number, measured in enumerate(progress(results, f"Scoring {split}", total)):
-                if self.devices.anywhere(self._should_stop()):
-                    raise Interrupted
-                real = np.flatnonzero(measured.batch["weights"] > 0)
-                if len(real):
-                    stats = {name: values[real] for name, values in measured.fetch(measured.stats).items()}
-                    tally.add(measured.batch["index"][real], *self.task.condense(stats))
-                if number in pictured_batches:
-                    pictures += self._pictures(measured, real[:pictures_each], split)
-        return self._scores(split, *tally.gathered(self.devices), pictures[:PICTURES])
 
     def rehearse(self, weights: Weights) -> None:
         """Traces the first validation batch, so that whatever would be refused is refused now."""
@@ -137,7 +152,7 @@ class Evaluator:
             stats = self.task.measure_example(prediction, example, self.source)
             yield _Measured(batch, {name: value[None] for name, value in stats.items()}, [prediction])
 
-    def _pictures(self, measured: _Measured, rows: np.ndarray, split: str) -> list[Picture]:
+    def _pictures(self, measured: _Measured, split: str, rows: np.ndarray) -> list[Picture]:
         predictions, outputs = measured.fetch((measured.predictions, measured.outputs))
         pictures = []
         for row in rows:
@@ -149,8 +164,14 @@ class Evaluator:
             pictures.append(replace(picture, maps=picture.maps | maps).of(name))
         return pictures
 
-    def _scores(self, split: str, stats: Stats, examples: int, pictures: list[Picture]) -> Scores:
-        averaged = {name.removeprefix(_LOGGED): stats.pop(name) for name in list(stats) if name.startswith(_LOGGED)}
+    def _evidence(self, split: str, indices: np.ndarray, stats: Stats) -> Evidence:
+        names = [self.dataset.examples(split).name(index) for index in indices]
+        groups = self.dataset.splits.groups or {}
+        return Evidence.of(names, [groups.get(name, name) for name in names], stats, self.task, self.source)
+
+    def _scores(self, split: str, rows: Stats, sums: Stats, examples: int, pictures: list[Picture]) -> Scores:
+        averaged = {name.removeprefix(_LOGGED): rows.pop(name) for name in list(rows) if name.startswith(_LOGGED)}
+        stats = rows | sums
         if "loss" in stats:
             averaged["loss"] = stats["loss"]
         metrics = {name: float(value) for name, value in self.task.finish(stats, self.source).items()}
@@ -159,7 +180,7 @@ class Evaluator:
             if name == "loss" or name not in metrics:
                 metrics[name] = float(values.mean(dtype=np.float64))
         named = {f"{split}/{name}": value if math.isfinite(value) else None for name, value in metrics.items()}
-        return Scores(split, named, self.task.confusion(stats, self.source), pictures, stats)
+        return Scores(split, named, self.task.confusion(stats, self.source), pictures, rows)
 
 
 class _Tally:
@@ -173,10 +194,10 @@ class _Tally:
         self._batches.append(rows | {"index": indices})
         self._sums = {name: self._sums.get(name, 0) + total for name, total in sums.items()}
 
-    def gathered(self, devices: Devices) -> tuple[Stats, int]:
-        """All hosts' statistics, and the number of examples. A sum has one row for each host."""
+    def gathered(self, devices: Devices) -> tuple[Stats, Stats, int]:
+        """All hosts' rows and sums, and the number of examples. A sum has one row for each host."""
         names = self._batches[0] if self._batches else ()
         rows = devices.gather({name: np.concatenate([batch[name] for batch in self._batches]) for name in names})
         order = np.argsort(rows.pop("index"))  # Sums then round alike on any number of hosts.
         sums = devices.gather({name: total[None] for name, total in self._sums.items()})
-        return {name: values[order] for name, values in rows.items()} | sums, len(order)
+        return {name: values[order] for name, values in rows.items()}, sums, len(order)

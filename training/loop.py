@@ -151,7 +151,7 @@ class Loop:
         if evaluate and self._train.eval_train:
             row |= self._evaluator(self._state.scored, "eval_train").metrics
         if evaluate:
-            self._scores = self._evaluator(self._state.scored, "valid")
+            self._scores = self._evaluator(self._state.scored, "valid", thorough=self._done == self._total)
             row |= self._scores.metrics
         self._listener.write(row, self._scores)
         self._meter = Meter()

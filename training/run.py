@@ -13,6 +13,7 @@ from training.evaluation import Evaluator
 from training.experiment import Experiment
 from training.hardware.devices import Devices
 from training.hardware.signals import Signals
+from training.inference.exports import trial
 from training.inference.predictor import Predictor
 from training.loop import Loop
 from training.planning import clock
@@ -107,5 +108,7 @@ def _train(
     with endings.closing(listener, signals, devices):
         last = loop.run(listener, workdir)
         summary, scores = score_the_best(setup, evaluator, keeper, last)
+        if keeper:
+            trial.keep_sample(setup.dataset, setup.experiment.data, workdir)
         listener.conclude(summary, scores)
     return summary

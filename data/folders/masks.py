@@ -228,6 +228,7 @@ class MaskFolder(PictureFolder, Paired, kind="mask_folder"):
             content=digest(hashes, pixels.tolist()),
             eval_train=decoded.whole.select(train),
             counts=pixels[train].sum(0),
+            groups=self.groups_by_name(entries, [entry.name for entry in entries]),
         )
 
 

@@ -143,6 +143,11 @@ class Folder(Source, abstract=True):
         if left_out := [entries[i].id for i in pool if not split[i]]:
             log.warning("%d cases are not in that fold and are left out, such as %s.", len(left_out), left_out[0])
 
+    def groups_by_name(self, entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str] | None:
+        """For `Splits.groups`. `names` are what the examples are called."""
+        groups = self._groups(entries)
+        return dict(zip(names, groups, strict=True)) if groups else None
+
     def _groups(self, entries: Sequence[Entry]) -> list[str] | None:
         """Each entry's group, or None if the user names no groups."""
         if self.group_table:

@@ -105,6 +105,7 @@ class Decathlon(VolumeFolder, kind="decathlon"):
             eval_train=whole.select(train),
             counts=voxels[train].sum(0),
             inferred=inferred,
+            groups=self.groups_by_name(entries, names),
         )
 
     def generate(self) -> Splits:

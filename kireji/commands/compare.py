@@ -18,6 +18,8 @@ class Options:
     """More metrics to show, such as dice,iou/border."""
     over: tuple[str, ...] = ("seed",)
     """Average over these keys. For cross-validation: seed,data.fold."""
+    baseline: str | None = None
+    """The workdir of a run to test every row against. By default the best row."""
 
 
 OPTIONS, TAKES = (Options,), "words"
@@ -34,7 +36,7 @@ def main(options: Options, folders: list[str]) -> None:
     known = {name for run in runs for key in run.scores if "/" in key for name in (key, key.partition("/")[2])}
     if unknown := [metric for metric in options.metrics if metric not in known]:
         raise UserError(f"--metrics: no run has {unknown[0]!r}. {suggest(unknown[0], known)}")
-    table = Table.of(group(runs, options.over), options.over, options.metrics)
+    table = Table.of(group(runs, options.over), options.over, options.metrics, options.baseline)
     print(table.text())
     if output:
         try:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import experiments
@@ -9,12 +10,14 @@ from common.console import log
 from common.errors import UserError
 from kireji import flags
 from kireji.choosing import Chosen
+from kireji.score_table import score_table
 from training.checks import check_batches, checked
-from training.evaluation import Evaluator
+from training.evaluation import Evaluator, Scores
 from training.hardware import runtime
 from training.hardware.devices import Devices
 from training.inference.trained import Trained
 from training.resolve import Setup, set_up
+from training.workdir.layout import local_path
 from training.workdir.manifest import Manifest
 from training.workdir.resume import comparable
 
@@ -25,6 +28,8 @@ class Options:
     """Score this experiment's first weights instead."""
     split: Literal["eval_train", "valid", "test"] | None = None
     """By default test, or valid where there is none."""
+    output: str | None = None
+    """Also write a .csv file with a row for each example."""
 
 
 OPTIONS, TAKES = (Chosen, Options, runtime.Hardware), "keys"
@@ -33,12 +38,28 @@ OPTIONS, TAKES = (Chosen, Options, runtime.Hardware), "keys"
 def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> None:
     if bool(chosen.workdir) == bool(options.experiment):
         raise UserError("Give either --workdir=DIR or --experiment=NAME.")
+    output = local_path(options.output, "output") if options.output else None
+    if output and output.suffix.lower() != ".csv":
+        raise UserError("--output takes the name of a table, such as examples.csv.")
     devices = runtime.start(hardware)
     setup, trained = (_from_runs if chosen.workdir else _from_experiment)(chosen, options, keys, devices)
     evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
-    scores = evaluator(devices.replicate(trained.weights), options.split or ("test" if setup.splits.test else "valid"))
+    split = options.split or ("test" if setup.splits.test else "valid")
+    scores = evaluator(devices.replicate(trained.weights), split, thorough=True)
     if devices.lead:
-        print(json.dumps(scores.metrics))
+        _report(scores, output)
+
+
+def _report(scores: Scores, output: Path | None) -> None:
+    print(json.dumps(scores.metrics))
+    main_metrics = {name: scores.metrics[name] for name in (*scores.intervals, f"{scores.split}/examples")}
+    log.info("%s", score_table(main_metrics | {"intervals": scores.intervals}))
+    if output and scores.evidence:
+        try:
+            scores.evidence.write_table(output)
+        except OSError as error:
+            raise UserError(f"Cannot write --output: {error}") from error
+        log.info("Wrote %s.", output)
 
 
 def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:

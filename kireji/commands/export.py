@@ -1,22 +1,29 @@
 """Writes a run's weights with all that is needed to use them, without its optimizer or logs."""
 
 import contextlib
+import functools
+import importlib
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Literal
+
+import numpy as np
 
 from common.console import log
 from common.errors import UserError
+from data.preparation import AsGiven
 from kireji.choosing import Chosen
 from training.hardware import runtime
-from training.inference import safetensors
 from training.inference.ensemble import Ensemble
-from training.inference.saved_model import write_saved_model
+from training.inference.exports import safetensors, saved_model, trial
+from training.inference.loading import load_run
 from training.inference.trained import Trained
+from training.workdir import own_code
 from training.workdir.layout import Workdir, local_path
 from training.workdir.manifest import Manifest
 
@@ -25,8 +32,8 @@ from training.workdir.manifest import Manifest
 class Options:
     output: str
     """A new or empty folder."""
-    format: Literal["safetensors", "saved_model"] = "safetensors"
-    """`predict`, `evaluate` and `model.pretrained` take the first. The second needs only TensorFlow."""
+    format: Literal["safetensors", "saved_model", "onnx"] = "safetensors"
+    """`predict`, `evaluate` and `model.pretrained` take the first. The others need only TensorFlow or ONNX Runtime."""
 
 
 OPTIONS = (Chosen, Options)
@@ -36,24 +43,57 @@ def main(chosen: Chosen, options: Options) -> None:
     workdirs, output = chosen.workdirs, local_path(options.output, "output").resolve()
     if output.exists() and (not output.is_dir() or set(output.iterdir()) - set(_drafts(output))):
         raise UserError(f"--output: {output} is not empty. Choose a new folder.")
+    served = None if options.format == "safetensors" else _served_format(options.format)
     runtime.start()
     trained = chosen.load({})
+    sample = trial.sample_for(trained.experiment.data, workdirs)
     try:
         with _filled(output) as draft:
-            if options.format == "safetensors":
-                _write_safetensors(trained, workdirs, Workdir(draft))
+            if served:
+                _write_served(served, trained, sample, draft)
             else:
-                write_saved_model(trained, draft)
+                _write_safetensors(trained, workdirs, sample, Workdir(draft))
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error
     log.info("Wrote %s, with the %s.", options.output, trained.origin)
 
 
-def _write_safetensors(trained: Trained, workdirs: list[Workdir], export: Workdir) -> None:
-    if not isinstance(trained, Ensemble):
-        return safetensors.write(trained, Manifest.read(workdirs[0]), export)
-    for number, (member, workdir) in enumerate(zip(trained.members, workdirs, strict=True)):
-        safetensors.write(member, Manifest.read(workdir), export.member(number))
+def _served_format(name: str) -> ModuleType:
+    """The module with its `write` and `run`."""
+    if name == "saved_model":
+        return saved_model
+    try:
+        return importlib.import_module("training.inference.exports.onnx_model")
+    except ModuleNotFoundError as error:
+        remedy = 'In a clone, run: pip install ".[onnx]"'
+        raise UserError(f"--format=onnx needs the extra kireji[onnx]: {error.name} is missing. {remedy}") from error
+
+
+def _write_served(served: ModuleType, trained: Trained, sample: np.ndarray, folder: Path) -> None:
+    if trained.experiment.data.preparation() == AsGiven(in_python=True):
+        log.warning("This source prepares its inputs in Python, so the export takes them already prepared.")
+    keys: dict[str, object] = {"train.precision": "float32"}  # It may run anywhere, and every device has that.
+    if labels := getattr(trained.experiment.task, "largest_component", ()):
+        log.warning("The export keeps every component, where `predict` keeps the largest of the classes %s.", labels)
+        keys["task.largest_component"] = ()
+    trained = trained.changed(keys)
+    served.write(trained, folder)
+    trial.check_served(trained, sample, functools.partial(served.run, folder))
+
+
+def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.ndarray, export: Workdir) -> None:
+    if isinstance(trained, Ensemble):
+        for number, (member, workdir) in enumerate(zip(trained.members, workdirs, strict=True)):
+            safetensors.write(member, Manifest.read(workdir), export.member(number))
+    else:
+        safetensors.write(trained, Manifest.read(workdirs[0]), export)
+    with own_code.set_aside():
+        reopened = load_run(export)
+    found, expected = (
+        model.predictor.whole(model.weights, sample[None], sample.shape[:-1]) for model in (reopened, trained)
+    )
+    name = "mask" if trained.experiment.task.served_as == "mask" else "prediction"
+    trial.check_agrees({name: found}, {name: expected})
 
 
 def _drafts(output: Path) -> list[Path]:

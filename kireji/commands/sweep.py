@@ -1,4 +1,4 @@
-"""Runs the grid of a W&B sweep file, without W&B: each trial in its own process and workdir.
+"""Runs a W&B sweep file, a grid or a random search, without W&B: each trial in its own process and workdir.
 
 Run it again to resume. It goes on past a failed trial, and then exits with 1.
 """
@@ -6,10 +6,7 @@ Run it again to resume. It goes on past a failed trial, and then exits with 1.
 import itertools
 import math
 import os
-import signal
-import subprocess
-import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,28 +15,31 @@ import experiments
 from common.cache import digest
 from common.config import Count, Natural, flatten, to_dict
 from common.console import command, log
-from common.errors import UserError, bullets
+from common.errors import UserError
 from kireji import flags
-from kireji.sweep_file import read_grid
-from training.checks import checked
-from training.hardware.signals import SIGNALS, Stopped
+from kireji.search.sweep_file import Sweep, read_sweep
+from kireji.search.trials import Trial, run_all
 from training.workdir.layout import Workdir
-from training.workdir.manifest import Manifest
-from training.workdir.resume import OtherSettings, reconcile
 
 
 @dataclass(frozen=True)
 class Options:
     sweep: str
-    """A W&B sweep file with `method: grid`."""
+    """A W&B sweep file with `method: grid` or `method: random`."""
     workdir: str
     """The folder for the trials."""
     experiment: str | None = None
     """By default the sweep file's `experiment` parameter."""
+    count: Count | None = None
+    """How many trials to draw; by default the file's `run_cap`. A larger count keeps the earlier trials."""
+    sweep_seed: Natural = 0
+    """Decides the draws of a random search."""
     dry_run: bool = False
     """Check the trials and list them, numbered, without running any."""
     trial: Natural | None = None
     """Run only this trial, counted from 0, as in a job array."""
+    parallel: Count = 1
+    """Run this many trials at once, each on its own share of the GPUs, or of the CPU's cores."""
     devices: Count | None = None
 
 
@@ -47,101 +47,54 @@ OPTIONS, TAKES = (Options,), "keys"
 MOST_TRIALS = 10_000
 
 
-@dataclass(frozen=True)
-class Trial:
-    folder: Path
-    arguments: list[str]
-    finished: bool
-
-
 def main(options: Options, keys: dict[str, str]) -> int:
-    grid = read_grid(Path(options.sweep).expanduser())
-    if both := [key for key in [*keys, options.experiment and "experiment"] if len(grid.get(key or "", ())) > 1]:
+    sweep = read_sweep(Path(options.sweep).expanduser())
+    if both := [key for key in [*keys, options.experiment and "experiment"] if sweep.is_swept(key or "")]:
         raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
-    if options.experiment:
-        grid["experiment"] = [options.experiment]
-    if "experiment" not in grid:
-        raise UserError("Give --experiment=NAME, or an `experiment` parameter in the sweep file.")
-    if len({Path(name).stem for name in grid["experiment"]}) < len(set(grid["experiment"])):
-        raise UserError(f"Two experiment files in {options.sweep} have one name, so their trials would too.")
-    if (count := math.prod(map(len, grid.values()))) > MOST_TRIALS:
-        raise UserError(f"--sweep: the `parameters` make {count:,} trials, over the limit of {MOST_TRIALS:,}.")
-    planned = (
-        _plan(dict(zip(grid, values, strict=True)), keys, options) for values in itertools.product(*grid.values())
-    )
-    trials = list(enumerate({trial.folder: trial for trial in planned}.values()))
+    planned = (_plan(settings, keys, options) for settings in _settings(sweep, options))
+    distinct = {trial.folder: trial for trial in planned}.values()
+    trials = [replace(trial, number=number) for number, trial in enumerate(distinct)]
     if options.trial is not None:
         if options.trial >= len(trials):
             raise UserError(f"--trial runs from 0 to {len(trials) - 1}.")
         trials = [trials[options.trial]]
-    failed = []
-    for number, trial in trials:
-        if options.dry_run:
-            print(f"{number}\t{'finished' if trial.finished else 'to run'}\t{command(*trial.arguments)}")
-        elif trial.finished:
-            log.info("Trial %d has finished already: %s", number, trial.folder.name)
-        else:
-            log.info("\nTrial %d: %s", number, trial.folder.name)
-            if status := _run(trial):
-                failed.append(f"{trial.folder} (exit status {status})")
-    if failed:
-        log.error("These trials failed:%s", bullets(failed, len(failed)))
-    if not options.dry_run:
-        log.info("\nNext:\n  %s", command("compare", options.workdir))
-    return int(bool(failed))
+    if options.dry_run:
+        for trial in trials:
+            print(f"{trial.number}\t{'finished' if trial.finished else 'to run'}\t{command(*trial.arguments)}")
+        return 0
+    succeeded = run_all(trials, options.parallel)
+    log.info("\nNext:\n  %s", command("compare", options.workdir))
+    return int(not succeeded)
+
+
+def _settings(sweep: Sweep, options: Options) -> list[dict[str, str]]:
+    """Each trial's, with its `experiment`."""
+    count = options.count or (None if sweep.draws is None else sweep.run_cap)
+    if sweep.draws is None and sweep.run_cap and not count:
+        log.warning("%s: in a grid, only W&B acts on run_cap. Here --count limits the trials.", options.sweep)
+    if sweep.draws is not None and not count:
+        raise UserError("A random search has no end of its own. Give --count=N, or `run_cap` in the sweep file.")
+    if (count := count or math.prod(map(len, sweep.grid.values()))) > MOST_TRIALS:
+        raise UserError(f"--sweep: the `parameters` make {count:,} trials, over the limit of {MOST_TRIALS:,}.")
+    named = {"experiment": options.experiment} if options.experiment else {}
+    trials = [settings | named for settings in itertools.islice(sweep.trials(options.sweep_seed), count)]
+    if "experiment" not in trials[0]:
+        raise UserError("Give --experiment=NAME, or an `experiment` parameter in the sweep file.")
+    names = {settings["experiment"] for settings in trials}
+    if len({Path(name).stem for name in names}) < len(names):
+        raise UserError(f"Two experiment files in {options.sweep} have one name, so their trials would too.")
+    return trials
 
 
 def _plan(settings: dict[str, str], keys: dict[str, str], options: Options) -> Trial:
-    """Checks a trial's settings, so that a mistake in the last one shows before the first has run."""
     name, root = settings.pop("experiment"), Workdir.at(options.workdir).path
     group = {} if os.environ.get("WANDB_RUN_GROUP") else {"wandb.group": root.absolute().name}
     changes = group | settings | keys
-    experiment = flags.apply(experiments.get(name), changes)
-    parsed = flatten(to_dict(experiment))
-    parts = [f"{key}={_spelled(parsed[key])}" for key in sorted(settings)]
-    label = ",".join([Path(name).stem, *parts])
+    parsed = flatten(to_dict(flags.apply(experiments.get(name), changes)))
+    label = ",".join([Path(name).stem, *(f"{key}={_spelled(parsed[key])}" for key in sorted(settings))])
     folder = root / (label if len(label) <= 200 else f"{label[:170]}-{digest(label)}")
-    experiment, workdir = checked(experiment), Workdir(folder)
-    if workdir.config.exists():
-        try:
-            reconcile(Manifest.read(workdir), experiment, accept=False)
-        except OtherSettings as error:
-            remedy = "Give the sweep its earlier flags, or a new --workdir."
-            raise UserError(
-                f"These settings differ from the run in {folder}:{bullets(error.lines)}\n{remedy}"
-            ) from error
-    hardware = {"devices": options.devices} if options.devices else {}
-    arguments = {"experiment": name, "workdir": folder} | hardware | changes
-    return Trial(folder, [f"--{key}={value}" for key, value in arguments.items()], workdir.summary.exists())
+    return Trial.of(0, name, changes, folder, options.devices)
 
 
 def _spelled(value: Any) -> str:
     return quote("+".join(map(str, value)) if isinstance(value, list) else str(value), safe="+")
-
-
-def _run(trial: Trial) -> int:
-    """A signal is passed on, so that the trial saves, and then it ends the sweep too."""
-    # -P keeps the working directory, with any `data/` or `models.py` of the user's, off the path.
-    start = (
-        f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); sys.argv[0] = {sys.argv[0]!r}; "
-        "from kireji.cli import main; main()"
-    )
-    process = subprocess.Popen([sys.executable, "-P", "-c", start, *trial.arguments], stdout=sys.__stderr__)
-    received: list[int] = []
-
-    def forward(number: int, frame: object) -> None:
-        received.append(number)
-        # A terminal's Ctrl-C has reached the trial too, and a second one would stop it saving.
-        process.terminate()
-
-    previous = {
-        n: signal.signal(n, forward) for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN
-    }
-    try:
-        status = process.wait()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if received:
-        raise Stopped(received[0])
-    return status

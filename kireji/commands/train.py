@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from tabulate import tabulate
-
 import experiments
 from common.config import from_dict
 from common.console import command, log
 from common.errors import UserError
 from kireji import flags
+from kireji.score_table import score_table
 from training.checks import checked
 from training.experiment import Experiment
 from training.hardware import runtime
 from training.run import train
-from training.workdir.history import Row
 from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
 
@@ -44,7 +42,7 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
     devices = runtime.start(hardware)
     run = train(experiment, options.workdir, devices, options.accept_changes)
     if devices.lead:
-        print(_table(run.summary), flush=True)
+        print(score_table(run.summary, f"best step: {run.summary['best_step']}"), flush=True)
         log.info(
             "\nNext:\n  %s",
             command("predict", f"--workdir={run.workdir}", "--input=FILE_OR_FOLDER", "--output=predictions"),
@@ -58,15 +56,3 @@ def _as_requested(workdir: Workdir) -> Experiment:
         return replace(from_dict(Experiment, stored.requested), code=code)
     except UserError as error:
         raise UserError(f"{workdir.config}: {error}") from error
-
-
-def _table(summary: Row) -> str:
-    splits = [split for split in ("valid", "test") if f"{split}/examples" in summary]
-    names = [key.removeprefix("valid/") for key in summary if key.startswith("valid/")]
-
-    def cell(value: float | None) -> str:
-        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
-
-    rows = [[name, *(cell(summary.get(f"{split}/{name}")) for split in splits)] for name in names]
-    headers = [f"best step: {summary['best_step']}", *splits]
-    return tabulate(rows, headers, disable_numparse=True, colalign=["left"] + ["right"] * len(splits))

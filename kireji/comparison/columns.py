@@ -5,20 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from common.config import completed, flatten
 from kireji.comparison.runs import SPEED, Group, Result
-from training.experiment import Experiment
 
 _MOST_KEYS = 6
-_DECIDED_BUT_TELLING = {"train.precision", "data.tiles", "code"}
 
 
 def settings(groups: list[Group], over: Sequence[str]) -> list[str]:
     runs = [group.runs[0] for group in groups]
     keys = [key for key in _differing([run.settings for run in runs]) if key not in over]
     # What merely follows from a setting, such as a width from a size, would crowd it out.
-    requests = [flatten(completed(Experiment, run.manifest.requested)) for run in runs]
-    keys = _narrowed(keys, {*_differing(requests), *_DECIDED_BUT_TELLING}, runs)
+    asked = _differing([run.asked for run in runs])
+    keys = [key for key in keys if key in asked or key == "data.tiles"]
     if len(keys) > _MOST_KEYS:  # Unrelated experiments differ in nearly everything, and their names say it better.
         keys = _narrowed(keys, {"name", *_varied_within_an_experiment(runs)}, runs)
     return sorted(keys, key=lambda key: key != "name") or ["name"]

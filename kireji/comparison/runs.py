@@ -5,13 +5,19 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from common.config import completed, flatten
 from common.console import log
 from common.errors import UserError, suggest
 from data import files
+from training.evidence import bootstrap
+from training.evidence.record import Evidence
+from training.experiment import Experiment
 from training.workdir.history import History, Row, validation
 from training.workdir.layout import Damaged, Workdir
 from training.workdir.manifest import Manifest, is_harmless
@@ -20,6 +26,7 @@ from training.workdir.ranking import Aim, Ranking
 SPEED = "examples/s"
 # A limit on evaluation leaves the weights alone, but not the scores.
 _HARMLESS_BUT_TELLING = ("name", "train.eval_batches")
+_DECIDED_BUT_TELLING = ("train.precision", "code")
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,34 @@ class Result:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
+        """As the run had them, but for those that a plan chose."""
         keys = self.manifest.keys()
         settings = {key: keys[key] for key in keys if key in _HARMLESS_BUT_TELLING or not is_harmless(key)}
         if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
             settings["code"] = own[:7]
-        return settings
+        return settings | dict.fromkeys(keys["plan.chosen"], "auto")
+
+    @functools.cached_property
+    def asked(self) -> dict[str, Any]:
+        """Without what the data, the weights or the clock decided, such as class weights or a number of steps."""
+        requested = flatten(completed(Experiment, self.manifest.requested))
+        kept = {key for key, value in self.settings.items() if value == "auto" or key in _DECIDED_BUT_TELLING}
+        return {key: value if key in kept else requested.get(key, value) for key, value in self.settings.items()}
+
+    def evidence(self, metric: str) -> Evidence | None:
+        """With the replicates of a metric such as `test/dice`. Runs of the first release have none."""
+        split, _, name = metric.partition("/")
+        value = self.scores.get(metric) if self.status == "finished" else None
+        return None if value is None else Evidence.read(self.workdir.evidence(split), only=(name, value))
+
+
+class Resampled(NamedTuple):
+    """The bootstrap of a row's mean over its runs."""
+
+    replicates: np.ndarray
+    groups: int
+    splits: frozenset[str]
+    """Equal for two rows that were scored on the same examples."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +76,45 @@ class Group:
     """Runs with the same settings, data, status and changes on the way."""
 
     runs: list[Result]
+    _resampled: dict[str, Resampled | None] = field(default_factory=dict, compare=False)
+
+    def values(self, metric: str) -> list[float]:
+        return [value for run in self.runs if (value := run.scores.get(metric)) is not None]
 
     def spread(self, metric: str) -> tuple[float | None, float | None]:
         """The mean and the sample standard deviation."""
-        values = [value for run in self.runs if (value := run.scores.get(metric)) is not None]
+        values = self.values(metric)
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+    def resampled(self, metric: str) -> Resampled | None:
+        """None unless every run has kept its evidence."""
+        if metric not in self._resampled:
+            self._resampled[metric] = self._mean_of_replicates(metric)
+        return self._resampled[metric]
+
+    def _mean_of_replicates(self, metric: str) -> Resampled | None:
+        found = [evidence for run in self.runs if (evidence := run.evidence(metric))]
+        if len(found) < len(self.runs):
+            return None
+        columns = [evidence.replicates[metric.partition("/")[2]] for evidence in found]
+        count = min(map(len, columns))
+        groups = {evidence.pairing: evidence.group_count for evidence in found}
+        mean = np.mean([column[:count] for column in columns], axis=0)
+        return Resampled(mean, sum(groups.values()), frozenset(groups))
+
+    def interval(self, metric: str) -> tuple[float, float] | None:
+        found = self.resampled(metric)
+        return bootstrap.interval(found.replicates, found.groups) if found else None
+
+    @property
+    def aim(self) -> Aim:
+        return Aim(self.runs[0].manifest.best_metric, self.runs[0].manifest.goal)
+
+    @property
+    def reported_metric(self) -> str:
+        """The test split's, where there is one: validation has already chosen the checkpoint and the ranking."""
+        on_test = self.aim.metric.replace("valid/", "test/", 1)
+        return on_test if self.values(on_test) else self.aim.metric
 
     @functools.cached_property
     def data(self) -> frozenset[str]:
@@ -114,11 +178,18 @@ def group(runs: list[Result], over: Sequence[str]) -> list[Group]:
     over_data = any(key.startswith("data.") for key in over)  # Folds differ in data by design.
     members = defaultdict(list)
     for run in runs:
-        settings = {key: value for key, value in run.settings.items() if key not in over}
-        data = None if over_data else run.manifest.data.get("hash")
+        settings = {key: value for key, value in run.asked.items() if key not in over}
+        data = run.manifest.data.get("hash") if not over_data else _what_folds_share(run, over)
         shared = [settings, run.status, data, run.manifest.teachers, run.manifest.changes]
         members[json.dumps(shared, sort_keys=True)].append(run)
     return sorted((Group(alike) for runs in members.values() for alike in _by_targets(runs, over_data)), key=_rank)
+
+
+def _what_folds_share(run: Result, over: Sequence[str]) -> object:
+    """It keeps the folds of two datasets apart."""
+    if any(key.startswith("data.") and key != "data.fold" for key in over):
+        return None
+    return run.settings["data.classes"], sum(run.manifest.data.get(split, 0) for split in ("train", "valid", "test"))
 
 
 def _by_targets(runs: list[Result], over_data: bool) -> list[list[Result]]:
@@ -130,7 +201,6 @@ def _by_targets(runs: list[Result], over_data: bool) -> list[list[Result]]:
 
 
 def _rank(group: Group) -> tuple[object, ...]:
-    first = group.runs[0]
-    aim = Aim(first.manifest.best_metric, first.manifest.goal)
+    first, aim = group.runs[0], group.aim
     mean, _ = group.spread(aim.metric)
     return aim.metric, first.status != "finished", aim.rank(0, {aim.metric: mean})

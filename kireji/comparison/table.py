@@ -13,6 +13,7 @@ from tabulate import tabulate
 from common.text import csv_text
 from kireji.comparison import columns
 from kireji.comparison.runs import SPEED, Group
+from kireji.comparison.verdicts import Verdict, find_baseline, verdicts
 
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -26,10 +27,16 @@ class Table:
     keys: list[str]
     """The settings that differ between the groups."""
     metrics: list[str]
+    baseline: Group
 
     @classmethod
-    def of(cls, groups: list[Group], over: Sequence[str], extra: Sequence[str]) -> "Table":
-        return cls(groups, columns.settings(groups, over), columns.metrics(groups, extra))
+    def of(cls, groups: list[Group], over: Sequence[str], extra: Sequence[str], baseline: str | None = None) -> "Table":
+        keys, metrics = columns.settings(groups, over), columns.metrics(groups, extra)
+        return cls(groups, keys, metrics, find_baseline(groups, baseline))
+
+    @functools.cached_property
+    def verdicts(self) -> list[Verdict]:
+        return verdicts(self.groups, self.baseline)
 
     def settings(self, group: Group) -> list[str]:
         values = (group.runs[0].settings.get(key, "-") for key in self.keys)
@@ -60,6 +67,12 @@ class Table:
         for group in self.groups:
             scores = [_spread(group, metric) for metric in self.metrics]
             lines.append([*self.settings(group), str(len(group.runs)), *scores])
+        intervals = [group.interval(group.reported_metric) for group in self.groups]
+        if any(intervals):
+            spans = ["{:.4f} to {:.4f}".format(*ends) if ends else "-" for ends in intervals]
+            lines = _with_column(lines, "95% interval", spans)
+        if len(self.groups) > 1:
+            lines = _with_column(lines, f"verdict on {self.baseline.reported_metric}", list(map(str, self.verdicts)))
         notes = list(map(self.note, self.groups))
         return _with_column(lines, "note", notes) if any(notes) else lines
 
@@ -75,12 +88,16 @@ class Table:
         out = io.StringIO()
         writer = csv.writer(out)
         score_columns = [name for metric in self.metrics for name in (metric, f"{metric} std")]
-        writer.writerow(map(csv_text, [*self.keys, "n", *score_columns, "note", "workdirs"]))
-        for group in self.groups:
+        evidence_columns = ["tested", "low", "high", "verdict", "difference", "p"]
+        writer.writerow(map(csv_text, [*self.keys, "n", *score_columns, "note", "workdirs", *evidence_columns]))
+        for group, verdict in zip(self.groups, self.verdicts, strict=True):
             settings = map(csv_text, self.settings(group))
             numbers = [value for metric in self.metrics for value in group.spread(metric)]
             folders = " ".join(str(run.workdir) for run in group.runs)
-            writer.writerow([*settings, len(group.runs), *numbers, self.note(group), csv_text(folders)])
+            ends = group.interval(group.reported_metric) or (None, None)
+            words = "; ".join(filter(None, [verdict.words, verdict.caveat]))
+            evidence = [group.reported_metric, *ends, words, verdict.difference, verdict.p]
+            writer.writerow([*settings, len(group.runs), *numbers, self.note(group), csv_text(folders), *evidence])
         return out.getvalue()
 
     def latex(self) -> str:

@@ -1,7 +1,10 @@
 """The operations that have a faster form on some backend. Each equals its plain form."""
 
+import contextlib
+import contextvars
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,22 @@ import jax.numpy as jnp
 
 from common.console import log
 from models.mode import Mode
+
+_plain = contextvars.ContextVar("plain", default=False)
+
+
+@contextlib.contextmanager
+def plain() -> Iterator[None]:
+    """Whatever is traced in the block takes the plain forms, which converters to other formats know."""
+    token = _plain.set(True)
+    try:
+        yield
+    finally:
+        _plain.reset(token)
+
+
+def _is_on(platform: str) -> bool:
+    return jax.default_backend() == platform and not _plain.get()
 
 
 @functools.cache
@@ -30,7 +49,7 @@ def bfloat16_is_faster() -> bool:
 
 def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
     """`x @ w` over the last axis of `x`, in the precision of `mode`."""
-    if jax.default_backend() != "cpu":
+    if not _is_on("cpu"):
         return x.astype(mode.dtype) @ w.astype(mode.dtype)
     rows = x.reshape(-1, len(w)).astype(jnp.float32)
     return _cpu_matmul(rows, w, jnp.bfloat16 if mode.bfloat16 else jnp.float32).reshape(*x.shape[:-1], w.shape[1])
@@ -57,7 +76,7 @@ def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
 
 def conv(x: jax.Array, w: jax.Array) -> jax.Array:
     """A stride-1 convolution that keeps the spatial shape."""
-    if jax.default_backend() != "cpu" or x.ndim < 4:
+    if not _is_on("cpu") or x.ndim < 4:
         return plain_conv(x, w)
     if x.ndim == 4:
         return _cpu_conv(x, w)
@@ -88,7 +107,7 @@ def gelu(x: jax.Array, exact: bool) -> jax.Array:
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """Softmax attention on `[batch, tokens, heads, head_width]`, fused where cuDNN can run it."""
-    if jax.default_backend() == "gpu" and q.dtype == jnp.bfloat16 and _cudnn_takes(q.shape[1:]):
+    if _is_on("gpu") and q.dtype == jnp.bfloat16 and _cudnn_takes(q.shape[1:]):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
     logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)

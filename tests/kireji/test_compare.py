@@ -2,13 +2,20 @@
 
 import csv
 import json
+import os
+import re
 import shutil
 import statistics
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
+from scipy import stats
 
+import kireji
 from tests.helpers import ROOT, VIT, cli, ok, refused
+from training.evidence.record import Evidence
+from training.workdir.layout import Workdir
 
 
 def write_sweep(path, rates):
@@ -26,7 +33,9 @@ def write_sweep(path, rates):
 
 @pytest.mark.slow
 def test_a_sweep_goes_on_past_a_failure_and_resumes(tmp_path):
-    outcome = cli(*write_sweep(tmp_path / "sweep.yaml", "[1e30, 1e-3]"))
+    outcome = cli(
+        *write_sweep(tmp_path / "sweep.yaml", "[1e30, 1e-3]"), f"--parallel={min(len(os.sched_getaffinity(0)), 2)}"
+    )
     assert outcome.status == 1 and "exit status 3" in outcome.err
     summary = tmp_path / "trials/vit_fake,optimizer.learning_rate=0.001,seed=1/summary.json"
     written = summary.stat().st_mtime_ns
@@ -120,7 +129,62 @@ def test_latex_and_html_keep_text_as_text(runs):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed((runs / "page.html").read_text())
     names = [tag for tag, _ in tags]
-    assert "b" not in names and (names.count("img"), names.count("polyline")) == (4, 3 * 6)
+    assert "b" not in names and names.count("img") == 2 * 6
+    figures = json.loads(re.search(r'type="application/json">(.*?)</script>', (runs / "page.html").read_text())[1])
+    lines, bands = ([t for t in figures[0]["data"] if ("fill" in t) == is_band] for is_band in (False, True))
+    assert (len(lines), len(bands)) == (4, 1) and "=&lt;b&gt;50%_&amp;" in lines[0]["name"]
     assert all(
         attributes[key].startswith("data:") for _, attributes in tags for key in ("src", "href") if key in attributes
     )
+
+
+def write_run(classifier, folder, is_right, rate, seed=0, has_rows=True):
+    """A copy of the classifier's run that got these examples right."""
+    run = Workdir(shutil.copytree(classifier, folder, ignore=shutil.ignore_patterns("checkpoints", "scores", "images")))
+    config = json.loads(run.config.read_text()) | {"seal": ""}
+    for part in ("experiment", "requested"):
+        config[part]["seed"], config[part]["optimizer"]["learning_rate"] = seed, rate
+    run.config.write_text(json.dumps(config))
+    accuracy = float(is_right.mean())
+    run.summary.write_text(json.dumps({"valid/accuracy": accuracy, "test/accuracy": accuracy}))
+    if has_rows:
+        names, source = list(map(str, range(len(is_right)))), kireji.FakeLabels()
+        rows = {"label": np.ones(len(names), int), "prediction": is_right.astype(int), "in_top5": is_right}
+        Evidence.of(names, names, rows, kireji.Classification(), source).write(
+            run.evidence("test"), {"accuracy": accuracy}
+        )
+
+
+def verdicts(folder, *flags):
+    ok("compare", folder, f"--output={folder}/table.csv", *flags)
+    return {
+        row["optimizer.learning_rate"]: row for row in csv.DictReader((folder / "table.csv").read_text().splitlines())
+    }
+
+
+def test_single_runs_get_scipys_paired_test(classifier, tmp_path):
+    luck = np.random.default_rng(0).random(300)
+    answers = {"0.1": luck < 0.8, "0.2": luck < 0.77, "0.3": (luck > 0.03) & (luck < 0.82)}
+    for rate, is_right in answers.items():
+        write_run(classifier, tmp_path / rate, is_right, float(rate))
+    rows = verdicts(tmp_path, f"--baseline={tmp_path}/0.1")
+    assert [rows[rate]["verdict"] for rate in answers] == [
+        "baseline", "worse; seeds not counted", "cannot be told apart; seeds not counted",
+    ]  # fmt: skip
+    for rate in ("0.2", "0.3"):
+        expected = stats.ttest_rel(answers[rate] * 1.0, answers["0.1"] * 1.0).pvalue
+        assert stats.norm.isf(float(rows[rate]["p"]) / 2) == pytest.approx(stats.norm.isf(expected / 2), rel=0.07)
+    assert float(rows["0.1"]["low"]) < answers["0.1"].mean() < float(rows["0.1"]["high"])
+    assert "exactly one row" in refused("compare", tmp_path, f"--baseline={tmp_path}")
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_a_gap_within_the_seeds_is_no_result_and_runs_without_rows_get_welchs_test(has_rows, classifier, tmp_path):
+    luck, levels = np.random.default_rng(0).random(400), {0.1: (0.7, 0.9), 0.2: (0.65, 0.8)}
+    for rate, seeds in levels.items():
+        for seed, level in enumerate(seeds):
+            write_run(classifier, tmp_path / f"{rate}-{seed}", luck < level, rate, seed, has_rows)
+    row = verdicts(tmp_path)["0.2"]
+    assert row["verdict"] == "cannot be told apart" + "; examples not counted" * (not has_rows)
+    welch = stats.ttest_ind(*([np.mean(luck < level) for level in seeds] for seeds in levels.values()), equal_var=False)
+    assert float(row["p"]) == pytest.approx(welch.pvalue, rel=0.02 if has_rows else 1e-6)

@@ -73,6 +73,7 @@ def test_every_experiment_trains_on_fake_data_and_keeps_its_random_streams(name,
         "resnet": ["--model.blocks=1,1,1,1"],
         "vit": [*TINY, "--model.encoder.patch=8"],
         "unetr": [*TINY, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"],
+        "stem_unetr": [*TINY, "--model.features=2", "--model.stride=4", "--train.mirror=false"],
     }[kireji.get(name).model.kind]
     data = ["--data.fake=true", "--data.size=16", "--train.batch_size=2", "--train.eval_batch_size=32"]
     length = ["--train.steps=2", "--train.eval_every=2", "--train.log_every=1"]

@@ -20,8 +20,8 @@ from models.pretrained.transfer import Pretrained, transfer
 from models.vit import ViT
 from training.checks import checked
 from training.experiment import Experiment
-from training.inference import safetensors
 from training.inference.ensemble import Ensemble
+from training.inference.exports import safetensors
 from training.inference.trained import Trained
 from training.network import Network, Weights
 from training.tasks.classification import Classification

@@ -99,7 +99,7 @@ def tile(shape: Size, side: int) -> Size:
     """Near `side`², and such that a few tiles cover the image with little waste."""
 
     def along(length: int) -> int:
-        count = max(round(length / side), 1)
+        count = max(math.ceil(length / side - 0.2), 1)
         return 16 * math.ceil(length / count * (1.06 if count > 1 else 1) / 16)
 
     return tuple(map(along, shape))

@@ -1,11 +1,14 @@
 """Lays examples out on one sheet."""
 
+import json
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from common.files import drafted
 from data.examples import IGNORE
 from data.formats.images import PALETTE, overlay, resize_mask
 from training.tasks.base import Picture, displayed
@@ -37,10 +40,14 @@ def _panel(array: np.ndarray, image: np.ndarray) -> np.ndarray:
     return (0.3 * image + 0.7 * 255 * heat).astype(np.uint8)
 
 
-def _tile(picture: Picture) -> Image.Image:
+def _strip(picture: Picture) -> Image.Image:
     masks = (resize_mask(np.asarray(mask, np.uint8), picture.image.shape[:2]) for mask in picture.masks.values())
     panels = [picture.image, *(overlay(picture.image, mask) for mask in masks), *map_panels(picture).values()]
-    strip = Image.fromarray(np.concatenate(panels, axis=1))
+    return Image.fromarray(np.concatenate(panels, axis=1))
+
+
+def _tile(picture: Picture) -> Image.Image:
+    strip = _strip(picture)
     small = strip.height < _HEIGHT
     width = max(round(strip.width * _HEIGHT / strip.height), 1)
     strip = strip.resize((width, _HEIGHT), Image.Resampling.NEAREST if small else Image.Resampling.BILINEAR)
@@ -81,3 +88,14 @@ def save_sheet(pictures: list[Picture], classes: Sequence[str], path: Path) -> N
     sheet.paste(legend, (0, bottom))
     path.parent.mkdir(parents=True, exist_ok=True)
     sheet.save(path)
+
+
+def save_album(pictures: dict[int, Picture], path: Path) -> None:
+    """A ZIP of each picture's panels side by side. Each file's comment is JSON with its caption and their titles."""
+    with drafted(path) as draft, zipfile.ZipFile(draft, "w") as album:
+        for row, picture in pictures.items():
+            strip = _strip(picture)
+            entry = zipfile.ZipInfo(f"{row}.png" if strip.height < _HEIGHT / 2 else f"{row}.jpeg")
+            entry.comment = json.dumps([picture.caption[:2000], *picture.masks, *picture.maps]).encode()
+            with album.open(entry, "w") as file:
+                strip.save(file, entry.filename.rpartition(".")[2], quality=88)

@@ -4,7 +4,7 @@ from typing import Any
 
 from training.evaluation import Scores
 from training.experiment import Experiment
-from training.reporting.pictures import save_sheet
+from training.reporting.pictures import save_album, save_sheet
 from training.reporting.terminal import Terminal
 from training.reporting.tracker import Tracker
 from training.state import State
@@ -66,8 +66,20 @@ class Report(Listener):
     def conclude(self, summary: Row, scores: list[Scores]) -> None:
         for split in scores:
             save_sheet(split.pictures, self._class_names, self._keeper.workdir.sheet(split.split))
+            self._write_evidence(split)
         self._tracker.summarize(summary, scores)
         self._keeper.finish(summary)
+
+    def _write_evidence(self, scores: Scores) -> None:
+        workdir, split, evidence = self._keeper.workdir, scores.split, scores.evidence
+        assert evidence
+        evidence.write(workdir.evidence(split), {key.partition("/")[2]: value for key, value in scores.metrics.items()})
+        evidence.write_table(workdir.examples_table(split))
+        save_sheet(scores.worst, self._class_names, workdir.worst_sheet(split))
+        if (mistakes := evidence.mistakes()) is not None:
+            evidence.write_table(workdir.mistakes_table(split), mistakes)
+        if split == "valid":
+            save_album(scores.album, workdir.album)
 
     def close(self, status: int) -> None:
         self._terminal.close()

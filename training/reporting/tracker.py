@@ -52,7 +52,12 @@ class Tracker:
         def job(run: Any) -> None:
             run.summary.update(summary)
             for split in scores:
-                for media in (wandb_media.pictures, wandb_media.per_class, wandb_media.confusion):
+                for media in (
+                    wandb_media.pictures,
+                    wandb_media.worst_cases,
+                    wandb_media.per_class,
+                    wandb_media.confusion,
+                ):
                     self._attach(run, media, split)
             run.log({"step": summary["steps"]})
 

@@ -13,6 +13,7 @@ from training.tasks.metrics import class_scores
 
 MOST_CELLS = 10_000
 """W&B's charts read no more rows than this."""
+_MOST_MISTAKES = 200
 _SIDE = 1024
 """Pictures of twice this side or more are thinned."""
 
@@ -27,6 +28,19 @@ def pictures(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
             image = wandb.Image(_thinned(panel), caption=picture.caption or None)
             logged.setdefault(f"{scores.split}/maps/{name}", []).append(image)
     return {key: images for key, images in logged.items() if images}
+
+
+def worst_cases(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
+    """The pictures under `<split>/worst`, their error maps, and a classifier's confident mistakes."""
+    import wandb
+
+    logged: dict[str, Any] = {"worst": [_image(picture, classes) for picture in scores.worst]}
+    errors = [(picture.maps["errors"], picture.caption) for picture in scores.worst if "errors" in picture.maps]
+    logged["worst_errors"] = [wandb.Image(_thinned(panel), caption=caption) for panel, caption in errors]
+    if scores.evidence and (mistakes := scores.evidence.mistakes()):
+        header, *rows = scores.evidence.table(mistakes[:_MOST_MISTAKES])
+        logged["mistakes"] = wandb.Table(header, rows)
+    return {f"{scores.split}/{name}": media for name, media in logged.items() if not isinstance(media, list) or media}
 
 
 def _image(picture: Picture, classes: Sequence[str]) -> Any:

@@ -42,13 +42,15 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
 
     best, origin = read("best")
     log.info("Scoring the %s.", origin)
-    valid = last.scores if last.scores and origin.step == last.step else evaluator(best, "valid")
+    is_scored = origin.step == last.step and last.scores and last.scores.evidence
+    valid = last.scores if is_scored and last.scores else evaluator(best, "valid", thorough=True)
     summary: Row = {"best_step": origin.step, "steps": last.step, "weights": "ema" if origin.ema else "plain"}
     if tuned := setup.experiment.task.tuned(valid.stats, setup.experiment.data):
         summary["tuned"] = {f"task.{name}": value for name, value in tuned.items()}
         evaluator = evaluator.with_task(override(setup.experiment.task, tuned))
-        valid = evaluator(best, "valid")
-    scores = [valid, evaluator(best, "test")] if setup.splits.test else [valid]
+        valid = evaluator(best, "valid", thorough=True)
+    scores = [valid, evaluator(best, "test", thorough=True)] if setup.splits.test else [valid]
     for split in scores:
         summary |= split.metrics
+    summary["intervals"] = {name: list(ends) for split in scores for name, ends in split.intervals.items()}
     return summary, scores

@@ -121,6 +121,14 @@ class Task(Part):
         """A split's metrics, from the statistics of all its examples."""
         raise NotImplementedError
 
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        """The columns of the table of examples, the most telling first. By default each statistic that is a number."""
+        return {name: values for name, values in stats.items() if values.ndim == 1}
+
+    def shortfall(self, scores: Stats) -> np.ndarray | float:
+        """From `by_example`, how badly each example went. The highest are pictured, and NaN never is."""
+        return scores.get("loss", np.nan)
+
     def confusion(self, stats: Stats, source: Source) -> np.ndarray | None:
         """Counts by true class (rows) and predicted class, for a task with classes."""
         return None

@@ -16,7 +16,7 @@ from data.source import Case, Source
 from training.tasks import writing
 from training.tasks.base import Picture, Stats, displayed
 from training.tasks.by_class import ClassTask
-from training.tasks.metrics import class_scores, mean_of_present
+from training.tasks.metrics import calibration_error, mean_of_present, ratio
 from training.tasks.writing import Write
 
 _MOST_DENSE_CLASSES = 2000
@@ -24,7 +24,7 @@ _MOST_DENSE_CLASSES = 2000
 
 @dataclass(frozen=True)
 class Classification(ClassTask, kind="classification"):
-    """Cross-entropy on soft targets; top-1, top-5 and balanced accuracy."""
+    """Cross-entropy on soft targets; top-1, top-5 and balanced accuracy, and calibration."""
 
     target: ClassVar = "label"
     scores: ClassVar = ("accuracy", "balanced_accuracy", "top5_accuracy", "loss")
@@ -34,7 +34,8 @@ class Classification(ClassTask, kind="classification"):
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         labels, (_, top) = batch["targets"], jax.lax.top_k(outputs, min(5, outputs.shape[-1]))
         loss = self.loss(outputs, batch | {"targets": encode(labels, source)})["loss"]
-        return {"label": labels, "prediction": top[:, 0], "in_top5": (top == labels[:, None]).any(-1), "loss": loss}
+        guesses = {"prediction": top[:, 0], "in_top5": (top == labels[:, None]).any(-1)}
+        return {"label": labels, **guesses, "confidence": jax.nn.softmax(outputs).max(-1), "loss": loss}
 
     def confusion(self, stats: Stats, source: Source) -> Any:
         from scipy import sparse
@@ -44,11 +45,29 @@ class Classification(ClassTask, kind="classification"):
         return counts.toarray() if classes <= _MOST_DENSE_CLASSES else counts
 
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
-        return {
-            "accuracy": float(np.mean(stats["label"] == stats["prediction"])),
+        labels, is_right = stats["label"], stats["label"] == stats["prediction"]
+        metrics = {
+            "accuracy": float(is_right.mean()),
             "top5_accuracy": float(stats["in_top5"].mean()),
-            "balanced_accuracy": float(mean_of_present(class_scores(self.confusion(stats, source))["recall"])),
+            "balanced_accuracy": float(mean_of_present(ratio(np.bincount(labels, is_right), np.bincount(labels)))),
         }
+        if "confidence" in stats:  # A subclass's own `measure` may not give it.
+            metrics["calibration_error"] = calibration_error(stats["confidence"], is_right)
+        return metrics
+
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        numbers = super().by_example(stats, source)
+        if not {"label", "prediction"} <= numbers.keys():
+            return numbers
+        names, is_right = np.array(source.class_names()), stats["label"] == stats["prediction"]
+        answers = {"label": names[stats["label"]], "prediction": names[stats["prediction"]]}
+        return {"accuracy": is_right.astype(int)} | numbers | answers
+
+    def shortfall(self, scores: Stats) -> np.ndarray | float:
+        """Confident mistakes come first, and then right answers that were close."""
+        if not {"accuracy", "confidence"} <= scores.keys():
+            return super().shortfall(scores)
+        return np.where(scores["accuracy"], -scores["confidence"], scores["confidence"])
 
     def decide(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.softmax(jnp.asarray(outputs))

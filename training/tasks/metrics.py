@@ -1,4 +1,4 @@
-"""Scores from confusion matrices."""
+"""Scores from confusion matrices, and calibration."""
 
 from typing import Any
 
@@ -37,3 +37,9 @@ def scores_from(counts: np.ndarray) -> dict[str, np.ndarray]:
         "iou": ratio(right, true + predicted - right),
         "dice": ratio(2 * right, true + predicted),
     }
+
+
+def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 15) -> float:
+    """The mean gap between confidence and accuracy, over equally wide bins of confidence."""
+    places = np.clip(np.nan_to_num(np.ceil(confidence * bins)), 1, bins).astype(int)
+    return float(np.abs(np.bincount(places, confidence - is_right.astype(float))).sum() / len(confidence))

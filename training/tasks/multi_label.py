@@ -64,6 +64,13 @@ class MultiLabelClassification(Task, kind="multi_label_classification"):
             metrics |= {f"{score}/{name}": value for name, value in zip(source.classes, values, strict=True)}
         return {name: float(value) for name, value in metrics.items()}
 
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        true, predicted, names = stats["true"], stats["predicted"], np.array(source.class_names())
+        f1 = ratio(2 * (true & predicted).sum(1), true.sum(1) + predicted.sum(1))
+        errors = {"missed": true & ~predicted, "false": predicted & ~true}
+        listed = {kind: np.array(["|".join(names[row]) for row in found]) for kind, found in errors.items()}
+        return {"f1": f1} | super().by_example(stats, source) | listed
+
     def decide(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(jnp.asarray(outputs))
 

@@ -100,6 +100,12 @@ class Reconstruction(Task, kind="reconstruction"):
             }
         return {name: float(value) for name, value in metrics.items()}
 
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        """An example is a slice."""
+        psnr = 10 * np.log10(ratio(np.ones_like(stats["mse"]), stats["mse"]))
+        scores = {"ssim": stats["ssim"], "psnr": psnr, "nmse": ratio(stats["mse"], stats["energy"])}
+        return scores | {name: stats[name] for name in ("loss", "zero_filled_ssim")}
+
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         panels = {"input": example["zero_filled"], "target": example["targets"]}
         if prediction is not None:

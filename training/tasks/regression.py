@@ -98,6 +98,12 @@ class ValueRegression(Task, kind="value_regression"):
                 metrics |= {f"{score}/{name}": float(value) for name, value in zip(names, values, strict=True)}
         return metrics
 
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        columns = {"mae": np.abs(stats["predicted"] - stats["true"]).mean(-1)} | super().by_example(stats, source)
+        for number, name in enumerate(_names(source)):
+            columns |= {f"{which}/{name}": stats[which][:, number] for which in ("true", "predicted")}
+        return columns
+
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         lines = []
         for column, name in enumerate(_names(source)[:_CAPTION_VALUES]):

@@ -146,6 +146,24 @@ class Segmentation(ClassTask, kind="segmentation"):
             metrics |= {f"{score}/{source.classes[label]}": values[label] for label in labels}
         return {name: float(value) for name, value in metrics.items()}
 
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        if not stats.keys() & {"margins", "confusion"}:  # A subclass measures something else.
+            return super().by_example(stats, source)
+        counts, foreground = _margins(stats), self._foreground(source)
+        by_class = {score: scores_from(counts)[score] for score in ("dice", "iou")}
+        if "surface" in stats:
+            by_class["surface_dice"], by_class["hd95"] = np.moveaxis(stats["surface"], -1, 0)
+        means = {
+            score: mean_of_present(values[:, foreground], 1) for score, values in by_class.items() if score != "iou"
+        }
+        means["mean_iou"] = mean_of_present(by_class["iou"], 1)
+        means["pixel_accuracy"] = ratio(counts[:, 0].sum(1), counts[:, 1].sum(1))
+        each = {f"{s}/{name}": values[:, i] for s, values in by_class.items() for i, name in enumerate(source.classes)}
+        return means | super().by_example(stats, source) | each
+
+    def shortfall(self, scores: Stats) -> np.ndarray | float:
+        return 1 - scores["dice"] if "dice" in scores else super().shortfall(scores)
+
     def _foreground(self, source: Source) -> list[int]:
         background = self.background_of(source)
         return [label for label in range(len(source.classes)) if label != background]

@@ -33,6 +33,7 @@ class Workdir:
     summary = _Entry("summary.json")
     checkpoints = _Entry("checkpoints")
     images = _Entry("images")
+    scores = _Entry("scores")
     wandb = _Entry("wandb")
     log = _Entry("log.txt")
     code = _Entry("experiment.py")
@@ -104,6 +105,28 @@ class Workdir:
     def sheet(self, split: str, step: int | None = None) -> Path:
         """The pictures of an evaluated step, or without one, those of the best checkpoint."""
         return self.images / (f"best_{split}.png" if step is None else f"{split}_{step:07d}.png")
+
+    def worst_sheet(self, split: str) -> Path:
+        return self.images / f"worst_{split}.png"
+
+    def examples_table(self, split: str) -> Path:
+        return self.scores / f"{split}.csv"
+
+    def mistakes_table(self, split: str) -> Path:
+        return self.scores / f"{split}_mistakes.csv"
+
+    def evidence(self, split: str) -> Path:
+        return self.scores / f"{split}.npz"
+
+    @property
+    def album(self) -> Path:
+        """Pictures of validation examples, each named by its row in the table."""
+        return self.scores / "valid_pictures.zip"
+
+    @property
+    def sample(self) -> Path:
+        """One validation input, on which exports are tried."""
+        return self.scores / "sample.npy"
 
     def newest_sheet(self) -> Path | None:
         sheets = [*sorted(self.images.glob("valid_*.png")), self.sheet("valid")]

@@ -131,7 +131,8 @@ class LabelledFolder(PictureFolder, abstract=True):
         splits = self.assign(entries, self.strata(targets), decoded["hash"][good].tolist())
         self.report(entries, classes, targets, splits)
         train, valid, test = (examples.select(good[mask]) for mask in splits.values())
-        return Splits(train, valid, test, classes, content, inferred=inferred | decided)
+        groups = self.groups_by_name(entries, [entry.name for entry in entries])
+        return Splits(train, valid, test, classes, content, inferred=inferred | decided, groups=groups)
 
     def _refuse_faults(self, problems: list[str], unreadable: list[str]) -> None:
         hint = ""

@@ -1,25 +1,56 @@
-"""Reads the grid of a W&B sweep file. What cannot be honoured is refused or named, never passed over."""
+"""Reads a W&B sweep file. What cannot be honoured is refused or named, never passed over."""
 
 import difflib
 import itertools
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from common.config import Count, from_dict
 from common.console import log
 from common.errors import UserError, brief
+from kireji.search import distributions
+from kireji.search.distributions import Draw
 
 _WITHOUT_EFFECT = ("program", "project", "entity", "name", "description", "metric")
-_NEEDS_WANDB = ("early_terminate", "run_cap", "controller", "job", "scheduler", "launch_args")
-_KEYS = ("method", "parameters", "command", *_WITHOUT_EFFECT, *_NEEDS_WANDB)
+_NEEDS_WANDB = ("early_terminate", "controller", "job", "scheduler", "launch_args")
+_KEYS = ("method", "parameters", "command", "run_cap", *_WITHOUT_EFFECT, *_NEEDS_WANDB)
 _ONE_NUMBER = re.compile(r"-?\d+,(\d+([eE][+-]?\d+)?|\d{3}\.\d+)")
 _NULL = ("~", "Null", "NULL")
 
 
-def read_grid(path: Path) -> dict[str, list[str]]:
-    """Each parameter's values as flag text, since YAML's own types read 1e-3 as a string."""
+@dataclass(frozen=True)
+class Sweep:
+    """Values are flag text, since YAML's own types read 1e-3 as a string."""
+
+    grid: dict[str, list[str]]
+    """The values of each parameter. In a random search, those of the parameters that have only one."""
+    draws: dict[str, Draw] | None = None
+    """The other parameters of a random search."""
+    run_cap: int | None = None
+
+    def is_swept(self, key: str) -> bool:
+        return key in (self.draws or ()) or len(self.grid.get(key, ())) > 1
+
+    def trials(self, seed: int) -> Iterator[dict[str, str]]:
+        """A random search has no end. Each value depends only on the seed, the trial's number and its own key."""
+        points = (dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values()))
+        if self.draws is None:
+            yield from points
+            return
+        constants = next(points)
+        for number in itertools.count():
+            streams = {key: np.random.default_rng([seed, number, *key.encode()]) for key in self.draws}
+            yield constants | {key: draw(streams[key]) for key, draw in self.draws.items()}
+
+
+def read_sweep(path: Path) -> Sweep:
     sweep = _load(path)
     if not isinstance(sweep, dict):
         sweep = {}
@@ -28,9 +59,9 @@ def read_grid(path: Path) -> dict[str, list[str]]:
             _check_unknown(path, key, sweep[key])
     if not isinstance(sweep.get("parameters"), dict):
         raise UserError(f"{path} has no `parameters`. sweeps/norms.yaml is an example.")
-    if sweep.get("method", "grid") != "grid":
+    if (method := sweep.get("method", "grid")) not in ("grid", "random"):
         raise UserError(
-            f"{path} has `method: {sweep['method']}`. Only `grid` runs without W&B; use `wandb agent` for others."
+            f"{path} has `method: {method}`. Only `grid` and `random` run here; use `wandb agent` for others."
         )
     if ignored := [key for key in sweep if key in _NEEDS_WANDB]:
         log.warning("%s: only W&B acts on %s. Here every trial runs to its end.", path, " and ".join(ignored))
@@ -38,7 +69,20 @@ def read_grid(path: Path) -> dict[str, list[str]]:
     words = command if isinstance(command, list) else str(command).split()
     if flags := [word for word in map(str, words) if word.startswith("--")]:
         log.warning("%s: only W&B reads `command`. Give its flags here too if they apply: %s", path, " ".join(flags))
-    return {key: _values(path, key, spec) for key, spec in sweep["parameters"].items()}
+    run_cap = from_dict(Count, sweep["run_cap"], "sweep: its run_cap") if "run_cap" in sweep else None
+    parameters = sweep["parameters"]
+    drawn = [key for key, spec in parameters.items() if isinstance(spec, dict) and "value" not in spec]
+    draws = {key: _draw(path, key, parameters[key]) for key in drawn} if method == "random" else None
+    grid = {key: _values(path, key, spec) for key, spec in parameters.items() if key not in (draws or ())}
+    return Sweep(grid, draws, run_cap)
+
+
+def _draw(path: Path, key: str, spec: dict[str, Any]) -> Draw:
+    values = _values(path, key, spec) if "values" in spec else None
+    try:
+        return distributions.categorical(values, spec.get("probabilities")) if values else distributions.numeric(spec)
+    except UserError as error:
+        raise UserError(f"{path}, in the parameter {key}: {error}") from None
 
 
 def _check_unknown(path: Path, key: str, value: Any) -> None:
@@ -93,6 +137,8 @@ def _values(path: Path, key: str, spec: Any) -> list[str]:
     if not (isinstance(values, list) and values):
         raise UserError(f"{path}: the parameter {key} needs `value: X` or `values: [X, Y]`, and only one of them.")
     if others := sorted(spec.keys() - {*given, "distribution", "probabilities"}):
-        raise UserError(f"{path}: the parameter {key} has `{others[0]}`, which a grid cannot use. Check its indent.")
+        raise UserError(
+            f"{path}: the parameter {key} has `{others[0]}`, which does not go with its values. Check its indent."
+        )
     texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
     return ["null" if text in _NULL else text for text in texts]

@@ -6,25 +6,21 @@ The predictor goes through jax2tf. Whatever depends on the input's size is Tenso
 from pathlib import Path
 
 import jax
+import numpy as np
 
-from common.console import log
 from data.formats.tfds_store import tensorflow
-from data.preparation import AsGiven
-from training.inference import serving
-from training.inference.serving import Tensor
+from training.inference.exports import serving
+from training.inference.exports.serving import Tensor
 from training.inference.trained import Trained
 from training.network import Weights
 
 
-def write_saved_model(trained: Trained, folder: Path) -> None:
+def write(trained: Trained, folder: Path) -> None:
     tf = tensorflow()
     from jax.experimental import jax2tf
 
-    # The SavedModel may run anywhere, so it takes the precision that every device has.
-    predictor = trained.changed({"train.precision": "float32"}).predictor
+    predictor = trained.predictor
     source, task, flat = predictor.source, predictor.task, trained.weights.flat()
-    if source.preparation() == AsGiven(in_python=True):
-        log.warning("This source prepares its inputs in Python, so the SavedModel takes them already prepared.")
 
     def forward(leaves: list[jax.Array], inputs: jax.Array) -> dict[str, jax.Array]:
         weights = Weights.from_flat(dict(zip(flat, leaves, strict=True)))
@@ -50,3 +46,8 @@ def write_saved_model(trained: Trained, folder: Path) -> None:
     module.serve = tf.function(serve, input_signature=[serving.input_spec(source)], autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(folder), module.serve, options)
+
+
+def run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
+    results = tensorflow().saved_model.load(str(folder)).serve(raw)
+    return {name: tensor.numpy() for name, tensor in results.items()}

@@ -1,0 +1,20 @@
+"""A summary's scores, as the terminal shows them."""
+
+from tabulate import tabulate
+
+from training.workdir.history import Row
+
+
+def score_table(summary: Row, title: str = "") -> str:
+    """A column for each split, and then one for its intervals."""
+    splits = [key.removesuffix("/examples") for key in summary if key.count("/") == 1 and key.endswith("/examples")]
+    names = [key.partition("/")[2] for key in summary if key.startswith(f"{splits[0]}/")]
+    columns = {title: names} | {split: [_cell(summary.get(f"{split}/{name}")) for name in names] for split in splits}
+    for split in splits if (intervals := summary.get("intervals")) else ():
+        ends = (intervals.get(f"{split}/{name}", ()) for name in names)
+        columns[f"95% on {split}"] = [" to ".join(map(_cell, pair)) for pair in ends]
+    return tabulate(columns, "keys", disable_numparse=True, colalign=["left"] + ["right"] * (len(columns) - 1))
+
+
+def _cell(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)

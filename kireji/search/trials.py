@@ -1,0 +1,144 @@
+"""Runs trials, each in a process of its own, one after another or side by side."""
+
+import contextlib
+import importlib.util
+import os
+import queue
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import experiments
+from common.console import log
+from common.errors import UserError, bullets
+from kireji import flags
+from training.checks import checked
+from training.hardware.signals import SIGNALS, Stopped
+from training.workdir.layout import Workdir
+from training.workdir.manifest import Manifest
+from training.workdir.resume import OtherSettings, reconcile
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    folder: Path
+    arguments: list[str]
+    finished: bool
+
+    @classmethod
+    def of(cls, number: int, name: str, changes: dict[str, Any], folder: Path, devices: int | None) -> "Trial":
+        """Checks the settings, so that a mistake in the last trial shows before the first has run."""
+        experiment, workdir = checked(flags.apply(experiments.get(name), changes)), Workdir(folder)
+        if workdir.config.exists():
+            try:
+                reconcile(Manifest.read(workdir), experiment, accept=False)
+            except OtherSettings as error:
+                remedy = "Give the command its earlier flags, or a new --workdir."
+                raise UserError(
+                    f"These settings differ from the run in {folder}:{bullets(error.lines)}\n{remedy}"
+                ) from error
+        arguments = {"experiment": name, "workdir": folder} | ({"devices": devices} if devices else {}) | changes
+        return cls(number, folder, [f"--{key}={value}" for key, value in arguments.items()], workdir.summary.exists())
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One trial's share of the machine. An empty one is all of it."""
+
+    gpus: tuple[str, ...] = ()
+    cores: tuple[int, ...] = ()
+
+
+def seats(count: int) -> list[Seat]:
+    """Equal shares of the GPUs, or without any, of the CPU's cores. Asking JAX would claim the devices."""
+    if count == 1:
+        return [Seat()]
+    if importlib.util.find_spec("libtpu"):
+        raise UserError("--parallel shares out GPUs or CPU cores, but not TPUs.")
+    present = ",".join(map(str, range(len(list(Path("/dev").glob("nvidia[0-9]*"))))))
+    gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", present).split(",") if gpu not in ("", "-1")]
+    units = gpus or sorted(os.sched_getaffinity(0))
+    if count > len(units):
+        raise UserError(f"--parallel={count}, but there are only {len(units)} {'GPUs' if gpus else 'CPU cores'}.")
+    shares = (tuple(share.tolist()) for share in np.array_split(units[: len(units) // count * count], count))
+    return [Seat(gpus=share) if gpus else Seat(cores=share) for share in shares]
+
+
+def run_all(trials: Sequence[Trial], parallel: int = 1) -> bool:
+    """Whether all succeeded. It goes on past a failure. A signal lets the running trials save, and then ends it."""
+    free: queue.SimpleQueue[Seat] = queue.SimpleQueue()
+    for seat in seats(parallel):
+        free.put(seat)
+    started: list[subprocess.Popen] = []
+
+    def run(trial: Trial) -> int:
+        if trial.finished:
+            log.info("Trial %d has finished already: %s", trial.number, trial.folder.name)
+        if trial.finished or received:
+            return 0
+        log.info("\nTrial %d: %s", trial.number, trial.folder.name)
+        seat = free.get()
+        with _started(trial, seat) as process:
+            started.append(process)
+            if received:
+                process.terminate()
+            for line in process.stdout or ():
+                log.info("[%d] %s", trial.number, line.rstrip())
+        free.put(seat)
+        return process.returncode
+
+    def stop_all() -> None:
+        # A terminal's Ctrl-C has reached the trials too, and a second one would stop them saving.
+        for process in started:
+            process.terminate()
+
+    with _on_signals(stop_all) as received, ThreadPoolExecutor(parallel) as pool:
+        statuses = list(pool.map(run, trials))
+    if received:
+        raise Stopped(received[0])
+    failed = [
+        f"{trial.folder} (exit status {status})" for trial, status in zip(trials, statuses, strict=True) if status
+    ]
+    if failed:
+        log.error("These trials failed:%s", bullets(failed, len(failed)))
+    return not failed
+
+
+def _started(trial: Trial, seat: Seat) -> subprocess.Popen:
+    # -P keeps the working directory, with any `data/` or `models.py` of the user's, off the path.
+    start = f"import os, sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); sys.argv[0] = {sys.argv[0]!r}; "
+    if seat.cores:
+        start += f"os.sched_setaffinity(0, {seat.cores}); "
+    command = [sys.executable, "-P", "-c", start + "from kireji.cli import main; main()", *trial.arguments]
+    if seat == Seat():
+        return subprocess.Popen(command, stdout=sys.__stderr__)
+    environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ",".join(seat.gpus)} if seat.gpus else {})
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    )
+
+
+@contextlib.contextmanager
+def _on_signals(act: Callable[[], None]) -> Iterator[list[int]]:
+    """Gives the list of the signals that have come."""
+    received: list[int] = []
+
+    def handle(number: int, frame: object) -> None:
+        received.append(number)
+        act()
+
+    heeded = [n for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, handle) for number in heeded}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

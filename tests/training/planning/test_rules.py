@@ -1,0 +1,124 @@
+"""Fingerprints, the plans that follow from them, and the clock's arithmetic."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kireji
+from tests import medical
+from tests.folders import masks_folder
+from training.checks import check_batches, checked
+from training.planning import clock, fingerprint, planner
+from training.planning.fingerprint import Fingerprint, Shape
+from training.planning.means import Means
+
+LAPTOP = Means(1.2e14, 1, 16e9)
+
+
+def auto(**keys):
+    return kireji.override(kireji.get("unetr_auto"), {key.replace("__", "."): value for key, value in keys.items()})
+
+
+def data(shape, thickness, spacing=None, train=100, lopsided=0.0):
+    classes = {0: Shape(0.9, 100, 1), 1: Shape(0.1, thickness, 1)}
+    return Fingerprint(shape, spacing or (1.0,) * len(shape), train, 20, 20, classes, 0, (lopsided,) * len(shape))
+
+
+def plan(found, means=LAPTOP, **keys):
+    draft = planner.Draft(auto(data__kind="decathlon" if found.rank == 3 else "mask_folder", train__minutes=15, **keys))
+    planner.fill(draft, found, means)
+    return checked(kireji.override(draft.experiment, {"plan.chosen": draft.chosen}))
+
+
+def test_a_fingerprint_measures_thickness_pieces_and_sides():
+    rows, columns = np.indices((80, 120))
+    masks = np.zeros((10, 80, 120), np.uint8)
+    for shift, mask in enumerate(masks):
+        mask[np.hypot(rows - 25 - 3 * shift, columns - 25) < 20] = 1
+        mask[np.hypot(rows - 52 + 3 * shift, columns - 95) < 8] = 2
+        mask[np.hypot(rows - 52 + 3 * shift, columns - 70) < 8] = 2
+    examples = kireji.InMemory({"inputs": np.zeros((10, 4, 4, 3), np.uint8), "targets": masks})
+    found = fingerprint.take(kireji.FakeMasks(), kireji.Splits(examples, examples), background=0)
+    assert found.shape == (80, 120) and [shape.in_one_piece for shape in found.classes.values()] == [1, 1, 0]
+    assert [found.classes[label].thickness for label in (1, 2)] == pytest.approx([20, 8], rel=0.06)
+    assert found.classes[1].share == pytest.approx(math.pi * 400 / 9600, rel=0.02)
+    assert found.lopsidedness[0] < 0.2 and found.lopsidedness[1] > 10
+
+
+def test_a_ct_window_comes_from_the_foreground(tmp_path):
+    for number in range(4):
+        _, labels = medical.box(number)
+        voxels = np.where(labels, np.random.default_rng(number).uniform(400, 900, labels.shape), -800)
+        medical.write_nifti(tmp_path / f"images/{number}.nii.gz", voxels.astype(np.float32))
+        medical.write_nifti(tmp_path / f"labels/{number}.nii.gz", labels)
+    source, splits = fingerprint.first_look(auto(data__dir=tmp_path, data__modalities="CT").data)
+    assert fingerprint.take(source, splits, 0).ct_range == pytest.approx((400, 900), abs=25)
+
+
+def test_the_folder_picks_the_source(tmp_path):
+    medical.write_pairs(tmp_path / "volumes", count=2)
+    volumes = auto(data__dir=tmp_path / "volumes", data__spacing="1,1,2").data
+    assert volumes == kireji.Decathlon(dir=str(tmp_path / "volumes"), spacing=(1, 1, 2))
+    assert auto(data__dir=masks_folder(tmp_path / "images")).data.kind == "mask_folder"
+
+
+def test_thin_structures_keep_every_pixel_and_broad_ones_are_seen_whole():
+    thin, broad = plan(data((1000, 1300), 3)), plan(data((1000, 1300), 200))
+    assert (thin.data.tiles, thin.data.scale, thin.model.stride) == (True, 1, 1)
+    assert not broad.data.tiles and broad.data.original_masks and broad.model.stride == 4
+    assert broad.data.size[1] / broad.data.size[0] == pytest.approx(1.3, abs=0.1)
+    assert plan(replace(data((1000, 1300), 3), test=2000)).data.scale < 0.5
+
+
+def test_volumes_go_by_slices_by_anisotropic_blocks_or_by_cubes():
+    slices = plan(data((9, 200, 200), 8, (10, 1.5, 1.5)))
+    assert slices.data.size[0] == 1 and slices.augment.thick_axis == 0 and 0 not in slices.augment.flip
+    assert plan(data((256, 256, 60), 8, (1, 1, 4))).model.delays == (0, 0, 2)
+    cubes = plan(data((100, 100, 100), 8))
+    assert not cubes.model.delays and max(cubes.data.size) - min(cubes.data.size) <= 8
+    assert plan(data((100, 100, 100), 8), model__pretrained="a/b").data.size[2] == 1
+
+
+def test_flags_win_even_where_they_spell_a_default():
+    found = data((300, 300), 50)
+    assert (
+        plan(found).augment.rotate > 0
+        and plan(found).augment.flip
+        and not plan(data((300, 300), 50, lopsided=9)).augment.flip
+    )
+    given = plan(found, augment__rotate=0, augment__flip="", model__stride=1, model__pretrained="none", data__size=64)
+    assert (given.augment.rotate, given.augment.flip, given.model.stride, given.data.size) == (0, (), 1, (64, 64))
+    assert given.model.encoder_input == "stem" and "model.stride" not in given.plan.chosen
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
+    rng, rank = np.random.default_rng(seed), 2 + seed % 2
+
+    def between(low, high, size=None):
+        return np.exp(rng.uniform(np.log(low), np.log(high), size))
+
+    shape = tuple(between(3, 6000 if rank == 2 else 600, rank).astype(int).tolist())
+    spacing = tuple(between(0.3, 8, 3).tolist()) if rank == 3 else None
+    means = Means(between(1e12, 1e17), int(rng.choice([1, 3, 8])), between(4e9, 8e10))
+    experiment = plan(data(shape, between(1, 300), spacing, int(between(2, 1e5))), means)
+    check_batches(experiment, means.devices)
+    assert experiment.train.batch_size / means.devices * math.prod(experiment.data.size) <= means.positions_that_fit
+
+
+@pytest.mark.parametrize("scored_batch", [0.001, 0.3, 1, 10])
+def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth(scored_batch):
+    experiment = kireji.override(kireji.get("unetr_pets_small"), {"train.minutes": 10})
+    keys = clock.schedule(experiment, clock.Costs(30, 0.5, scored_batch), clock.Batches(valid=20, test=50))
+    evaluations, limit = math.ceil(keys["train.steps"] / keys["train.eval_every"]), keys.get("train.eval_batches", 50)
+    scoring = scored_batch * ((evaluations + (evaluations > 1)) * min(20, limit) + limit)
+    assert scoring <= 120 and 30 + 0.5 * keys["train.steps"] + scoring == pytest.approx(600, rel=0.02)
+    assert ("train.eval_batches" in keys) == (scored_batch == 10)
+
+
+def test_a_budget_that_compiling_uses_up_is_refused():
+    experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 0.5})
+    with pytest.raises(kireji.UserError, match="took 40 s.*Try --train.minutes=2"):
+        clock.schedule(experiment, clock.Costs(40, 0.1, 0.1), clock.Batches(1, 1))

@@ -1,0 +1,92 @@
+"""Planned runs, budgets, patience and folds, from the command line."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+
+import kireji
+from tests.folders import classes_folder, masks_folder
+from tests.helpers import EXACT, TINY, VIT, checksums, ok, photo, record, refused, save, saved_steps
+from training.planning import clock
+
+pytestmark = pytest.mark.slow
+SMALL = [*TINY, EXACT, "--model.pretrained=none", "--model.features=2", "--optimizer.name=adamw", "--devices=1"]
+
+
+def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path):
+    for number in range(3):
+        save(photo(number), tmp_path / f"data/images/{number}.png")
+        save(
+            np.pad(np.ones((20, 25 + number), np.uint8), [(9, 11), (11, 12 - number)]),
+            tmp_path / f"data/masks/{number}.png",
+        )
+    run = tmp_path / "run"
+    flags = [
+        "--experiment=unetr_auto",
+        f"--data.dir={tmp_path}/data",
+        *SMALL,
+        "--data.size=16",
+        "--data.tiles=false",
+        f"--workdir={run}",
+    ]
+    messages = ok(*flags, "--train.steps=2").err
+    assert "--data.original_masks=true" in messages and "pixels thick" in messages and "no effect" not in messages
+    (row,) = csv.DictReader((run / "scores/valid.csv").read_text().splitlines())
+    predicted = kireji.load(run).predict(tmp_path / "data" / row["name"])
+    truth = kireji.dataset(kireji.load(run).experiment).evaluation("valid").__next__()["targets"][0]
+    assert truth.shape == (40, 48) and float(row["pixel_accuracy"]) == pytest.approx(np.mean(predicted == truth))
+
+    assert "already finished" in ok(*flags, "--train.steps=2").err
+    assert "augment.zoom" in refused(*flags, "--train.steps=2", "--augment.zoom=0")
+    longer = ok(f"--workdir={run}", "--train.steps=3", "--accept_changes", "--devices=1").err
+    assert "Resuming from step 2" in longer and "Plan:" not in longer
+
+
+def test_masks_without_foreground_are_refused(tmp_path):
+    flags = ["--experiment=unetr_auto", f"--data.dir={masks_folder(tmp_path, np.zeros_like)}"]
+    assert "No mask marks anything" in refused("show", *flags)
+    assert "No training mask marks anything" in refused("show", *flags, "--data.mask_values=0,1")
+
+
+def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(classifier, tmp_path, monkeypatch):
+    measure = clock._measure
+
+    def with_set_timings(*arguments, patience):
+        assert measure(*arguments, patience=0).step > 0
+        return clock.Costs(spent=56, step=1, scored_batch=0)
+
+    monkeypatch.setattr(clock, "_measure", with_set_timings)
+    flags = [flag for flag in VIT if not flag.startswith("--train.steps")]
+    flags += ["--train.minutes=3", "--train.eval_every=60", f"--workdir={tmp_path}"]
+    assert "--train.steps=120" in ok(*flags).err
+    assert checksums(tmp_path) == checksums(classifier)
+    (tmp_path / "summary.json").unlink()
+    monkeypatch.delattr(clock, "_measure")
+    assert "Resuming from step 120" in ok(*flags).err
+
+
+def test_patience_ends_a_run_and_a_resume_ends_there_too(tmp_path):
+    flags = [*VIT, "--optimizer.learning_rate=0", "--train.eval_every=3", "--train.patience=2", f"--workdir={tmp_path}"]
+    assert "Ending at step 9" in ok(*flags).err
+    summary = (tmp_path / "summary.json").read_text()
+    (tmp_path / "summary.json").unlink()
+    ok(*flags)
+    assert (tmp_path / "summary.json").read_text() == summary and json.loads(summary)["steps"] == 9
+    assert saved_steps(tmp_path)[-1] == record(tmp_path)[-1]["step"] == 9
+
+
+def test_folds_score_each_example_once_and_compare_averages_them(tmp_path):
+    photos = classes_folder(tmp_path / "photos")
+    (photos / "cat/c é.0.png").unlink()  # The folds then differ in their class weights.
+    flags = ["--experiment=vit_folder", f"--data.dir={photos}", "--data.folds=2", r"--data.group_pattern=\w é\.\d"]
+    flags += [*TINY, "--model.pretrained=none", "--data.size=16", "--train.steps=2", "--task.balance_classes=true"]
+    scores = json.loads(ok("folds", *flags, "--devices=1", f"--workdir={tmp_path}/runs").out)
+    rows = list(csv.DictReader((tmp_path / "runs/scores/out_of_fold.csv").read_text().splitlines()))
+    assert len({row["name"] for row in rows}) == len(rows) == scores["out_of_fold/examples"] == 19
+    assert scores["out_of_fold/accuracy"] == pytest.approx(np.mean([row["label"] == row["prediction"] for row in rows]))
+    _, _, row = ok("compare", tmp_path / "runs", "--over=seed,data.fold").out.splitlines()
+    assert row.split()[:2] == ["vit_folder", "2"]
+    folds = [f"--workdir={tmp_path}/runs/fold_{number}" for number in range(2)]
+    assert "may have trained on the examples" in ok("evaluate", *folds, "--devices=1").err
