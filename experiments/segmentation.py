@@ -76,7 +76,7 @@ def unetr_auto() -> Experiment:
         data=MaskFolder(),
         model=StemUNETR(deep_supervision=True),
         task=Segmentation(losses=(CrossEntropy(), DeepSupervision())),
-        optimizer=Optimizer(name="muon", muon_encoder=False, schedule="linear", weight_decay=0.05, clip=1, beta2=0.99),
+        optimizer=Optimizer(name="muon", schedule="linear", weight_decay=0.05, clip=1, beta2=0.99),
         train=Train(best_metric="dice", log_every=50),
         plan=Plan(auto=True),
     )

@@ -76,13 +76,14 @@ def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
 
 def conv(x: jax.Array, w: jax.Array) -> jax.Array:
     """A stride-1 convolution that keeps the spatial shape."""
-    if not _is_on("cpu") or x.ndim < 4:
+    if x.ndim < 4 or not (_is_on("cpu") or _plain.get()):
         return plain_conv(x, w)
+    conv_2d = plain_conv if _plain.get() else _cpu_conv
     if x.ndim == 4:
-        return _cpu_conv(x, w)
-    # A CPU runs 2-D convolutions several times faster, so the depth taps become output channels.
+        return conv_2d(x, w)
+    # A CPU runs 2-D convolutions several times faster, and converters know no others. The depth taps become channels.
     taps, depth = len(w), x.shape[1]
-    y = _cpu_conv(jax.lax.collapse(x, 0, 2), jnp.concatenate(list(w), axis=-1))
+    y = conv_2d(jax.lax.collapse(x, 0, 2), jnp.concatenate(list(w), axis=-1))
     y = y.reshape(*x.shape[:-1], y.shape[-1])
     y = jnp.pad(y, [(0, 0), ((taps - 1) // 2, taps // 2), (0, 0), (0, 0), (0, 0)])
     return functools.reduce(jnp.add, (part[:, i : i + depth] for i, part in enumerate(jnp.split(y, taps, -1))))

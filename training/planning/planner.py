@@ -90,7 +90,7 @@ def fill(draft: Draft, data: Fingerprint, means: Means) -> None:
 
     build = _build(draft, draft["model.stride"], draft["model.features"], rank)
     seen = rules.examples_seen(size, build, means)
-    draft.choose(rules.batch(size, rank, seen, means))
+    draft.choose(rules.batch(data, size, rank, seen, means))
     if not any(map(draft.is_given, ("train.minutes", "train.epochs"))):
         draft.choose(rules.steps_for_quality(data, size, seen, draft["train.batch_size"]))
     if steps := draft["train.steps"]:

@@ -142,9 +142,10 @@ def examples_seen(size: Size, build: Build, means: Means) -> float:
     return _TRAINING_SHARE * means.work / (math.prod(size) * build.training)
 
 
-def batch(size: Size, rank: int, seen: float, means: Means) -> Choice:
+def batch(data: Fingerprint, size: Size, rank: int, seen: float, means: Means) -> Choice:
     """Short runs gain more from steps than from large batches. Batch norm needs a few examples."""
-    wanted = min(max(2 ** int(math.log2(max(seen / 2000, 1))), 4 if rank == 2 else 2), 64)
+    useful = min(seen / 2000, _patches_in(data, size) / 20, 64)
+    wanted = max(2 ** int(math.log2(max(useful, 1))), 4 if rank == 2 else 2)
     fitting = max(means.positions_that_fit // math.prod(size), 1)
     each_device = min(math.ceil(wanted / means.devices), fitting)
     reason = f"the run will see about {_about(seen)} examples" if each_device < fitting else "no more fit in memory"
@@ -152,8 +153,7 @@ def batch(size: Size, rank: int, seen: float, means: Means) -> Choice:
 
 
 def steps_for_quality(data: Fingerprint, size: Size, seen: float, batch_size: int) -> Choice:
-    patches = data.train * max(math.prod(data.shape) / math.prod(size), 1)
-    steps = max(int(round(min(seen, 300 * patches) / batch_size, -2)), 500)
+    steps = max(int(round(min(seen, 300 * _patches_in(data, size)) / batch_size, -2)), 500)
     return Choice({"train.steps": steps}, "there is no --train.minutes, so it trains until little is left to gain")
 
 
@@ -181,7 +181,8 @@ def augmentation(data: Fingerprint, size: Size, passes: float, flipped: list[int
 
 def learning_rate(is_fine_tuned: bool, steps: float) -> Choice:
     rate = (7e-3 if is_fine_tuned else 1.5e-2) * min((500 / max(steps, 1)) ** 0.35, 1)
-    return Choice({"optimizer.learning_rate": float(f"{rate:.1g}")}, f"it suits about {_about(steps)} steps")
+    keys = {"optimizer.learning_rate": float(f"{rate:.1g}"), "optimizer.muon_encoder": False}
+    return Choice(keys, f"the rate suits about {_about(steps)} steps, and Muon is slow on an encoder's matrices")
 
 
 def dice_loss(data: Fingerprint, is_whole: bool) -> Choice:
@@ -212,6 +213,11 @@ def components(data: Fingerprint) -> Choice:
 def ct_window(low: float, high: float) -> Choice:
     margin = max(100 - (high - low), 0) / 2
     return Choice({"data.window": (low - margin, high + margin)}, "99% of the foreground lies in this range of CT")
+
+
+def _patches_in(data: Fingerprint, size: Size) -> float:
+    """How many inputs of this size the training split would make."""
+    return data.train * max(math.prod(data.shape) / math.prod(size), 1)
 
 
 def _patch(shape: Size, spacing: tuple[float, ...], multiples: Size, positions: float) -> Size:

@@ -27,7 +27,8 @@ def data(shape, thickness, spacing=None, train=100, lopsided=0.0):
 
 
 def plan(found, means=LAPTOP, **keys):
-    draft = planner.Draft(auto(data__kind="decathlon" if found.rank == 3 else "mask_folder", train__minutes=15, **keys))
+    kind = "decathlon" if found.rank == 3 else "mask_folder"
+    draft = planner.Draft(checked(auto(data__kind=kind, train__minutes=15, **keys)))
     planner.fill(draft, found, means)
     return checked(kireji.override(draft.experiment, {"plan.chosen": draft.chosen}))
 
@@ -49,7 +50,7 @@ def test_a_fingerprint_measures_thickness_pieces_and_sides():
 
 def test_a_ct_window_comes_from_the_foreground(tmp_path):
     for number in range(4):
-        _, labels = medical.box(number)
+        labels = np.pad(np.ones((10, 10, 10), np.uint8), 2)
         voxels = np.where(labels, np.random.default_rng(number).uniform(400, 900, labels.shape), -800)
         medical.write_nifti(tmp_path / f"images/{number}.nii.gz", voxels.astype(np.float32))
         medical.write_nifti(tmp_path / f"labels/{number}.nii.gz", labels)
@@ -120,5 +121,5 @@ def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth(scored_batch
 
 def test_a_budget_that_compiling_uses_up_is_refused():
     experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 0.5})
-    with pytest.raises(kireji.UserError, match="took 40 s.*Try --train.minutes=2"):
+    with pytest.raises(kireji.UserError, match="took 40 s.*Try .*train.minutes=2"):
         clock.schedule(experiment, clock.Costs(40, 0.1, 0.1), clock.Batches(1, 1))

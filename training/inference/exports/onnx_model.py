@@ -13,6 +13,7 @@ import jax2onnx
 import numpy as np
 import onnx
 import onnxruntime
+from jax.extend.core import jaxpr_as_fun
 
 from common.errors import UserError, brief
 from data.formats.resample import best_class
@@ -82,14 +83,18 @@ def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
     shape = (*source.size, source.channels)
 
     def forward(x: jax.Array) -> dict[str, jax.Array]:
-        return task.exported(trained.predictor.outputs(trained.weights, x.astype(_window_type(source)))["main"], source)
+        outputs = trained.predictor.outputs(trained.weights, x[None].astype(_window_type(source)))["main"]
+        return {name: batch[0] for name, batch in task.exported(outputs, source).items()}
 
+    # The converter patches JAX's functions, and some then fail on a free batch size. So one example is traced first,
+    # and the converter sees only its primitives.
     with kernels.plain():
-        names = sorted(jax.eval_shape(forward, jax.ShapeDtypeStruct((1, *shape), np.float32)))
-        try:
-            model = jax2onnx.to_onnx(lambda x: [forward(x)[name] for name in names], [("B", *shape)], opset=_OPSET)
-        except NotImplementedError as error:
-            raise UserError(f"This model cannot be written as ONNX: {brief(error)}") from error
+        traced, results = jax.make_jaxpr(forward, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float32))
+    names = sorted(results)
+    try:
+        model = jax2onnx.to_onnx(jax.vmap(jaxpr_as_fun(traced)), [("B", *shape)], opset=_OPSET)
+    except NotImplementedError as error:
+        raise UserError(f"This model cannot be written as ONNX: {brief(error)}") from error
     network = onnx.compose.add_prefix_graph(model.graph, "network/")
     graph.Identity(inputs, name=network.input[0].name)
     graph.proto.node.extend(network.node)

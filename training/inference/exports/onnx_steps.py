@@ -50,9 +50,10 @@ class Graph:
         """Bilinear. Runtimes are at their best with the channels first."""
         planes = self.Transpose(images, perm=[0, 3, 1, 2])
         sizes = self.Concat(self.Shape(planes, end=2), sides, axis=0)
-        return self.Transpose(
-            self.Resize(planes, "", "", sizes, mode="linear", antialias=int(antialias)), perm=[0, 2, 3, 1]
+        resized = self.Resize(
+            planes, "", "", sizes, mode="linear", antialias=int(antialias), exclude_outside=int(antialias)
         )
+        return self.Transpose(resized, perm=[0, 2, 3, 1])
 
     def cropped(self, images: Value, corner: Value, sides: Any) -> Value:
         return self.Slice(images, corner, self.Add(corner, sides), [1, 2])
