@@ -121,7 +121,8 @@ class Folder(Source, abstract=True):
             if "valid" not in split:
                 raise UserError(
                     f"There are too few {self.noun}s or groups to hold some out: {len(set(groups))}, "
-                    f"such as {groups[0]!r}. Add more, or lower --data.folds."
+                    f"such as {groups[0]!r}. One that is alone with its class stays in training. "
+                    "Add more, lower --data.folds, or name those for validation in --data.valid_list=FILE."
                 )
 
     def _follow(self, given: Sequence[Fold], entries: Sequence[Entry], split: np.ndarray) -> None:

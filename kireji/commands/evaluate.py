@@ -46,6 +46,8 @@ def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dic
     evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
     split = options.split or ("test" if setup.splits.test else "valid")
     scores = evaluator(devices.replicate(trained.weights), split, thorough=True)
+    if evaluator.most_batches and scores.metrics[f"{split}/examples"] != (total := len(setup.dataset.examples(split))):
+        log.warning("Only some of the %d examples are scored. --train.eval_batches=None scores all.", total)
     if devices.lead:
         _report(scores, output)
 

@@ -77,8 +77,21 @@ def _report(folds: list[Workdir], root: Workdir) -> None:
     finished = experiment.task.finish(stats, experiment.data) | {"examples": len(names)}
     metrics = {f"out_of_fold/{name}": value if math.isfinite(value) else None for name, value in finished.items()}
     intervals = {f"out_of_fold/{name}": ends for name, ends in pooled.intervals().items()}
+    _warn_of_unscored(folds[0], len(names))
     pooled.write_table(root.examples_table("out_of_fold"))
     print(json.dumps(metrics))
     log.info("\n%s", score_table(metrics | {"intervals": intervals}))
     ensemble = command("predict", *(f"--workdir={fold}" for fold in folds), "--input=FOLDER", "--output=predictions")
     log.info("\nEach example's scores are in %s. Next:\n  %s", root.examples_table("out_of_fold"), ensemble)
+
+
+def _warn_of_unscored(fold: Workdir, scored: int) -> None:
+    manifest = Manifest.read(fold)
+    if scored < (total := manifest.data["train"] + manifest.data["valid"]):
+        is_limited = manifest.keys()["train.eval_batches"]
+        why = (
+            "--train.eval_batches limits scoring"
+            if is_limited
+            else "one that is alone with its class is never held out"
+        )
+        log.warning("These scores cover %d of the %d examples, since %s.", scored, total, why)

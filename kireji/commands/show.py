@@ -43,15 +43,15 @@ def main(options: Options, keys: dict[str, str]) -> None:
     devices, reads = runtime.start(), bool(options.output or requested.data.dir or requested.plan.auto)
     setup = set_up(requested, devices, read=reads)
     warn_of_idle_keys(requested, setup.network)
+    if options.output:
+        draw_batch(setup, Path(options.output))
+        log.info("Drew a training batch in %s.", options.output)
     if reads and clock.is_needed(setup.experiment, is_new=True):
         evaluator = Evaluator(Predictor(setup.network, devices), setup.dataset)
         setup = clock.timed(setup, Step(setup.network, devices, setup.teachers), evaluator)
     for key, value in flatten(to_dict(setup.experiment)).items():
         print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     print("\n" + _parameter_table(setup))
-    if options.output:
-        draw_batch(setup, Path(options.output))
-        log.info("Drew a training batch in %s.", options.output)
 
 
 def _parameter_table(setup: Setup) -> str:

@@ -26,7 +26,7 @@ from training.workdir.ranking import Aim, Ranking
 SPEED = "examples/s"
 # A limit on evaluation leaves the weights alone, but not the scores.
 _HARMLESS_BUT_TELLING = ("name", "train.eval_batches")
-_DECIDED_BUT_TELLING = ("train.precision", "code")
+_DECIDED_BUT_TELLING = ("train.precision", "train.eval_batches", "code")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,12 @@ class Result:
         settings = {key: keys[key] for key in keys if key in _HARMLESS_BUT_TELLING or not is_harmless(key)}
         if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
             settings["code"] = own[:7]
-        return settings | dict.fromkeys(keys["plan.chosen"], "auto")
+        return settings | {key: "auto" for key in self.plan if key not in _DECIDED_BUT_TELLING}
+
+    @functools.cached_property
+    def plan(self) -> dict[str, Any]:
+        keys = self.manifest.keys()
+        return {key: keys[key] for key in keys["plan.chosen"]}
 
     @functools.cached_property
     def asked(self) -> dict[str, Any]:
@@ -54,6 +59,10 @@ class Result:
         requested = flatten(completed(Experiment, self.manifest.requested))
         kept = {key for key, value in self.settings.items() if value == "auto" or key in _DECIDED_BUT_TELLING}
         return {key: value if key in kept else requested.get(key, value) for key, value in self.settings.items()}
+
+    @property
+    def data(self) -> str:
+        return self.manifest.data.get("hash", "")
 
     def evidence(self, metric: str) -> Evidence | None:
         """With the replicates of a metric such as `test/dice`. Runs of the first release have none."""
@@ -85,6 +94,11 @@ class Group:
         """The mean and the sample standard deviation."""
         values = self.values(metric)
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+    def by_data(self, metric: str) -> dict[str, float]:
+        """The mean for each set of splits, of which a row over folds has several."""
+        parts = {data: [run for run in self.runs if run.data == data] for data in self.data}
+        return {data: mean for data, runs in parts.items() if (mean := Group(runs).spread(metric)[0]) is not None}
 
     def resampled(self, metric: str) -> Resampled | None:
         """None unless every run has kept its evidence."""
@@ -118,7 +132,7 @@ class Group:
 
     @functools.cached_property
     def data(self) -> frozenset[str]:
-        return frozenset(run.manifest.data.get("hash", "") for run in self.runs)
+        return frozenset(run.data for run in self.runs)
 
 
 def read_runs(folders: Sequence[str]) -> list[Result]:

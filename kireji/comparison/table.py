@@ -57,6 +57,8 @@ class Table:
             notes.append("config.json was edited after training")
         if len({json.dumps(run.settings, sort_keys=True) for run in group.runs}) < len(group.runs):
             notes.append("repeats a seed")
+        if keys := [key for key, value in first.plan.items() if any(run.plan.get(key) != value for run in group.runs)]:
+            notes.append(f"plans differ in {', '.join(keys)}")
         if len(self._datasets) > 1:
             notes.append(f"different data (set {self._datasets[group.data]})")
         return "; ".join(notes)

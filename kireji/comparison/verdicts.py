@@ -51,7 +51,7 @@ def _against(group: Group, baseline: Group, pooled: Variance | None) -> Verdict:
         return Verdict("not comparable")
     if not (ours and theirs) or {run.status for run in (*group.runs, *baseline.runs)} != {"finished"}:
         return Verdict("no test: not finished")
-    seeds = [part for values in (ours, theirs) if (part := _of_the_mean(values, pooled))]
+    seeds = _by_fold(group, baseline, metric) or [part for row in (ours, theirs) if (part := _of_the_mean(row, pooled))]
     examples = _paired(group, baseline, metric)
     if not (seeds or examples):
         return Verdict("no test: one seed, and no scores on the same examples")
@@ -69,6 +69,13 @@ def _paired(group: Group, baseline: Group, metric: str) -> list[Variance]:
         return []
     count = min(len(ours.replicates), len(theirs.replicates))
     return [over_examples(ours.replicates[:count] - theirs.replicates[:count], ours.groups)]
+
+
+def _by_fold(group: Group, baseline: Group, metric: str) -> list[Variance]:
+    """A hard fold is hard for both rows, so only the differences vary."""
+    ours, theirs = group.by_data(metric), baseline.by_data(metric)
+    part = _of_the_mean([ours[fold] - theirs[fold] for fold in ours if fold in theirs], None)
+    return [part] if part else []
 
 
 def _of_the_mean(values: list[float], pooled: Variance | None) -> Variance | None:

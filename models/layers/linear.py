@@ -88,7 +88,8 @@ def _enlarged(x: jax.Array, axis: int, factor: int) -> jax.Array:
     before, after = (jax.lax.slice_in_dim(padded, start, start + side, axis=axis) for start in (0, 2))
     offsets = ((phase + 0.5) / factor - 0.5 for phase in range(factor))
     phases = [x + abs(offset) * ((after if offset > 0 else before) - x) for offset in offsets]
-    return jax.lax.collapse(jnp.stack(phases, axis + 1), axis, axis + 2)
+    stacked = jnp.concatenate([jnp.expand_dims(phase, axis + 1) for phase in phases], axis + 1)  # ONNX has no stack.
+    return jax.lax.collapse(stacked, axis, axis + 2)
 
 
 def _each_axis(patch: int | tuple[int, ...], x: jax.Array) -> tuple[int, ...]:

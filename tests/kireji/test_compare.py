@@ -188,3 +188,16 @@ def test_a_gap_within_the_seeds_is_no_result_and_runs_without_rows_get_welchs_te
     assert row["verdict"] == "cannot be told apart" + "; examples not counted" * (not has_rows)
     welch = stats.ttest_ind(*([np.mean(luck < level) for level in seeds] for seeds in levels.values()), equal_var=False)
     assert float(row["p"]) == pytest.approx(welch.pvalue, rel=0.02 if has_rows else 1e-6)
+
+
+def test_rows_over_folds_are_paired_by_fold(classifier, tmp_path):
+    luck, levels = np.random.default_rng(0).random(400), {0.1: (0.6, 0.75, 0.9), 0.2: (0.56, 0.72, 0.85)}
+    for rate, folds in levels.items():
+        for fold, level in enumerate(folds):
+            write_run(classifier, run := tmp_path / f"{rate}-{fold}", luck < level, rate, has_rows=False)
+            config = json.loads((run / "config.json").read_text())
+            config["data"]["hash"] = f"fold {fold}"
+            (run / "config.json").write_text(json.dumps(config))
+    row = verdicts(tmp_path, "--over=data.size")["0.2"]
+    paired = stats.ttest_rel(*([np.mean(luck < level) for level in folds] for folds in levels.values()))
+    assert row["verdict"].startswith("worse") and float(row["p"]) == pytest.approx(paired.pvalue)

@@ -43,7 +43,8 @@ class Ensemble(Trained):
             for number, member in enumerate(members)
             for key, leaf in member.weights.flat().items()
         }
-        origin = f"mean of {len(members)} models: {'; '.join(member.origin for member in members)}"
+        origins = (f"{name}, {member.origin}" for member, name in zip(members, names, strict=True))
+        origin = f"mean of {len(members)} models: {'; '.join(origins)}"
         return cls(members[0].experiment, Weights.from_flat(flat), origin, members=tuple(members))
 
     def predictor_on(self, devices: Devices) -> Predictor:

@@ -62,6 +62,7 @@ def is_needed(experiment: Experiment, is_new: bool) -> bool:
 def timed(setup: Setup, step: Step, evaluator: Evaluator) -> Setup:
     """The setup with its steps and evaluations fitted to the budget. All hosts take host 0's timings."""
     experiment, train = setup.experiment, setup.experiment.train
+    log.info("Compiling a step, and timing it.")
     measured = _measure(setup, step, evaluator, patience=min(0.6 * (train.minutes or 5), 10))
     costs, batches = Costs(**step.devices.from_lead(lambda: asdict(measured))), _batches(setup)
     if train.steps:

@@ -53,6 +53,11 @@ class Draft:
     def is_pretrained(self) -> bool:
         return self.experiment.model.pretrained != "none"
 
+    @property
+    def blocks(self) -> int:
+        """Of a pretrained encoder."""
+        return self["model.encoder.depth"] or _BLOCKS
+
     def is_given(self, key: str) -> bool:
         return key in self._given
 
@@ -78,7 +83,9 @@ def spelled(value: Any) -> str:
 
 def fill(draft: Draft, data: Fingerprint, means: Means) -> None:
     draft.choose(rules.encoder(data))
-    draft.choose(rules.fine_tuning(data, means) if draft.is_pretrained else rules.small_transformer(means))
+    draft.choose(
+        rules.fine_tuning(data, means, draft.blocks) if draft.is_pretrained else rules.small_transformer(means)
+    )
     if data.ct_range:
         draft.choose(rules.ct_window(*data.ct_range))
 
@@ -119,8 +126,9 @@ def _grid_of_images(draft: Draft, data: Fingerprint, means: Means) -> Size:
     fits_whole = math.prod(data.shape) * scale**2 <= 1.3 * needed and not draft.is_given("data.scale")
     draft.choose(Choice({"data.tiles": not fits_whole}, reason))
     if not draft.experiment.data.windowed:
-        keys = {"data.size": rules.whole_image(data.shape, side), "data.original_masks": True}
-        draft.choose(Choice(keys, "the largest input that the time allows; scores use the masks' own size"))
+        size = rules.whole_image(data.shape, side)
+        draft.choose(Choice({"data.size": size}, "the largest input that the time allows"))
+        draft.choose(Choice({"data.original_masks": True}, "scores use the masks' own size"))
         return draft.experiment.data.size
     draft.choose(Choice({"data.scale": scale}, reason))
     shape = tuple(max(round(length * draft.experiment.data.tile_scale), 1) for length in data.shape)
@@ -159,18 +167,18 @@ def _spacing(draft: Draft, data: Fingerprint, build: Build, means: Means) -> tup
 
 def _likely_build(draft: Draft, data: Fingerprint, means: Means, rank: int) -> Build:
     """The decoder follows from the resolution, which follows from the cost, so this breaks the circle."""
-    keys = rules.decoder(data.thickness, rank, draft.is_pretrained, means).keys
-    stride, features = (draft[key] if draft.is_given(key) else value for key, value in keys.items())
-    return _build(draft, stride, features, rank)
+    likely = rules.decoder(data.thickness, rank, draft.is_pretrained, means).keys
+    likely |= {key: draft[key] for key in likely if draft.is_given(key)}
+    return _build(draft, likely["model.stride"], likely["model.features"], rank)
 
 
 def _build(draft: Draft, stride: int, features: int, rank: int) -> Build:
     build = Build(rank, stride, features)
     if not draft.is_pretrained:
         return build
-    blocks, is_frozen = draft["model.encoder.depth"] or _BLOCKS, draft["optimizer.encoder_learning_rate"] == 0
-    trained_blocks = 0 if is_frozen else max(blocks - draft["optimizer.frozen_blocks"], 0)
-    return replace(build, blocks=blocks, trained_blocks=trained_blocks)
+    is_frozen = draft["optimizer.encoder_learning_rate"] == 0
+    trained_blocks = 0 if is_frozen else max(draft.blocks - draft["optimizer.frozen_blocks"], 0)
+    return replace(build, blocks=draft.blocks, trained_blocks=trained_blocks)
 
 
 def _described(data: Fingerprint, names: tuple[str, ...]) -> list[str]:

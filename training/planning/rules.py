@@ -32,14 +32,15 @@ def encoder(data: Fingerprint) -> Choice:
     return Choice({"model.pretrained": "none"}, "on volumes, a small transformer on the stem learns more in the time")
 
 
-def fine_tuning(data: Fingerprint, means: Means) -> Choice:
-    """For a pretrained encoder."""
+def fine_tuning(data: Fingerprint, means: Means, blocks: int) -> Choice:
+    """For a pretrained encoder of this many `blocks`."""
     if data.thickness < _THIN:
         keys = {"model.encoder.depth": 6, "optimizer.encoder_learning_rate": 0.0}
         return Choice(keys, "thin structures are the stem's work, so half of the encoder serves, frozen")
-    frozen = 0 if means.work >= _RICH else 8 if means.work >= 6e13 else 9
+    trained = min(blocks if means.work >= _RICH else 4 if means.work >= 6e13 else 3, blocks)
+    frozen = blocks - trained
     keys = {"optimizer.encoder_learning_rate": 5e-5, "optimizer.frozen_blocks": frozen, "optimizer.layer_decay": 0.8}
-    return Choice(keys, f"the time allows training {f'all but the first {frozen}' if frozen else 'all'} of its blocks")
+    return Choice(keys, f"the time allows training the last {trained} of its {blocks} blocks")
 
 
 def small_transformer(means: Means) -> Choice:

@@ -51,7 +51,8 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
     if stored.was_edited:
         log.warning("This run's config.json was edited by hand. Only edits below `experiment` take effect.")
     derived_again = {_DECIDES[key] for key in changes.keys() & _DECIDES.keys()}
-    kept = {key: ran[key] for key in now if key in ran and key not in (*changes, *derived_again, "code")}
+    settled = [*now, *ran["plan.chosen"]]  # A plan may add keys, as those of a loss.
+    kept = {key: ran[key] for key in settled if key in ran and key not in (*changes, *derived_again, "code")}
     return override(requested, kept), set(mattering)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kireji
+from common.errors import Fault
 from tests import medical
 from tests.helpers import EXACT, ROOT, TINY, cli, documented, in_process_of_its_own, ok, photo, refused, save
 from training.inference.exports import safetensors, trial
@@ -86,6 +87,13 @@ def test_an_export_that_disagrees_is_not_published(classifier, tmp_path, monkeyp
     monkeypatch.setattr(safetensors, "write", damaging)
     outcome = cli("export", f"--workdir={classifier}", f"--output={tmp_path}")
     assert outcome.status == 1 and "does not agree" in outcome.err and not list(tmp_path.iterdir())
+
+
+def test_a_mask_that_loses_a_small_object_disagrees():
+    mask = np.pad(np.ones((5, 5), np.uint8), 50)
+    trial.check_agrees({"mask": mask * (np.arange(105) != 50)}, {"mask": mask})
+    with pytest.raises(Fault, match="differs in 25 of 11,025 pixels"):
+        trial.check_agrees({"mask": 0 * mask}, {"mask": mask})
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):

@@ -123,3 +123,8 @@ def test_a_budget_that_compiling_uses_up_is_refused():
     experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 0.5})
     with pytest.raises(kireji.UserError, match="took 40 s.*Try .*train.minutes=2"):
         clock.schedule(experiment, clock.Costs(40, 0.1, 0.1), clock.Batches(1, 1))
+
+
+@pytest.mark.parametrize(("depth", "frozen"), [(2, 0), (6, 2), (24, 20)])
+def test_the_last_blocks_train_at_any_depth(depth, frozen):
+    assert plan(data((400, 400), 60), model__encoder__depth=depth).optimizer.frozen_blocks == frozen

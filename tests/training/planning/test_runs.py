@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kireji
+from common.config import flatten, to_dict
 from tests.folders import classes_folder, masks_folder
 from tests.helpers import EXACT, TINY, VIT, checksums, ok, photo, record, refused, save, saved_steps
 from training.planning import clock
@@ -38,10 +39,13 @@ def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path
     truth = kireji.dataset(kireji.load(run).experiment).evaluation("valid").__next__()["targets"][0]
     assert truth.shape == (40, 48) and float(row["pixel_accuracy"]) == pytest.approx(np.mean(predicted == truth))
 
+    planned = flatten(to_dict(kireji.load(run).experiment))
     assert "already finished" in ok(*flags, "--train.steps=2").err
     assert "augment.zoom" in refused(*flags, "--train.steps=2", "--augment.zoom=0")
     longer = ok(f"--workdir={run}", "--train.steps=3", "--accept_changes", "--devices=1").err
     assert "Resuming from step 2" in longer and "Plan:" not in longer
+    resumed = flatten(to_dict(kireji.load(run).experiment))
+    assert "task.losses.dice.weight" in planned and resumed == planned | {"train.steps": 3}
 
 
 def test_masks_without_foreground_are_refused(tmp_path):

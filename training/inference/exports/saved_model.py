@@ -49,5 +49,5 @@ def write(trained: Trained, folder: Path) -> None:
 
 
 def run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
-    results = tensorflow().saved_model.load(str(folder)).serve(raw)
-    return {name: tensor.numpy() for name, tensor in results.items()}
+    model = tensorflow().saved_model.load(str(folder))  # Its variables live only as long as this name.
+    return {name: tensor.numpy() for name, tensor in model.serve(raw).items()}

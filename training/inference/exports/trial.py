@@ -11,6 +11,7 @@ from common.console import log
 from common.errors import Fault
 from common.files import write_atomically
 from data.dataset import Dataset
+from data.examples import IGNORE
 from data.formats import images
 from data.preparation import AsGiven, FromValues, Resized, Slices, Standardized
 from data.source import Source
@@ -20,15 +21,26 @@ from training.workdir.layout import Workdir
 Results = dict[str, np.ndarray]
 _WRONG_PIXELS, _TOLERANCE = 0.01, 0.02
 """Resizing rounds to whole pixel values, and two libraries may round a tie differently."""
+_WRONG_MARKS, _TIES = 0.1, 4
+"""A small object must not get lost among the rest, though a few pixels may differ in any mask."""
 
 
 def keep_sample(dataset: Dataset, source: Source, workdir: Workdir) -> None:
-    """A validation input, or the middle window of one, so that an export needs no dataset."""
-    inputs = dataset.examples("valid").read(dataset.eval_plan("valid")[0])["inputs"][0]
-    starts = np.maximum(np.subtract(inputs.shape[:-1], source.size), 0) // 2
-    window = tuple(slice(start, start + side) for start, side in zip(starts, source.size, strict=True))
-    np.save(buffer := io.BytesIO(), inputs[window] if source.windowed else inputs)
+    """A validation input, or one window of it, so that an export needs no dataset."""
+    batch = dataset.examples("valid").read(dataset.eval_plan("valid")[0])
+    inputs = batch["inputs"][0]
+    if source.windowed:
+        inputs = inputs[_window_on_a_mark(batch["targets"][0], inputs.shape[:-1], source.size)]
+    np.save(buffer := io.BytesIO(), inputs)
     write_atomically(workdir.sample, buffer.getvalue())
+
+
+def _window_on_a_mark(mask: np.ndarray, shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[slice, ...]:
+    """An empty window would prove little. `mask` may be on another grid than the input of this `shape`."""
+    mark = np.unravel_index(np.argmax((mask != 0) & (mask != IGNORE)), mask.shape)
+    centre = np.multiply(mark, shape) // mask.shape
+    starts = np.clip(centre - np.floor_divide(size, 2), 0, np.maximum(np.subtract(shape, size), 0))
+    return tuple(map(slice, starts, starts + size))
 
 
 def sample_for(source: Source, workdirs: Sequence[Workdir]) -> np.ndarray:
@@ -69,8 +81,9 @@ def check_agrees(found: Results, expected: Results) -> None:
         if found[name].shape != wanted.shape:
             difference = f"has the shape {found[name].shape}, not {wanted.shape}"
         elif name == "mask":
-            share = np.mean(found[name] != wanted)
-            difference = f"differs in {share:.1%} of the pixels" if share > _WRONG_PIXELS else ""
+            wrong, marked = np.sum(found[name] != wanted), wanted.size - np.bincount(wanted.ravel()).max()
+            allowed = min(_WRONG_PIXELS * wanted.size, _WRONG_MARKS * marked + _TIES)
+            difference = f"differs in {wrong:,} of {wanted.size:,} pixels" if wrong > allowed else ""
         else:
             gap = np.abs(found[name].astype(float) - wanted).max()
             difference = "" if gap <= _TOLERANCE * np.abs(wanted).max() else f"differs by {gap:.3g}"
