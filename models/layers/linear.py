@@ -83,12 +83,14 @@ def interpolate(x: jax.Array, factors: tuple[int, ...]) -> jax.Array:
 
 
 def _enlarged(x: jax.Array, axis: int, factor: int) -> jax.Array:
+    """It avoids `jnp.pad` and `jnp.stack`, which the ONNX converter gets wrong or lacks."""
     side = x.shape[axis]
-    padded = jnp.pad(x, [(1, 1) if number == axis else (0, 0) for number in range(x.ndim)], "edge")
+    first, last = (jax.lax.index_in_dim(x, index, axis) for index in (0, side - 1))
+    padded = jnp.concatenate([first, x, last], axis)
     before, after = (jax.lax.slice_in_dim(padded, start, start + side, axis=axis) for start in (0, 2))
     offsets = ((phase + 0.5) / factor - 0.5 for phase in range(factor))
     phases = [x + abs(offset) * ((after if offset > 0 else before) - x) for offset in offsets]
-    stacked = jnp.concatenate([jnp.expand_dims(phase, axis + 1) for phase in phases], axis + 1)  # ONNX has no stack.
+    stacked = jnp.concatenate([jnp.expand_dims(phase, axis + 1) for phase in phases], axis + 1)
     return jax.lax.collapse(stacked, axis, axis + 2)
 
 

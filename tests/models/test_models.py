@@ -16,6 +16,7 @@ from models.layers import linear as layers
 from models.layers.initialize import blanks, draw
 from models.layers.positions import sincos
 from models.resnet import ResNet
+from models.stem_unetr import StemUNETR
 from models.unetr import UNETR
 from models.vit import Encoder, ViT
 from training.network import count
@@ -242,6 +243,7 @@ def test_first_weights_follow_the_seed_and_any_haiku_initializer():
 MODELS = {
     "vit": ViT(encoder=SMALL),
     "unetr": UNETR(encoder=replace(SMALL, patch=2, depth=1), features=2),
+    "stem_unetr": StemUNETR(encoder=replace(SMALL, patch=2, depth=1), features=2, levels=1, stride=1),
     "resnet": ResNet(blocks=(1, 1, 1, 1)),
 }
 

@@ -74,8 +74,12 @@ def test_an_absent_class_counts_only_when_it_is_predicted():
 
 def test_classification_metrics_agree_with_scikit_learn():
     logits, labels = RNG.normal(size=(200, 8)).astype(np.float32), RNG.choice(8, 200, p=np.arange(1, 9) / 36)
+    confidence, is_right = np.max(np.exp(logits), -1) / np.exp(logits).sum(-1), logits.argmax(-1) == labels
+    bins = np.digitize(confidence, np.linspace(0, 1, 16))
+    gaps = [np.mean(bins == b) * abs(confidence[bins == b].mean() - is_right[bins == b].mean()) for b in set(bins)]
     assert scored(Classification(), FakeLabels(classes=tuple("abcdefgh")), logits, labels) == pytest.approx(
         {
+            "calibration_error": float(sum(gaps)),
             "accuracy": metrics.accuracy_score(labels, logits.argmax(-1)),
             "top5_accuracy": metrics.top_k_accuracy_score(labels, logits, k=5),
             "balanced_accuracy": metrics.balanced_accuracy_score(labels, logits.argmax(-1)),
@@ -135,11 +139,13 @@ class LossTest(chex.TestCase):
             outputs, targets = outputs[:, 0, 0], targets[:, 0, 0]
         ones = np.ones((2, 1, 1, 1), np.float32)
         batch = {"targets": targets, "class_weights": 1.0, "mean": 0 * ones, "std": ones, "inside": targets >= 0}
-        values, slope = self.variant(lambda x: (loss()(x, batch), jax.grad(lambda x: loss()(x, batch).sum())(x)))(
-            outputs
-        )
+
+        def measure(x):
+            return loss()(x, batch | {"outputs": {"coarse": [x]}})
+
+        values, slope = self.variant(lambda x: (measure(x), jax.grad(lambda x: measure(x).sum())(x)))(outputs)
         chex.assert_shape(values, (2,))
-        assert (jax.jit(lambda x: loss()(x, batch))(outputs - 0.1 * slope) < values).all()
+        assert (jax.jit(measure)(outputs - 0.1 * slope) < values).all()
 
 
 def test_scoring_keeps_a_few_numbers_a_class_for_each_mask():

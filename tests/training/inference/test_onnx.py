@@ -37,6 +37,8 @@ import nibabel, numpy
 from PIL import Image
 volume = nibabel.load({str(volume)!r}).get_fdata(dtype="float32")[..., None]
 {loop}
+pair = model.run(["logits"], {{"inputs": np.stack([0 * x[box], x[box]])}})[0]
+np.testing.assert_array_equal(pair[1:], model.run(["logits"], {{"inputs": x[box][None]}})[0])
 images = np.stack([Image.open(f"{{seed}}.png") for seed in range(3)])
 masks, labels = (onnxruntime.InferenceSession(f"{{name}}/model.onnx") for name in ("masks", "labels"))
 results = [mask, *masks.run(["mask"], {{"inputs": images}})]

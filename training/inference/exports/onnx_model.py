@@ -86,20 +86,19 @@ def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
         outputs = trained.predictor.outputs(trained.weights, x[None].astype(_window_type(source)))["main"]
         return {name: batch[0] for name, batch in task.exported(outputs, source).items()}
 
-    # The converter patches JAX's functions, and some then fail on a free batch size. So one example is traced first,
-    # and the converter sees only its primitives.
+    # The converter patches JAX's functions, so it gets only the primitives of a finished trace.
     with kernels.plain():
         traced, results = jax.make_jaxpr(forward, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float32))
-    names = sorted(results)
     try:
-        model = jax2onnx.to_onnx(jax.vmap(jaxpr_as_fun(traced)), [("B", *shape)], opset=_OPSET)
-    except NotImplementedError as error:
+        model = jax2onnx.to_onnx(jaxpr_as_fun(traced), [shape], opset=_OPSET)
+    except Exception as error:  # The converter has no error type of its own for what it lacks.
         raise UserError(f"This model cannot be written as ONNX: {brief(error)}") from error
-    network = onnx.compose.add_prefix_graph(model.graph, "network/")
-    graph.Identity(inputs, name=network.input[0].name)
-    graph.proto.node.extend(network.node)
-    graph.proto.initializer.extend(network.initializer)
-    return dict(zip(names, (output.name for output in network.output), strict=True))
+
+    # It fails on a free batch size in steps as common as padding. So a Scan takes the examples one by one.
+    body = onnx.compose.add_prefix_graph(model.graph, "network/")
+    outputs = {name: f"scanned/{name}" for name in sorted(results)}
+    graph.proto.node.append(onnx.helper.make_node("Scan", [inputs], [*outputs.values()], body=body, num_scan_inputs=1))
+    return outputs
 
 
 def _save(graph: Graph, results: Results, path: Path, metadata: dict[str, Any]) -> None:
@@ -113,6 +112,13 @@ def _save(graph: Graph, results: Results, path: Path, metadata: dict[str, Any]) 
 
 
 def run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
+    try:
+        return _run(folder, raw)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise UserError(f"This model converts to ONNX that does not run, so it is not kept: {brief(error)}") from error
+
+
+def _run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
     """As a user would, with the loop over windows for a model that needs one."""
     model = _session(folder / MODEL)
     metadata = {key: json.loads(text) for key, text in model.get_modelmeta().custom_metadata_map.items()}

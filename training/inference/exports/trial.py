@@ -27,7 +27,7 @@ _WRONG_MARKS, _TIES = 0.1, 4
 
 def keep_sample(dataset: Dataset, source: Source, workdir: Workdir) -> None:
     """A validation input, or one window of it, so that an export needs no dataset."""
-    batch = dataset.examples("valid").read(dataset.eval_plan("valid")[0])
+    batch = next(dataset.evaluation("valid", limit=1))
     inputs = batch["inputs"][0]
     if source.windowed:
         inputs = inputs[_window_on_a_mark(batch["targets"][0], inputs.shape[:-1], source.size)]
