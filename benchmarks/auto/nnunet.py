@@ -47,6 +47,7 @@ def train(folder: Path, cases: dict[str, list[str]], seconds: float) -> Any:
     planning.preprocess([1], configurations=("2d",), num_processes=(1,))
     split = {"train": cases["train"], "val": cases["valid"]}
     (folder / "preprocessed" / DATASET / "splits_final.json").write_text(json.dumps([split]))
+    os.environ.update(nnUNet_n_proc_DA="0")  # Planning needs a process, and training has no core to spare for one.
     trainer = get_trainer_from_args(DATASET, "2d", 0, device=torch.device("cpu"))
     trainer.on_train_start()
     trainer.network.train()
@@ -77,7 +78,7 @@ def predict(trainer: Any, folder: Path, cases: list[str]) -> None:
 def main(folder: Path, classes: int, minutes: float) -> None:
     # nnU-Net reads these as it is imported.
     os.environ.update({f"nnUNet_{name}": str(folder / name) for name in ("raw", "preprocessed", "results")})
-    os.environ.update(nnUNet_n_proc_DA="0", nnUNet_compile="false")
+    os.environ.update(nnUNet_n_proc_DA="1", nnUNet_compile="false")
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     cases = write_raw(folder, classes)
     predict(train(folder, cases, 60 * minutes), folder, cases["test"])

@@ -70,7 +70,8 @@ def main(folder: str, classes: str, minutes: str, *how: str) -> None:
     np.random.seed(0)
     torch.manual_seed(0)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    model = smp.Unet("tu-resnet18.a1_in1k", classes=int(classes)).to(memory_format=torch.channels_last)
+    model = smp.Unet("tu-resnet18.a1_in1k", encoder_weights=True, classes=int(classes))
+    model.to(memory_format=torch.channels_last)
     train(model, Path(folder), 60 * float(minutes), "crops" in how)
     predict(model.eval(), Path(folder), "crops" in how)
 

@@ -20,7 +20,7 @@ def colour(row: int, opacity: float = 1) -> str:
 
 def label(table: Table, row: int) -> str:
     values = [value for value in table.settings(table.groups[row]) if value != "-"]
-    return f"{row + 1}. {', '.join(values)}"
+    return f"#{row + 1} {', '.join(values)}"
 
 
 def curves(table: Table) -> list[Figure]:

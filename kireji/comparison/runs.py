@@ -42,7 +42,7 @@ class Result:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """As the run had them, but for those that a plan chose."""
-        keys = self.manifest.keys()
+        keys = self._keys
         settings = {key: keys[key] for key in keys if key in _HARMLESS_BUT_TELLING or not is_harmless(key)}
         if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
             settings["code"] = own[:7]
@@ -50,8 +50,11 @@ class Result:
 
     @functools.cached_property
     def plan(self) -> dict[str, Any]:
-        keys = self.manifest.keys()
-        return {key: keys[key] for key in keys["plan.chosen"]}
+        return {key: self._keys[key] for key in self._keys["plan.chosen"]}
+
+    @functools.cached_property
+    def _keys(self) -> dict[str, Any]:
+        return self.manifest.keys()
 
     @functools.cached_property
     def asked(self) -> dict[str, Any]:

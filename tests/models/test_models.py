@@ -257,10 +257,12 @@ class ModelTest(chex.TestCase):
         params, state, apply = build(lambda x: (model(x, 5, Mode()), model.represent(x, Mode()).pooled), x)
         params = jax.tree.map(lambda leaf: leaf + 0.02 * noise(*leaf.shape), params)  # Heads start at zero.
         (outputs, pooled), _ = self.variant(apply)(params, state, None, x)
-        chex.assert_shape([outputs, pooled], (2, ...))
-        assert outputs.shape[-1] == 5 and not np.allclose(outputs[0], outputs[1])
+        main = outputs["main"] if isinstance(outputs, dict) else outputs
+        chex.assert_shape([main, pooled], (2, ...))
+        assert main.shape[-1] == 5 and not np.allclose(main[0], main[1])
         reversed_, _ = jax.jit(apply)(params, state, None, x[::-1])
-        chex.assert_trees_all_close((outputs[::-1], pooled[::-1]), reversed_, atol=1e-4, rtol=1e-4)
+        expected = jax.tree.map(lambda rows: rows[::-1], (outputs, pooled))
+        chex.assert_trees_all_close(expected, reversed_, atol=1e-4, rtol=1e-4)
 
 
 def test_every_model_runs_under_variants():

@@ -1,6 +1,7 @@
 """`config.json`: what a run or an export is, and what made it."""
 
 import contextlib
+import functools
 import importlib.metadata
 import json
 import os
@@ -43,6 +44,7 @@ _HARMLESS = (
 _SCORING = ("data.", "task.", "model.", "train.precision", "examples.", "own code")
 
 
+@functools.cache  # `compare` asks about the same keys for each of its runs.
 def _is_among(key: str, entries: tuple[str, ...]) -> bool:
     return any(key.startswith(entry) if entry[-1] in "._" else key == entry for entry in entries)
 
