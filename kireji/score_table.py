@@ -10,7 +10,8 @@ def score_table(summary: Row, title: str = "") -> str:
     splits = [key.removesuffix("/examples") for key in summary if key.count("/") == 1 and key.endswith("/examples")]
     names = [key.partition("/")[2] for key in summary if key.startswith(f"{splits[0]}/")]
     columns = {title: names} | {split: [_cell(summary.get(f"{split}/{name}")) for name in names] for split in splits}
-    for split in splits if (intervals := summary.get("intervals")) else ():
+    intervals = summary.get("intervals", {})
+    for split in splits if intervals else ():
         ends = (intervals.get(f"{split}/{name}", ()) for name in names)
         columns[f"95% on {split}"] = [" to ".join(map(_cell, pair)) for pair in ends]
     return tabulate(columns, "keys", disable_numparse=True, colalign=["left"] + ["right"] * (len(columns) - 1))

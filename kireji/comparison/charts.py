@@ -34,7 +34,7 @@ def curves(table: Table) -> list[Figure]:
 
 def _curve(table: Table, row: int, metric: str) -> list[dict[str, Any]]:
     """The mean over a row's runs, in a band from the lowest to the highest. Runs may log at different steps."""
-    lines = [
+    lines: list[np.ndarray] = [
         np.transpose(points)
         for run in table.groups[row].runs
         if (points := [(line["step"], line[metric]) for line in run.rows if line.get(metric) is not None])
@@ -43,7 +43,7 @@ def _curve(table: Table, row: int, metric: str) -> list[dict[str, Any]]:
         return []
     steps = np.unique(np.concatenate([line[0] for line in lines]))
     steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_POINTS)).astype(int)]
-    values = [np.interp(steps, *line, left=np.nan, right=np.nan) for line in lines]
+    values = [np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in lines]
     mean = _of_row(table, row) | {"x": steps.tolist(), "y": _rounded(np.nanmean(values, 0))}
     mean |= {"mode": "lines+markers" if len(steps) <= 12 else "lines", "line": {"color": colour(row)}}
     if len(lines) == 1:

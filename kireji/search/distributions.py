@@ -27,7 +27,7 @@ _NAMES = ("int_uniform", *_CONTINUOUS, *(f"q_{name}" for name in _CONTINUOUS if 
 
 def categorical(values: Sequence[str], probabilities: Any) -> Draw:
     if probabilities is None:
-        return lambda rng: values[rng.integers(len(values))]
+        return lambda rng: values[int(rng.integers(len(values)))]
     chances = [_number("probabilities", text) for text in probabilities] if isinstance(probabilities, list) else []
     if len(chances) != len(values) or min(chances) < 0 or not math.isclose(sum(chances), 1, abs_tol=1e-3):
         raise UserError("its `probabilities` must sum to 1, with one for each value.")

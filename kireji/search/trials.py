@@ -65,7 +65,8 @@ def seats(count: int) -> list[Seat]:
         raise UserError("--parallel shares out GPUs or CPU cores, but not TPUs.")
     present = ",".join(map(str, range(len(list(Path("/dev").glob("nvidia[0-9]*"))))))
     gpus = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", present).split(",") if gpu not in ("", "-1")]
-    units = gpus or sorted(os.sched_getaffinity(0))
+    cores = sorted(os.sched_getaffinity(0))
+    units = gpus or cores
     if count > len(units):
         raise UserError(f"--parallel={count}, but there are only {len(units)} {'GPUs' if gpus else 'CPU cores'}.")
     shares = (tuple(share.tolist()) for share in np.array_split(units[: len(units) // count * count], count))

@@ -13,7 +13,7 @@ from training.tasks.base import Picture, Stats
 
 PICTURES = 8
 _ALBUM, _ALBUM_SIDE = 200, 320
-_WRONG = np.uint8([255, 40, 40])
+_WRONG = np.array([255, 40, 40], np.uint8)
 
 Draw = Callable[[np.ndarray], list[Picture]]
 """The pictures of some rows of the present batch."""
