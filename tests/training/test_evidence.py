@@ -104,3 +104,12 @@ def test_a_run_keeps_the_rows_that_evaluate_writes(segmenter, tmp_path):
     assert low < summary["test/mean_iou"] < high and f"{low:.4f} to {high:.4f}" in outcome.err
     assert Image.open(segmenter / "images/worst_test.png").height > 192
     assert "examples.csv" in refused("evaluate", f"--workdir={segmenter}", "--output=examples.txt")
+
+
+@pytest.mark.parametrize(("shape", "shown"), [((20, 24, 5), (24, 20)), ((20, 1, 24), (24, 20)), ((8, 9, 7), (7, 9))])
+def test_a_flat_volume_is_pictured_in_its_plane(shape, shown):
+    targets = np.zeros(shape, np.uint8)
+    targets[-1, -1, -1] = 1
+    example = {"inputs": targets[..., None].astype(np.float32), "targets": targets}
+    picture = kireji.Segmentation().picture(example, None, kireji.Decathlon(classes=("background", "spot")))
+    assert picture.image.shape[:2] == shown and picture.masks["truth"].sum() == 1

@@ -182,10 +182,9 @@ class Segmentation(ClassTask, kind="segmentation"):
         image = example["inputs"]
         masks = {"truth": example["targets"]} | ({} if prediction is None else {"prediction": prediction})
         masks = {name: images.resize_mask(mask, image.shape[:-1]) for name, mask in masks.items()}
-        if source.rank == 3:  # Show the slice with the most to see.
-            truth = masks["truth"]
-            at = int(((truth != self.background_of(source)) & (truth != IGNORE)).sum((1, 2)).argmax())
-            image, masks = np.rot90(image[at]), {name: np.rot90(mask[at]) for name, mask in masks.items()}
+        if source.rank == 3:
+            cut = _fullest_slice((masks["truth"] != self.background_of(source)) & (masks["truth"] != IGNORE))
+            image, masks = np.rot90(image[cut]), {name: np.rot90(mask[cut]) for name, mask in masks.items()}
         return Picture(displayed(image), masks=masks)
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
@@ -213,6 +212,14 @@ class Segmentation(ClassTask, kind="segmentation"):
                     Image.fromarray(images.overlay(case.picture, mask)).save(draft)
 
         yield write
+
+
+def _fullest_slice(is_marked: np.ndarray) -> tuple[slice | int, ...]:
+    """The index of the slice with the most to see. A flat volume is cut in its plane, or it would show as a strip."""
+    is_flat = 2 * min(is_marked.shape) < max(is_marked.shape)
+    axis = int(np.argmin(is_marked.shape)) if is_flat else 0
+    at = int(np.moveaxis(is_marked, axis, 0).sum((1, 2)).argmax())
+    return (*[slice(None)] * axis, at)
 
 
 def _margins(stats: Stats) -> np.ndarray:
