@@ -11,6 +11,7 @@ from data.sampler import Host, InOrder, Plan, Shuffled
 from data.source import Splits
 
 SPLITS = ("train", "eval_train", "valid", "test")
+_UNLABELLED_SEEDS = 2**31
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Dataset:
     host: Host = Host()
     balanced: bool = False
     keys: bool = False
+    unlabelled: Examples | None = None
+    """A training batch then holds as many of these under `unlabelled`, in an order of their own."""
 
     def examples(self, split: str) -> Examples:
         if split not in SPLITS:
@@ -55,7 +58,11 @@ class Dataset:
 
     def train(self, start: int = 0) -> Iterator[Batch]:
         """The batches of steps `start`, `start + 1`, ... Nothing before them is read."""
-        return self._batches(self.examples("train"), self.train_plan(start))
+        batches = self._batches(self.examples("train"), self.train_plan(start))
+        if not self.unlabelled:
+            return batches
+        plan = Shuffled(len(self.unlabelled), self.batch_size, _UNLABELLED_SEEDS + self.seed, self.host, start)
+        return (batch | {"unlabelled": more} for batch, more in zip(batches, self.unlabelled.stream(plan), strict=True))
 
     def evaluation(self, split: str, limit: int | None = None) -> Iterator[Batch]:
         """Each example of `split` once, or at most `limit` batches of them."""

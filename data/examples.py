@@ -50,6 +50,10 @@ class Examples:
         """`read` for each batch of `plan`. A subclass can read ahead instead."""
         return (self.read(plan[batch]) for batch in range(len(plan)))
 
+    def without_targets(self) -> "Examples":
+        """The same training examples as unlabelled ones. A subclass whose crops follow the targets must not."""
+        return _InputsOnly(self)
+
     def some_targets(self) -> list[np.ndarray]:
         """Targets other than labels, for the fingerprint: as many as can be had in a moment."""
         return []
@@ -57,6 +61,15 @@ class Examples:
     def _spread(self, most: int) -> np.ndarray:
         """The stored places of at most `most` examples from all over the split."""
         return self.stored[:: math.ceil(len(self) / max(most, 1))]
+
+
+class _InputsOnly(Examples):
+    def __init__(self, examples: Examples) -> None:
+        super().__init__(examples.names[examples.stored])
+        self._examples = examples
+
+    def stream(self, plan: Plan) -> Iterator[Batch]:
+        return ({"inputs": batch["inputs"]} for batch in self._examples.stream(plan))
 
 
 class InMemory(Examples):

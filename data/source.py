@@ -1,8 +1,9 @@
 """What a source is: settings, a way to load its splits, and a way to read one new input."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -42,6 +43,9 @@ class Splits:
     """Settings of the source that the files decided. They are stored with the run."""
     groups: dict[str, str] | None = None
     """The patient or slide of each example, by its name. Intervals then resample whole groups."""
+    withheld: Examples | None = None
+    with_all_labels: "Splits | None" = None
+    """`data.labelled` fills in these two: the training examples that lost their labels, and the splits before it."""
 
     def present(self) -> dict[str, Examples]:
         return {name: split for name in ("train", "valid", "test") if (split := getattr(self, name))}
@@ -58,7 +62,9 @@ class Splits:
         return ", ".join(f"{name} {len(split):,}" for name, split in self.present().items())
 
     def fingerprint(self) -> dict[str, object]:
-        """Split sizes, and hashes of names, labels and content. Moving the files keeps it."""
+        """Split sizes, and hashes of names, labels and content. Moving the files, or withholding labels, keeps it."""
+        if self.with_all_labels:
+            return self.with_all_labels.fingerprint()
         sizes: dict[str, object] = {name: len(split) for name, split in self.present().items()}
         fingerprint = sizes | {"hash": self._identity()}
         if not self.content and (targets := self._some_targets()):
@@ -116,6 +122,10 @@ class Source(Part):
     """Divides them. 0.5 and 0.5 give the range [−1, 1]."""
     normalize_by_dtype: bool = added(False, earlier=is_own)
     """Normalise uint8 inputs and no others, as the first release did. Its runs of a user's source keep that."""
+    unlabelled: str | None = field(default=None, kw_only=True)
+    """A folder of inputs without labels, for an objective that learns from those."""
+    labelled: Count | None = field(default=None, kw_only=True)
+    """Keep the labels of this many training examples, or groups, chosen by name. The others become unlabelled."""
 
     target: ClassVar[Literal["label", "mask", "image", "values"]] = "label"
     """Labels and masks hold class indices. An image has the input's shape, and values have none."""
@@ -225,6 +235,14 @@ class Source(Part):
         """Reads a file for `predict`."""
         image = self.read_image(path)
         return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, image)
+
+    def are_in_groups(self, names: Sequence[str], groups: Collection[str]) -> np.ndarray:
+        """For each path of an unlabelled file, whether it is of one of the groups. By default, whether it names one."""
+        if not groups:
+            return np.zeros(len(names), bool)
+        any_group = "|".join(re.escape(files.folded(group)) for group in groups)
+        as_a_word = re.compile(rf"(?<![^\W_])({any_group})(?![^\W_])")
+        return np.array([bool(as_a_word.search(files.folded(name))) for name in names])
 
     def folder(self, layout: str) -> Path:
         """`dir`, which must exist. `layout` tells the user what belongs in it."""

@@ -5,6 +5,7 @@ single group is never held out, or there would be nothing to learn it from.
 """
 
 import hashlib
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from data.examples import Examples
 E = TypeVar("E", bound=Examples)
 
 
-def _pools(groups: Sequence[str], strata: Sequence[int] | None) -> list[list[list[int]]]:
+def _pools(groups: Sequence[str], strata: Sequence[int] | None, least: int = 2) -> list[list[list[int]]]:
     """For each stratum its groups in hash order, each as its examples. A group joins its rarest stratum."""
     strata = [0] * len(groups) if strata is None else strata
     members = defaultdict(list)
@@ -27,7 +28,7 @@ def _pools(groups: Sequence[str], strata: Sequence[int] | None) -> list[list[lis
     pools = defaultdict(list)
     for group in sorted(members, key=lambda name: hashlib.sha256(name.encode(errors="surrogateescape")).digest()):
         pools[min((spread[strata[i]], strata[i]) for i in members[group])].append(members[group])
-    return [pools[stratum] for stratum in sorted(pools) if len(pools[stratum]) > 1]
+    return [pools[stratum] for stratum in sorted(pools) if len(pools[stratum]) >= least]
 
 
 def held_out(groups: Sequence[str], fraction: float, strata: Sequence[int] | None = None) -> np.ndarray:
@@ -45,6 +46,15 @@ def deal(groups: Sequence[str], folds: int, strata: Sequence[int]) -> np.ndarray
     for turn, group in enumerate(group for pool in _pools(groups, strata) for group in pool):
         dealt[group] = turn % folds
     return dealt
+
+
+def first_few(groups: Sequence[str], count: int, strata: Sequence[int] | None) -> np.ndarray:
+    """A mask of `count` groups, taken from each stratum in turn. A larger count keeps those of a smaller one."""
+    turns = itertools.zip_longest(*_pools(groups, strata, least=1))
+    mask = np.zeros(len(groups), bool)
+    for group in itertools.islice((group for turn in turns for group in turn if group), count):
+        mask[group] = True
+    return mask
 
 
 def carve(examples: E, fraction: float) -> tuple[E, E]:

@@ -45,6 +45,8 @@ from training.hardware.signals import Stopped
 from training.inference.loading import load
 from training.inference.trained import Trained
 from training.objectives.base import Objective
+from training.objectives.distillation import Distillation
+from training.objectives.self_training import SelfTraining
 from training.objectives.supervised import Supervised
 from training.optimizer import Optimizer
 from training.planning.planner import planned
@@ -72,6 +74,7 @@ __all__ = [
     "MultiLabelFolder", "MultiLabelClassification", "SigmoidCrossEntropy",
     "ValueFolder", "ValueRegression", "ScaledSquaredError", "ScaledAbsoluteError",
     "StemUNETR", "BatchDice", "DeepSupervision",
+    "SelfTraining", "Distillation",
 ]  # fmt: skip
 
 
@@ -102,4 +105,4 @@ def dataset(experiment: Experiment) -> Dataset:
     if experiment.is_unplanned:
         experiment = planned(checked(experiment), runtime.start())
     without_weights = replace(experiment, model=replace(experiment.model, pretrained="none"))
-    return replace(set_up(without_weights).dataset, keys=True)
+    return replace(set_up(without_weights).training_data, keys=True)

@@ -5,6 +5,7 @@ import fnmatch
 import math
 import os
 from dataclasses import replace
+from typing import Any
 
 import chex
 import jax.numpy as jnp
@@ -43,16 +44,21 @@ def checked(experiment: Experiment) -> Experiment:
     data, model = experiment.data, experiment.model
     size = data.size * data.rank if len(data.size) == 1 else data.size
     pretrained = "none" if model.pretrained.lower() in ("none", "null", "") else _located(model.pretrained)
-    folder = data.dir if not data.dir or "://" in data.dir else os.path.abspath(os.path.expanduser(data.dir))
     experiment = replace(
         experiment,
-        data=replace(data, size=size, dir=folder or None),
+        data=replace(data, size=size, dir=_absolute(data.dir), unlabelled=_absolute(data.unlabelled)),
         model=replace(model, pretrained=pretrained),
         objective=_with_located_teachers(experiment.objective),
     )
     _check_limits(experiment)
     _check_parts_fit(experiment)
     return experiment
+
+
+def _absolute(folder: str | None) -> str | None:
+    if not folder or "://" in folder:
+        return folder or None
+    return os.path.abspath(os.path.expanduser(folder))
 
 
 def _located(name: str) -> str:
@@ -63,8 +69,14 @@ def _located(name: str) -> str:
 
 def _with_located_teachers(objective: Objective) -> Objective:
     places = list(objective.teachers().values())
-    values = {field.name: getattr(objective, field.name) for field in dataclasses.fields(objective)}
-    return replace(objective, **{name: _located(value) for name, value in values.items() if value in places})
+
+    def located(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(located, value))
+        return _located(value) if value and value in places else value
+
+    names = [field.name for field in dataclasses.fields(objective)]
+    return replace(objective, **{name: located(getattr(objective, name)) for name in names})
 
 
 def _check_limits(experiment: Experiment) -> None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from common.console import log
 from data.examples import Batch
@@ -20,7 +21,7 @@ from training.resolve import Setup
 from training.stages.endings import Diverged
 from training.stages.selection import Last
 from training.state import State
-from training.step import Metrics, Requests, Step
+from training.step import Controls, Requests, Results, Step
 from training.updates import rates_by_step
 from training.workdir.history import Row
 from training.workdir.layout import Workdir
@@ -31,14 +32,15 @@ class Loop:
         self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, state: State, meter: Meter
     ) -> None:
         """`state` comes from the host. The loop replicates it, and each step donates it."""
-        self._step, self._evaluator, self._dataset, self._signals = step, evaluator, setup.dataset, signals
+        self._step, self._evaluator, self._dataset, self._signals = step, evaluator, setup.training_data, signals
         self._train, self._total, self._devices = setup.experiment.train, setup.total_steps, step.devices
-        self._state, self._meter = self._devices.replicate(state), meter
+        self._state, self._meter, self._epoch_size = self._devices.replicate(state), meter, setup.epoch_size
         self._rates = rates_by_step(step.experiment.optimizer, self._total)
         self._peak_speed = flops.examples_per_second_at_peak(step.network, self._devices)
         self._start = self._done = self._saved = int(state.step)
         self._saved_at = time.monotonic()
-        self._running: deque[tuple[int, Metrics, Requests]] = deque()
+        self._running: deque[tuple[int, Results]] = deque()
+        self._pictures: dict[str, Any] = {}
         self._stop_agreed = self._save_agreed = False
         self._listener = Listener()
         self._scores: Scores | None = None
@@ -93,16 +95,17 @@ class Loop:
         if taken_here <= 1:
             self._meter.restart_clock()  # The first step's time is compilation.
         requests = Requests(stop=bool(self._signals.received), save=self._devices.lead and self._save_is_overdue())
-        self._state, metrics, agreed = self._step(self._state, batch, self._rates(self._done), requests)
-        self._done, self._scores = self._done + 1, None
-        self._running.append((self._done, metrics, agreed))
+        controls = Controls(self._rates(self._done), self._done / self._total, requests)
+        self._state, results = self._step(self._state, batch, controls)
+        self._done, self._scores, self._pictures = self._done + 1, None, results.pictures
+        self._running.append((self._done, results))
         self._catch_up(self._devices.lag if taken_here else 0)
 
     def _catch_up(self, lag: int = 0) -> None:
         """Reads the results of all but the last `lag` steps, waiting for them if need be."""
         while len(self._running) > lag:
-            number, arrays, agreed = self._running.popleft()
-            arrays, agreed = self._devices.first((arrays, agreed))
+            number, results = self._running.popleft()
+            arrays, agreed = self._devices.first((results.metrics, results.requests))
             self._stop_agreed |= bool(agreed.stop)
             self._save_agreed |= bool(agreed.save)
             metrics = {name: float(value) for name, value in arrays.items()}
@@ -153,13 +156,15 @@ class Loop:
         if evaluate:
             self._scores = self._evaluator(self._state.scored, "valid", thorough=self._done == self._total)
             row |= self._scores.metrics
+        if evaluate and self._pictures:
+            self._listener.draw(self._done, self._devices.first(self._pictures))
         self._listener.write(row, self._scores)
         self._meter = Meter()
 
     def _training_row(self) -> Row:
-        batch_size, examples = self._dataset.batch_size, len(self._dataset.examples("train"))
+        batch_size = self._dataset.batch_size
         rate, encoder_rate = self._rates(self._done - 1).tolist()
-        row = {"step": self._done, "epoch": self._done * batch_size / examples}
+        row = {"step": self._done, "epoch": self._done * batch_size / self._epoch_size}
         row |= self._meter.row(batch_size) | memory(self._devices.local[0])
         row["train/learning_rate"] = rate
         if self._step.experiment.optimizer.encoder_learning_rate is not None:

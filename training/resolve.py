@@ -9,6 +9,8 @@ from common.errors import UserError
 from data.dataset import Dataset
 from data.sampler import Host
 from data.source import Source, Splits, splits_of
+from data.unlabelled import pool
+from data.unlabelled.withholding import with_few_labels
 from models.pretrained.transfer import Pretrained
 from training.checks import LIMITS, checked
 from training.experiment import Experiment
@@ -45,13 +47,36 @@ class Setup:
         return Dataset(self.splits, train.batch_size, eval_batch_size, self.experiment.seed, host, train.balanced)
 
     @functools.cached_property
+    def unlabelled(self) -> pool.Pool | None:
+        """Only training reads them, and only for an objective that learns from them."""
+        objective = self.experiment.objective
+        if objective.unlabelled_data == "unused":
+            return None
+        found = pool.gather(self.experiment.data, self.splits)
+        if not found and objective.unlabelled_data == "needed":
+            raise UserError(
+                f"The {objective.kind} objective needs unlabelled examples. "
+                "Give --data.unlabelled=FOLDER, or withhold some labels with --data.labelled=N."
+            )
+        return found
+
+    @functools.cached_property
+    def training_data(self) -> Dataset:
+        return replace(self.dataset, unlabelled=self.unlabelled.examples) if self.unlabelled else self.dataset
+
+    @functools.cached_property
     def teachers(self) -> dict[str, Trained]:
         places = self.experiment.objective.teachers()
         return {name: loading.load_teacher(name, place, self.experiment) for name, place in places.items()}
 
     @property
+    def epoch_size(self) -> int:
+        """The training examples, or the unlabelled ones if those are used and are more."""
+        return max(self.dataset.train_plan().size, len(self.training_data.unlabelled or ()))
+
+    @property
     def total_steps(self) -> int:
-        steps = self.experiment.train.total_steps(self.dataset.train_plan().size)
+        steps = self.experiment.train.total_steps(self.epoch_size)
         if steps > LIMITS["train.steps"]:
             raise UserError(f"--train.epochs makes {steps:,} steps, over the limit of {LIMITS['train.steps']:,}.")
         return steps
@@ -59,7 +84,9 @@ class Setup:
     def lasting(self, keys: dict[str, int]) -> "Setup":
         """With other lengths and intervals. No network, dataset or teacher depends on those, so they are kept."""
         changed = replace(self, experiment=override(self.experiment, keys))
-        vars(changed).update(network=self.network, dataset=self.dataset, teachers=self.teachers)
+        vars(changed).update(
+            network=self.network, dataset=self.dataset, teachers=self.teachers, unlabelled=self.unlabelled
+        )
         return changed
 
     def first_weights(self) -> Weights:
@@ -81,6 +108,7 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
         experiment = replace(experiment, model=model)
     data = _with_input_range(experiment.data, requested.data, pretrained)
     splits = splits_of(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
+    splits = with_few_labels(splits, data.labelled)
     data = replace(data, classes=splits.classes or data.classes, **(splits.inferred or {}))  # type: ignore[arg-type]
     if data.channels != requested.data.channels:
         data = _with_input_range(data, requested.data, pretrained)
@@ -88,7 +116,8 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
         data = data.named_by(pretrained.class_names)
     _check_resolved(data)
     task = experiment.task.resolve(replace(splits, classes=data.classes)) if read else experiment.task
-    experiment = replace(experiment, data=data, task=task)
+    train = replace(experiment.train, ema=experiment.train.ema or experiment.objective.ema_decay)
+    experiment = replace(experiment, data=data, task=task, train=train)
     return Setup(loading.with_precision(experiment) if devices else experiment, splits, pretrained, devices)
 
 

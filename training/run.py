@@ -93,7 +93,8 @@ def _train(
     beginning.introduce(setup, workdir)
     keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
     loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
-    if not is_timed and (changed_keys or other_data or has_own_parts(requested)):
+    may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
+    if may_be_refused and not is_timed:
         with idle.watching_the_step(requested, setup.network):
             loop.rehearse_step()
         loop.rehearse_evaluation()

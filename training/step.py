@@ -12,7 +12,6 @@ import optax
 
 from common.console import log
 from common.errors import UserError
-from data.augment import Augment
 from data.examples import Batch
 from models.layers.initialize import Tree
 from models.mode import Mode
@@ -22,12 +21,14 @@ from training.inference.trained import Trained
 from training.network import Network, Weights, merged
 from training.objectives.base import Terms
 from training.objectives.networks import InTraining, Networks
+from training.objectives.views import View
 from training.state import State
-from training.tasks.base import assert_one_each
+from training.tasks.base import assert_one_each, assert_row_each
 from training.updates import Updater
 
 Metrics = dict[str, jax.Array]
 _OBJECTIVE_STREAM = 2**31 - 1
+_MOST_PICTURES = 8
 _LOGGED_BY_THE_LOOP = {"gradient_norm", "learning_rate", "encoder_learning_rate", "examples_per_second", "input_wait"}
 
 
@@ -41,10 +42,20 @@ class Requests(NamedTuple):
 class Controls(NamedTuple):
     """What the host tells a step. None of it is compiled in."""
 
-    seed: Any
     rates: Any
     """The learning rate, and the encoder's."""
+    progress: Any = 0.0
+    """The share of the run that is done."""
+    requests: Requests = Requests()
+
+
+class Results(NamedTuple):
+    """What a step tells the host."""
+
+    metrics: Metrics
     requests: Requests
+    pictures: dict[str, jax.Array]
+    """What the objective wants drawn, for the first few examples."""
 
 
 class Step:
@@ -69,74 +80,85 @@ class Step:
         weights = self.network.blank
         return State(np.int32(0), weights, self.updater.blank(), weights if self.experiment.train.ema else None)
 
-    def __call__(
-        self, state: State, batch: Batch, rates: np.ndarray, requests: Requests
-    ) -> tuple[State, Metrics, Requests]:
+    def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Results]:
         """`state` is replicated and is donated, and `batch` is sharded."""
-        return self._compiled(state, batch, self._controls(rates, requests), self._teacher_weights)
+        return self._compiled(state, batch, *self._on_each_device(controls), self._teacher_weights)
 
     def lower(self, state: State, batch: Batch) -> Any:
         """Traces the step without running it."""
-        controls = self._controls(np.ones(2, np.float32), Requests())
-        return self._compiled.lower(state, batch, controls, self._teacher_weights)  # type: ignore[attr-defined]
+        controls = self._on_each_device(Controls(np.ones(2)))
+        return self._compiled.lower(state, batch, *controls, self._teacher_weights)  # type: ignore[attr-defined]
 
-    def _controls(self, rates: np.ndarray, requests: Requests) -> Controls:
-        controls = Controls(np.uint32(self.experiment.seed), rates, Requests(*map(np.int32, requests)))
-        return jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), controls)
+    def _on_each_device(self, controls: Controls) -> tuple[Any, Controls]:
+        """The seed and the controls."""
+        requests = Requests(*map(np.int32, controls.requests))
+        typed = np.uint32(self.experiment.seed), Controls(*map(np.float32, controls[:2]), requests)
+        return jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), typed)
 
     def _advance(
-        self, state: State, batch: Batch, controls: Controls, teacher_weights: dict[str, Weights]
-    ) -> tuple[State, Metrics, Requests]:
+        self, state: State, batch: Batch, seed: jax.Array, controls: Controls, teacher_weights: dict[str, Weights]
+    ) -> tuple[State, Results]:
         experiment = self.experiment
-        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(controls.seed), state.step))
-        batch = self._views(augment_key, check_batch(batch, experiment.data))
+        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.step))
+        batch = self._views(augment_key, check_batch(batch, experiment.data), controls.progress)
         total_weight = jax.lax.psum(batch["weights"].sum(), AXIS)
         trained, frozen = experiment.optimizer.partition(state.weights.params)
         teachers = {name: replace(self._teachers[name], weights=weights) for name, weights in teacher_weights.items()}
 
-        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, tuple[Metrics, Tree]]:
+        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, _Aside]:
             weights = Weights(merged(trained, frozen), model_state)
             mode = Mode(train=True, bfloat16=self.network.bfloat16, axis_name=AXIS, rows=batch["rows"])
             networks = Networks(InTraining(self.network, weights, model_key, mode), state.ema, teachers)
-            terms = self._terms(batch, model_key, networks)
+            terms, pictures = self._terms(batch, model_key, networks)
             shares = {name: (batch["weights"] * values).sum() / total_weight for name, values in terms.items()}
-            return shares["loss"], (shares, networks.trained.weights.state)
+            return shares["loss"], _Aside(shares, networks.trained.weights.state, pictures)
 
         gradient = _accumulated(jax.grad(loss, has_aux=True), experiment.train.accumulate)
-        grads, (metrics, model_state) = gradient(trained, state.weights.state, batch)
-        grads, metrics = jax.lax.psum((grads, metrics), AXIS)
+        grads, aside = gradient(trained, state.weights.state, batch)
+        grads, metrics = jax.lax.psum((grads, aside.metrics), AXIS)
         metrics["gradient_norm"] = optax.tree.norm(grads)
 
         trained, optimizer = self.updater.update(grads, state.optimizer, trained, controls.rates, metrics["loss"])
-        weights = Weights(merged(trained, frozen), _agreed(model_state))
+        weights = Weights(merged(trained, frozen), _agreed(aside.model_state))
         ema = _averaged(state.ema, weights, experiment.train.ema, state.step) if state.ema else None
-        return State(state.step + 1, weights, optimizer, ema), metrics, jax.lax.psum(controls.requests, AXIS)
+        results = Results(metrics, jax.lax.psum(controls.requests, AXIS), aside.pictures)
+        return State(state.step + 1, weights, optimizer, ema), results
 
-    def _views(self, key: jax.Array, batch: Batch) -> Batch:
+    def _views(self, key: jax.Array, batch: Batch, progress: jax.Array) -> Batch:
         experiment, examples = self.experiment, len(batch["weights"])
         rows = jax.lax.axis_index(AXIS) * examples + jnp.arange(examples)
-
-        def view(augment: Augment, draw: int = 0) -> Batch:
-            if augment is not experiment.augment:
-                augment.check(experiment.data)
-            return augment(jax.random.fold_in(key, draw) if draw else key, batch, rows, experiment.data, AXIS)
-
-        views = {"weights": batch["weights"], "rows": rows} | experiment.objective.views(view, experiment.augment)
+        labelled = {name: column for name, column in batch.items() if name != "unlabelled"}
+        view = View(key, rows, experiment.data, AXIS, labelled, batch.get("unlabelled"))
+        views = {"weights": batch["weights"], "rows": rows, "progress": jnp.full(examples, progress)}
+        views |= experiment.objective.views(view, experiment.augment)
         chex.assert_tree_shape_prefix(views, (examples,), custom_message="A view needs a row for each example.")
         return views
 
-    def _terms(self, batch: Batch, model_key: jax.Array, networks: Networks) -> Terms:
+    def _terms(self, batch: Batch, model_key: jax.Array, networks: Networks) -> tuple[Terms, dict[str, jax.Array]]:
+        """What the objective logs, and what it pictures."""
         objective = self.experiment.objective
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(model_key, _OBJECTIVE_STREAM), batch["rows"])
         terms = objective(batch, keys, networks)
         if not isinstance(terms, dict) or "loss" not in terms:
             raise UserError(f"The {objective.kind} objective must return a dict with the entry 'loss'.")
+        pictures = terms.pop("pictures") if isinstance(terms.get("pictures"), dict) else {}
+        if pictures and "image" not in pictures:
+            raise UserError(f"The {objective.kind} objective's pictures need the entry 'image'.")
+        assert_row_each(pictures, len(keys), f"The {objective.kind} objective's pictures")
         for name, values in terms.items():
             if name in _LOGGED_BY_THE_LOOP:
                 raise UserError(f"The run logs train/{name} itself. Give your term or output another name.")
             if name == "loss" or jnp.ndim(values):
                 assert_one_each(values, len(keys), f"The {objective.kind} objective's {name}")
-        return terms
+        return terms, {name: rows[:_MOST_PICTURES] for name, rows in pictures.items()}
+
+
+class _Aside(NamedTuple):
+    """What a loss gives besides its value."""
+
+    metrics: Metrics
+    model_state: Tree
+    pictures: dict[str, jax.Array]
 
 
 def _agreed(model_state: Tree) -> Tree:
@@ -161,14 +183,15 @@ def _accumulated(gradient: Callable[..., Any], parts: int) -> Callable[..., Any]
     """`gradient` summed over `parts` micro-batches."""
 
     def summed(params: Tree, model_state: Tree, batch: Batch) -> Any:
-        def add(carry: tuple[Tree, Tree], micro_batch: Batch) -> tuple[tuple[Tree, Tree], Metrics]:
+        def add(carry: tuple[Tree, Tree], micro_batch: Batch) -> tuple[tuple[Tree, Tree], Any]:
             total, model_state = carry
-            grads, (metrics, model_state) = gradient(params, model_state, micro_batch)
-            return (optax.tree.add(total, grads), model_state), metrics
+            grads, aside = gradient(params, model_state, micro_batch)
+            return (optax.tree.add(total, grads), aside.model_state), (aside.metrics, aside.pictures)
 
         # Micro-batch k takes the global rows k, k + parts, ..., whatever the number of devices.
         micro_batches = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-        (grads, model_state), metrics = jax.lax.scan(add, (optax.tree.zeros_like(params), model_state), micro_batches)
-        return grads, (jax.tree.map(jnp.sum, metrics), model_state)
+        start = optax.tree.zeros_like(params), model_state
+        (grads, model_state), (metrics, pictures) = jax.lax.scan(add, start, micro_batches)
+        return grads, _Aside(jax.tree.map(jnp.sum, metrics), model_state, jax.tree.map(lambda x: x[0], pictures))
 
     return gradient if parts == 1 else summed

@@ -25,7 +25,7 @@ from training.hardware.cpu import keep_freed_memory
 from training.network import count
 from training.optimizer import Optimizer
 from training.resolve import set_up
-from training.step import Requests, Step
+from training.step import Controls, Step
 from training.tasks.classification import Classification
 from training.tasks.segmentation import Segmentation
 
@@ -80,7 +80,7 @@ def _serve_step(experiment: Experiment) -> None:
 
     def work() -> int:
         nonlocal state
-        state, _, _ = advance(state, batch, rates, Requests())
+        state, _ = advance(state, batch, Controls(rates))
         if not devices.lag:  # As in the loop.
             jax.block_until_ready(state)
         return size

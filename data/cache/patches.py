@@ -22,13 +22,13 @@ class Store:
     def __init__(
         self, name: str, key: object, items: Sequence[T], decode: Callable[[T], Batch], at_once: int | None = None
     ) -> None:
-        """`decode` gives `inputs`, their `mask`, the `targets` to score against if those differ, and a `hash`."""
+        """`decode` gives `inputs` and a `hash`. With labels: their `mask`, and `targets` to score if those differ."""
 
         def build(folder: Path) -> None:
             def save(index: int) -> dict[str, Any]:
                 case = decode(items[index])
                 entry = {"hash": case.pop("hash").item().decode()}
-                case |= _spots(case["mask"])
+                case |= _spots(case["mask"]) if "mask" in case else {}
                 if index == 0:
                     announce(folder, len(items) * sum(value.nbytes for value in case.values()), exact=False)
                 for column, value in case.items():
@@ -64,23 +64,44 @@ class Store:
 
         return Threaded(make, names)
 
-    def patches(self, names: Sequence[str], size: tuple[int, ...], foreground: float) -> Threaded:
-        """One random patch a case. With the chance `foreground`, it is centred on a random class other than 0."""
+    def patches(self, names: Sequence[str], size: tuple[int, ...], foreground: float) -> "Patches":
+        return Patches(self, names, size, foreground)
 
-        def make(index: int, rng: np.random.Generator | None) -> Batch:
-            assert rng is not None
-            mask, spots = self.column(index, "mask"), self.column(index, "spots")
-            room = np.subtract(mask.shape, size)
-            corner = rng.integers(np.maximum(room, 0) + 1)
-            if len(spots) and rng.random() < foreground:
-                centre = spots[rng.integers(len(spots)), rng.integers(_SPOTS)]
-                corner = np.clip(centre - np.array(size) // 2, 0, np.maximum(room, 0))
-            box = tuple(slice(at, at + n) for at, n in zip(corner, size, strict=True))
-            margins = [(n // 2, (n + 1) // 2) for n in np.maximum(-room, 0)]
-            inputs = np.pad(self.column(index, "inputs")[box], [*margins, (0, 0)])
-            return {"inputs": inputs, "targets": np.pad(mask[box], margins, constant_values=IGNORE)}
 
-        return Threaded(make, names)
+class Patches(Threaded):
+    """One random patch a case. With the chance `foreground`, it is centred on a random class other than 0."""
+
+    def __init__(self, store: Store, names: Sequence[str], size: tuple[int, ...], foreground: float) -> None:
+        super().__init__(self._labelled, names)
+        self._store, self._size, self._foreground = store, size, foreground
+
+    def without_targets(self) -> Threaded:
+        return Threaded(self._unlabelled, self.names).select(self.stored)
+
+    def _labelled(self, index: int, rng: np.random.Generator | None) -> Batch:
+        assert rng is not None
+        inputs, mask, spots = (self._store.column(index, name) for name in ("inputs", "mask", "spots"))
+        room = np.maximum(np.subtract(mask.shape, self._size), 0)
+        corner = rng.integers(room + 1)
+        if len(spots) and rng.random() < self._foreground:
+            centre = spots[rng.integers(len(spots)), rng.integers(_SPOTS)]
+            corner = np.clip(centre - np.array(self._size) // 2, 0, room)
+        return {"inputs": self._cut(inputs, corner, 0), "targets": self._cut(mask, corner, IGNORE)}
+
+    def _unlabelled(self, index: int, rng: np.random.Generator | None) -> Batch:
+        """`outside` marks the padding of a case that is smaller than the patch."""
+        assert rng is not None
+        inputs = self._store.column(index, "inputs")
+        shape = inputs.shape[:-1]
+        corner = rng.integers(np.maximum(np.subtract(shape, self._size), 0) + 1)
+        outside = self._cut(np.broadcast_to(False, shape), corner, True)
+        return {"inputs": self._cut(inputs, corner, 0), "outside": outside}
+
+    def _cut(self, array: np.ndarray, corner: np.ndarray, fill: int) -> np.ndarray:
+        patch = array[tuple(slice(at, at + side) for at, side in zip(corner, self._size, strict=True))]
+        missing = [side - length for side, length in zip(self._size, patch.shape, strict=False)]
+        margins = [(n // 2, (n + 1) // 2) for n in missing] + [(0, 0)] * (array.ndim - len(missing))
+        return np.pad(patch, margins, constant_values=fill)
 
 
 def _spots(mask: np.ndarray) -> dict[str, np.ndarray]:

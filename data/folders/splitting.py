@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -154,13 +154,22 @@ class Folder(Source, abstract=True):
         if self.group_table:
             return lists.groups(self._beside(self.group_table), self.encoding, entries, self.suffixes)
         if self.group_pattern:
-            matches = [re.search(self.group_pattern, entry.name, re.IGNORECASE) for entry in entries]
-            if unmatched := [entry.name for entry, match in zip(entries, matches, strict=True) if not match]:
+            groups = [self._matched_group(entry.name) for entry in entries]
+            if unmatched := [entry.name for entry, group in zip(entries, groups, strict=True) if group is None]:
                 raise UserError(f"--data.group_pattern does not match these files:{bullets(unmatched)}")
-            return [files.folded(match[min(match.re.groups, 1)] or "") for match in matches if match]
+            return [group or "" for group in groups]
         if any(entry.group for entry in entries):
             return [entry.group or entry.key for entry in entries]
         return None
+
+    def _matched_group(self, name: str) -> str | None:
+        match = re.search(self.group_pattern or "", name, re.IGNORECASE)
+        return files.folded(match[min(match.re.groups, 1)] or "") if match else None
+
+    def are_in_groups(self, names: Sequence[str], groups: Collection[str]) -> np.ndarray:
+        if not self.group_pattern:
+            return super().are_in_groups(names, groups)
+        return np.array([self._matched_group(name) in groups for name in names])
 
     def _beside(self, name: str) -> Path:
         return Path(self.dir or "").expanduser() / Path(name).expanduser()

@@ -9,7 +9,7 @@ from tests.helpers import UNETR, VIT
 from training.hardware import flops
 from training.hardware.devices import Devices
 from training.resolve import set_up
-from training.step import Requests, Step
+from training.step import Controls, Step
 
 
 def prepared(arguments, count=1, base=None, **keys):
@@ -27,7 +27,7 @@ def states(arguments, count=1, steps=2, rates=(0.1, 0.1), base=None, **keys):
     history = [step.initial_state(setup.first_weights())]
     state = devices.replicate(history[0])
     for _, batch in zip(range(steps), setup.dataset.train(), strict=False):
-        donated, (state, metrics, _) = state, step(state, devices.shard(batch), np.float32(rates), Requests())
+        donated, (state, (metrics, _, _)) = state, step(state, devices.shard(batch), Controls(rates))
         assert donated.weights.params["head"]["w"].is_deleted()
         history.append(devices.first(state))
     assert all((np.asarray(leaf) == np.asarray(leaf)[0]).all() for leaf in jax.tree.leaves(state)), "replicas differ"

@@ -1,29 +1,37 @@
 """What the train step asks of an objective, and what it offers in return."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import jax
 
 from common.config import Part
 from data.augment import Augment
 from data.examples import Batch
+from training.objectives.views import View
 from training.tasks.base import Task
 
 if TYPE_CHECKING:
     from training.objectives.networks import Networks
 
-Terms = dict[str, jax.Array]
-"""`loss`, which is minimised, and whatever else is to be logged as `train/<name>`: each one value an example."""
-View = Callable[..., Batch]
-"""`view(augment, draw=0)` augments the step's batch. Views of one `draw` share their flips and warps."""
+Terms = dict[str, Any]
+"""`loss`, which is minimised, and whatever else is to be logged as `train/<name>`: each one value an example.
+
+`pictures` may hold arrays to draw at each evaluation: an `image`, and classes or maps beside it.
+"""
 
 
 @dataclass(frozen=True)
 class Objective(Part):
+    unlabelled_data: ClassVar[Literal["unused", "optional", "needed"]] = "unused"
+    """Whether `views` asks for unlabelled examples."""
+    ema_decay: ClassVar[float] = 0.0
+    """What `train.ema` becomes if it is 0."""
+    cost: ClassVar[float] = 1.0
+    """About how many supervised steps one of its own costs, for the plan."""
+
     def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
-        """`batch` is what `views` made, and `keys` holds a random key for each of its examples."""
+        """`batch` is what `views` made, with the run's `progress` from 0 to 1. `keys` has a random key an example."""
         raise NotImplementedError
 
     def views(self, view: View, augment: Augment) -> Batch:

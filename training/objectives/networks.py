@@ -1,5 +1,6 @@
 """The networks that an objective can call while it works on one batch."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -56,6 +57,16 @@ class InTraining:
 
     def __call__(self, inputs: jax.Array) -> Outputs:
         return by_example(self._pass(self.network.apply, inputs))
+
+    def each(self, *views: jax.Array) -> list[Outputs]:
+        """The outputs for each of several views, from one pass, in which batch norm sees them all."""
+        outputs, examples = self(jnp.concatenate(views)), len(self.rows)
+
+        def share(number: int, array: jax.Array) -> jax.Array:
+            has_rows = array.shape[:1] == (len(views) * examples,)
+            return array[number * examples : (number + 1) * examples] if has_rows else array
+
+        return [jax.tree.map(functools.partial(share, number), outputs) for number in range(len(views))]
 
     def features(self, inputs: jax.Array) -> Features:
         return self._pass(self.network.features, inputs)

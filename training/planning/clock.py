@@ -20,7 +20,7 @@ from training.experiment import Experiment
 from training.hardware.devices import Devices
 from training.hardware.prefetch import prefetch
 from training.resolve import Setup
-from training.step import Requests, Step
+from training.step import Controls, Step
 
 _SCORING_SHARE = 0.18
 """Under a fifth, to leave room for the error of a short timing."""
@@ -136,13 +136,13 @@ def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) ->
 
     def take_steps(count: int) -> None:
         for batch in itertools.islice(batches, count):
-            state, metrics, _ = step(states.pop(), batch, np.zeros(2, np.float32), Requests())
+            state, results = step(states.pop(), batch, Controls(rates=np.zeros(2)))
             states.append(state)
             if not devices.lag:
-                devices.first(metrics)
+                devices.first(results.metrics)
         jax.block_until_ready(states)
 
-    with contextlib.closing(prefetch(devices.shard(batch) for batch in setup.dataset.train())) as batches:
+    with contextlib.closing(prefetch(devices.shard(batch) for batch in setup.training_data.train())) as batches:
         step_seconds = _seconds_each(take_steps, 200, patience, devices)
     # Random weights would predict noise, whose components and surfaces take far longer to score than real ones.
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.blank)

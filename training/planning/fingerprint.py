@@ -15,6 +15,7 @@ from data.folders.masks import MaskFolder
 from data.folders.volumes.reading import VolumeFolder
 from data.formats.images import resize_mask
 from data.source import Source, Splits, splits_of
+from data.unlabelled.withholding import with_few_labels
 
 _MOST_EXAMPLES, _MOST_POSITIONS = 48, 2**28
 _THUMBNAIL = (32, 32)
@@ -78,7 +79,7 @@ def first_look(source: Source) -> tuple[Source, Splits]:
     if isinstance(source, VolumeFolder) and not source.fake:
         source = replace(source, window=_ALL_OF_CT)
     with quiet():
-        splits = splits_of(source)
+        splits = with_few_labels(splits_of(source), source.labelled)
     return replace(source, classes=splits.classes or source.classes, **(splits.inferred or {})), splits  # type: ignore[arg-type]
 
 

@@ -96,7 +96,7 @@ def fill(draft: Draft, data: Fingerprint, means: Means) -> None:
     draft.choose(rules.levels(size, draft["model.delays"] or (0,) * len(size), draft.is_pretrained))
 
     build = _build(draft, draft["model.stride"], draft["model.features"], rank)
-    seen = rules.examples_seen(size, build, means)
+    seen = rules.examples_seen(size, build, means) / draft.experiment.objective.cost
     draft.choose(rules.batch(data, size, rank, seen, means))
     if not any(map(draft.is_given, ("train.minutes", "train.epochs"))):
         draft.choose(rules.steps_for_quality(data, size, seen, draft["train.batch_size"]))

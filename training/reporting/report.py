@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from training.evaluation import Scores
 from training.experiment import Experiment
+from training.reporting.lessons import as_pictures
 from training.reporting.pictures import save_album, save_sheet
 from training.reporting.terminal import Terminal
 from training.reporting.tracker import Tracker
@@ -20,6 +23,9 @@ class Listener:
 
     def save(self, state: State, sums: dict[str, Any]) -> None:
         """A checkpoint is due. `sums` are those of the unfinished log line."""
+
+    def draw(self, step: int, arrays: dict[str, np.ndarray]) -> None:
+        """The objective has pictures of a step that is about to be logged."""
 
     def write(self, row: Row, scores: Scores | None) -> None:
         """A step is logged."""
@@ -39,7 +45,7 @@ class Listener:
 
 class Report(Listener):
     def __init__(self, experiment: Experiment, keeper: Keeper) -> None:
-        self._class_names, self._keeper = experiment.data.class_names(), keeper
+        self._source, self._class_names, self._keeper = experiment.data, experiment.data.class_names(), keeper
         self._tracker = Tracker(experiment, keeper.workdir.path, keeper.manifest.run_id)
         self._tracker.start()
         self._terminal = Terminal(experiment, keeper.start, keeper.manifest.total_steps)
@@ -49,6 +55,11 @@ class Report(Listener):
 
     def save(self, state: State, sums: dict[str, Any]) -> None:
         self._keeper.save(state, sums)
+
+    def draw(self, step: int, arrays: dict[str, np.ndarray]) -> None:
+        pictures = as_pictures(arrays, self._source)
+        save_sheet(pictures, self._class_names, self._keeper.workdir.sheet("train", step))
+        self._tracker.show(Scores("train", {}, None, pictures))
 
     def write(self, row: Row, scores: Scores | None) -> None:
         self._keeper.log(row)

@@ -46,6 +46,10 @@ class Tracker:
 
         self._submit(job)
 
+    def show(self, scores: Scores) -> None:
+        """Its pictures go with the next row."""
+        self._submit(lambda run: self._attach(run, wandb_media.pictures, scores))
+
     def summarize(self, summary: Row, scores: list[Scores]) -> None:
         """Ends the W&B run, and waits a little for it: a run that is marked finished is never sent again."""
 

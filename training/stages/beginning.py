@@ -68,7 +68,11 @@ class Past:
         return requested if starts_anew else experiment, changed_keys
 
     def has_same_data_folder(self, experiment: Experiment) -> bool:
-        return self.manifest is not None and experiment.data.dir == self.manifest.experiment["data"]["dir"]
+        stored = self.manifest.experiment["data"] if self.manifest else {}
+        return bool(stored) and (experiment.data.dir, experiment.data.unlabelled) == (
+            stored["dir"],
+            stored.get("unlabelled"),
+        )
 
     def say_finished(self, workdir: Workdir, experiment: Experiment) -> Row:
         assert self.manifest and self.summary is not None
@@ -108,7 +112,13 @@ def introduce(setup: Setup, workdir: Workdir) -> None:
     log.info("Experiment: %s, %s, in %s", experiment.name, steps, workdir)
     log.info("Devices:    %s, %s", setup.devices, experiment.train.precision)
     log.info(f"Model:      {experiment.model.kind}, {count(params):,} parameters, {count(trained):,} trained")
-    log.info("Data:       %s%s", setup.splits.sizes(), " (generated)" if experiment.data.fake else "")
+    unlabelled = f", unlabelled {len(setup.unlabelled.examples):,}" if setup.unlabelled else ""
+    log.info("Data:       %s%s%s", setup.splits.sizes(), unlabelled, " (generated)" if experiment.data.fake else "")
+    if not setup.unlabelled and (setup.splits.withheld or experiment.data.unlabelled):
+        log.warning(
+            "The %s objective leaves the unlabelled examples unused. --objective.kind=self_training learns from them.",
+            experiment.objective.kind,
+        )
     for name, teacher in setup.teachers.items():
         log.info("Frozen:     %s, the %s", name, teacher.origin)
 

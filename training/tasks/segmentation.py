@@ -26,6 +26,7 @@ from training.tasks.base import Forward, Loss, Picture, Stats, displayed
 from training.tasks.by_class import ClassTask
 from training.tasks.losses import CrossEntropy, Jaccard
 from training.tasks.metrics import margins, mean_of_present, ratio, scores_from
+from training.tasks.slices import fullest_slice
 from training.tasks.writing import Write
 
 _LEAST_GAIN = 1e-3
@@ -183,7 +184,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         masks = {"truth": example["targets"]} | ({} if prediction is None else {"prediction": prediction})
         masks = {name: images.resize_mask(mask, image.shape[:-1]) for name, mask in masks.items()}
         if source.rank == 3:
-            cut = _fullest_slice((masks["truth"] != self.background_of(source)) & (masks["truth"] != IGNORE))
+            cut = fullest_slice((masks["truth"] != self.background_of(source)) & (masks["truth"] != IGNORE))
             image, masks = np.rot90(image[cut]), {name: np.rot90(mask[cut]) for name, mask in masks.items()}
         return Picture(displayed(image), masks=masks)
 
@@ -212,14 +213,6 @@ class Segmentation(ClassTask, kind="segmentation"):
                     Image.fromarray(images.overlay(case.picture, mask)).save(draft)
 
         yield write
-
-
-def _fullest_slice(is_marked: np.ndarray) -> tuple[slice | int, ...]:
-    """The index of the slice with the most to see. A flat volume is cut in its plane, or it would show as a strip."""
-    is_flat = 2 * min(is_marked.shape) < max(is_marked.shape)
-    axis = int(np.argmin(is_marked.shape)) if is_flat else 0
-    at = int(np.moveaxis(is_marked, axis, 0).sum((1, 2)).argmax())
-    return (*[slice(None)] * axis, at)
 
 
 def _margins(stats: Stats) -> np.ndarray:

@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 _PACKAGES = "kireji jax jaxlib dm-haiku optax orbax-checkpoint numpy pillow tensorflow grain"
 _ROOT = Path(__file__).parents[2]
 # Keys, or their beginnings, that may differ from host to host.
-_LOCAL = ("name", "code", "wandb.", "data.dir", "data.manual_dir", "data.workers", "plan.fixed")
+_LOCAL = ("name", "code", "wandb.", "data.dir", "data.unlabelled", "data.manual_dir", "data.workers", "plan.fixed")
 # Those that leave the weights as they would have been.
 _HARMLESS = (
     *_LOCAL,
@@ -71,6 +71,8 @@ class Manifest:
     """Hashes of our source and of the experiment's own, and the git commit and diff."""
     teachers: dict[str, int] = field(default_factory=dict)
     """The checksum of each frozen network."""
+    unlabelled: dict[str, Any] = field(default_factory=dict)
+    """The fingerprint of the unlabelled examples, if the run learns from any."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     """Each `key` that went from `before` to `after` once the run had reached `step`."""
     has_saved: bool = False
@@ -136,7 +138,8 @@ class Manifest:
         return {key: value for key, value in self.keys().items() if not is_harmless(key)} | self._origins()
 
     def _origins(self) -> dict[str, Any]:
-        return flatten({"examples": self.data, "frozen": self.teachers}) | {"own code": self.code.get("own")}
+        origins = {"examples": self.data, "unlabelled": self.unlabelled, "frozen": self.teachers}
+        return flatten(origins) | {"own code": self.code.get("own")}
 
     def conditions(self) -> str:
         """Equal for two runs, or two stretches of one, that would give the same weights the same scores."""
@@ -160,6 +163,8 @@ class Manifest:
 
 
 def _is_path(key: str, value: object) -> bool:
+    if isinstance(value, list):
+        return any(_is_path(key, item) for item in value)
     if not (isinstance(value, str) and os.path.isabs(value) and value != "/"):
         return False
     return key.endswith(("dir", "code", "pretrained", "teacher")) or os.path.exists(value)
@@ -171,7 +176,9 @@ def _anonymous(tree: dict[str, Any]) -> dict[str, Any]:
     def value_of(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return _anonymous(value)
-        if key in ("dir", "manual_dir"):
+        if isinstance(value, list):
+            return [value_of(key, item) for item in value]
+        if key in ("dir", "manual_dir", "unlabelled"):
             return None
         return os.path.basename(value) if _is_path(key, value) else value
 
@@ -191,6 +198,7 @@ def describe(setup: "Setup", requested: Experiment, stored: Manifest | None) -> 
         versions=_versions(),
         code=_code(resolved),
         teachers={name: checksum(teacher.weights.flat()) for name, teacher in setup.teachers.items()},
+        unlabelled=setup.unlabelled.fingerprint() if setup.unlabelled else {},
     )
 
 

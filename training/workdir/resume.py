@@ -69,6 +69,7 @@ def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> bool:
     """Refuses changed data or teachers, and warns of changed code and packages. Returns whether the former changed."""
     refusable = {
         "examples": _differences(stored.data, comparable(now.data, stored.data)),
+        "unlabelled examples": _differences(stored.unlabelled, now.unlabelled),
         "frozen networks": _differences(stored.teachers, now.teachers),
     }
     for what, lines in refusable.items():

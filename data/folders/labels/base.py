@@ -101,7 +101,7 @@ class LabelledFolder(PictureFolder, abstract=True):
             raise NoHeader("\n".join(reasons))
         return None
 
-    def labelled(self, found: Records, missing: Sequence[str | None]) -> list[Record]:
+    def rows_with_labels(self, found: Records, missing: Sequence[str | None]) -> list[Record]:
         """The rows that have their labels. For each other row, `missing` is the text in place of one."""
         lacking = [(record, text) for record, text in zip(found.rows, missing, strict=True) if text is not None]
         if self.missing_labels == "refuse":

@@ -101,7 +101,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
             None if column is None else f"{record.cells[column] or 'a blank'} under {found.headings[column]}"
             for record, column in zip(found.rows, first_unknown, strict=True)
         ]
-        rows = self.labelled(found, missing)
+        rows = self.rows_with_labels(found, missing)
         targets = (marks[:, columns] == spelling.YES).astype(np.uint8)[~unknown.any(1)]
         kept = found.unique(rows, [row.tobytes() for row in targets])
         return self.split(Listing([rows[i].entry for i in kept], found.problems), classes, targets[kept])
@@ -114,7 +114,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
 
         cells = [record.cells[0] for record in found.rows]
         refusable = self.missing_labels != "absent"
-        rows = self.labelled(found, [cell if refusable and is_missing(cell) else None for cell in cells])
+        rows = self.rows_with_labels(found, [cell if refusable and is_missing(cell) else None for cell in cells])
         separator = self.label_separator or _separator(found)
         listed = [[] if is_missing(record.cells[0]) else spelling.parts(record.cells[0], separator) for record in rows]
         usual = spelling.usual((label for labels in listed for label in labels), self.classes)

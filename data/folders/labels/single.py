@@ -136,7 +136,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             _name_one_hot(found)
         known = {*self.classes, *(found.headings if one_hot else ())}
         cells = (record.cells[0] for record in found.rows)
-        rows = self.labelled(
+        rows = self.rows_with_labels(
             found, [cell if spelling.is_missing(cell) and cell not in known else None for cell in cells]
         )
         usual = spelling.usual((record.cells[0] for record in rows), self.classes)

@@ -48,7 +48,9 @@ class ValueFolder(TableFolder, kind="value_folder"):
         classes = self.classes or tuple(found.headings)
         if len(classes) != len(found.headings):
             raise UserError(f"--data.classes needs one name for each of the columns {', '.join(found.headings)}.")
-        rows = self.labelled(found, [next(filter(spelling.is_missing, record.cells), None) for record in found.rows])
+        rows = self.rows_with_labels(
+            found, [next(filter(spelling.is_missing, record.cells), None) for record in found.rows]
+        )
         targets = self._values(found, rows)
         kept = found.unique(rows, [row.tobytes() for row in targets])
         return self.split(Listing([rows[i].entry for i in kept], found.problems), classes, targets[kept])

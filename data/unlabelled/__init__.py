@@ -1,0 +1,1 @@
+"""Examples without targets: those whose labels are withheld, and a folder of further files."""

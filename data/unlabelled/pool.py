@@ -1,0 +1,92 @@
+"""All of a run's unlabelled examples, less any that would give its validation or test examples away."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.cache import digest
+from common.console import log
+from common.errors import UserError
+from data.examples import Batch, Examples
+from data.sampler import Plan, Rows, Shuffled
+from data.source import Source, Splits
+from data.unlabelled import folder, likeness
+
+
+@dataclass(frozen=True)
+class Pool:
+    examples: Examples
+    content: str = ""
+    """A hash of those that came from the folder."""
+
+    def fingerprint(self) -> dict[str, object]:
+        return {"examples": len(self.examples), "hash": self.content}
+
+
+def gather(source: Source, splits: Splits) -> Pool | None:
+    """`source` must hold what its files decided."""
+    if source.fake and not splits.withheld and splits.train:
+        return Pool(splits.train.without_targets())
+    if source.fake or not source.unlabelled:
+        return Pool(splits.withheld) if splits.withheld else None
+    pool = _from_folder(source, splits, Path(source.unlabelled))
+    return Pool(Joined(splits.withheld, pool.examples), pool.content) if splits.withheld else pool
+
+
+def _from_folder(source: Source, splits: Splits, root: Path) -> Pool:
+    _refuse_as_a_class(source, root)
+    decoded = folder.decode(source, root, folder.list_inputs(source, root, "data.unlabelled"))
+    held_out = [split for split in (splits.valid, splits.test) if split]
+
+    signatures, batch_size = decoded.signatures(), 1 if source.scored_whole else 64
+    is_copy = np.any([likeness.are_among(signatures, split, batch_size) for split in held_out], axis=0)
+    groups = splits.groups or {}
+    names = (split.name(index) for split in held_out for index in range(len(split)))
+    is_related = source.are_in_groups(decoded.names, {groups[name] for name in names if name in groups}) & ~is_copy
+
+    kept = ~(is_copy | is_related)
+    log.info(
+        "Unlabelled: %d files in %s; left out: %d copies of validation or test examples, %d more of their groups",
+        *(kept.sum(), root, is_copy.sum(), is_related.sum()),
+    )
+    if not kept.any():
+        raise UserError(f"--data.unlabelled: every file in {root} belongs to the validation or test examples.")
+    content = digest([entry["hash"] for entry, is_kept in zip(decoded.store.index, kept, strict=True) if is_kept])
+    return Pool(decoded.for_training(source).select(kept), content)
+
+
+def _refuse_as_a_class(source: Source, root: Path) -> None:
+    if source.dir and root.name in source.classes and root.is_relative_to(os.path.abspath(source.dir)):
+        raise UserError(f"{root} lies in --data.dir, where it was read as a class. Move it out of there.")
+
+
+class Joined(Examples):
+    """One set of examples after another, for training."""
+
+    def __init__(self, first: Examples, second: Examples) -> None:
+        super().__init__([part.name(index) for part in (first, second) for index in range(len(part))])
+        self._first, self._second = first, second
+
+    def stream(self, plan: Plan) -> Iterator[Batch]:
+        """Each part reads a whole batch in its own way, and each row is then taken from the part that has it."""
+        assert isinstance(plan, Shuffled)
+        border, fields = len(self._first), vars(plan)
+        firsts = self._first.stream(_Within(**fields, span=range(border)))
+        seconds = self._second.stream(_Within(**fields, span=range(border, len(self))))
+        for number, (first, second) in enumerate(zip(firsts, seconds, strict=False)):
+            is_first = plan[number].indices < border
+            yield {key: np.where(is_first, first[key].T, second[key].T).T for key in first.keys() & second.keys()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Within(Shuffled):
+    """The plan as one part sees it. A row outside its `span` reads the nearest example inside."""
+
+    span: range = range(0)
+
+    def __getitem__(self, batch: int) -> Rows:
+        rows = super().__getitem__(batch)
+        return rows._replace(indices=np.clip(rows.indices - self.span.start, 0, len(self.span) - 1))
