@@ -127,7 +127,7 @@ class Source(Part):
     labelled: Count | None = field(default=None, kw_only=True)
     """Keep the labels of this many training examples, or groups, chosen by name. The others become unlabelled."""
 
-    target: ClassVar[Literal["label", "mask", "image", "values"]] = "label"
+    target: ClassVar[Literal["label", "mask", "image", "values", "none"]] = "label"
     """Labels and masks hold class indices. An image has the input's shape, and values have none."""
     pixels: ClassVar[bool] = True
     """Whether `inputs` are whole numbers from 0 to 255, to be normalised. If not, they are taken as they are."""

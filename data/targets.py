@@ -1,4 +1,4 @@
-"""What a network can learn to give. A target owns its encoding, its output shape and how it moves."""
+"""What a network can learn to give. A target owns its encoding and how it moves."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +20,6 @@ class Target:
         """As a loss gets them. An ignored position has no class, so its row is all zero."""
         return jax.nn.one_hot(targets, classes) if self.has_classes else targets
 
-    def output_shape(self, size: tuple[int, ...], outputs: int) -> tuple[int, ...]:
-        """The shape of one example's outputs, for inputs of the spatial shape `size`."""
-        return (*size, outputs) if self.dense else (outputs,)
-
     @property
     def outside(self) -> int:
         """What a warp fills in where it reaches outside the image."""
@@ -37,5 +33,6 @@ TARGETS = {
         Target("mask", dense=True, has_classes=True),
         Target("image", dense=True, has_classes=False),
         Target("values", dense=False, has_classes=False),
+        Target("none", dense=False, has_classes=False),
     )
 }

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from common.errors import UserError, suggest
 from common.parts import Part, configs_in
-from experiments import classification, medical, segmentation
+from experiments import classification, medical, pretraining, segmentation
 from training.experiment import Experiment
 from training.workdir.own_code import run_file
 
 REGISTRY: dict[str, Callable[[], Experiment]] = {
     name: function
-    for module in (segmentation, classification, medical)
+    for module in (segmentation, classification, medical, pretraining)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }

@@ -25,6 +25,7 @@ from data.sources.mlperf import MLPerf
 from data.sources.mnist import MNIST
 from data.sources.pets import Pets
 from data.sources.tfds import TFDS
+from data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
 from experiments import get
 from kireji import flags
 from models.base import Model
@@ -32,6 +33,7 @@ from models.decoder import Block, Decoder, Residual, Skips
 from models.encoder import Encoder, Features
 from models.layers.linear import conv, dense, dropout, upsample
 from models.layers.norms import BatchNorm, layer_norm
+from models.mae import MaskedAutoencoder
 from models.mode import Mode
 from models.resnet import ResNet
 from models.stem_unetr import StemUNETR
@@ -46,12 +48,14 @@ from training.inference.loading import load
 from training.inference.trained import Trained
 from training.objectives.base import Objective
 from training.objectives.distillation import Distillation
+from training.objectives.masked import Masked
 from training.objectives.self_training import SelfTraining
 from training.objectives.supervised import Supervised
 from training.optimizer import Optimizer
 from training.planning.planner import planned
 from training.resolve import set_up
 from training.run import Run
+from training.tasks.autoencoding import Autoencoding
 from training.tasks.base import Loss, Picture, Task
 from training.tasks.classification import Classification
 from training.tasks.losses import BatchDice, CrossEntropy, DeepSupervision, Dice, Focal, Jaccard
@@ -74,7 +78,8 @@ __all__ = [
     "MultiLabelFolder", "MultiLabelClassification", "SigmoidCrossEntropy",
     "ValueFolder", "ValueRegression", "ScaledSquaredError", "ScaledAbsoluteError",
     "StemUNETR", "BatchDice", "DeepSupervision",
-    "SelfTraining", "Distillation",
+    "SelfTraining", "Distillation", "Masked", "MaskedAutoencoder", "Autoencoding",
+    "UnlabelledImages", "UnlabelledVolumes",
 ]  # fmt: skip
 
 

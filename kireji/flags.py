@@ -76,10 +76,9 @@ def refuse_unknown(flags: dict[str, str], options: Sequence[type], keys: bool) -
 
 def apply(experiment: "Experiment", flags: dict[str, Any]) -> "Experiment":
     """The experiment with the flags' keys changed."""
-    if experiment.is_unplanned:
-        from training.planning.sources import with_fitting_source
+    from training.planning.sources import with_fitting_source
 
-        experiment = with_fitting_source(experiment, flags)
+    experiment = with_fitting_source(experiment, flags)
     current = flatten(to_dict(experiment))
     for key, value in flags.items():
         if value is BARE and key in current and not isinstance(current[key], bool):

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Amount, Count, Part, Rate
+from common.config import Amount, Count, Natural, Part, Rate
 from common.errors import UserError
 from models.layers import kernels
 from models.layers.initialize import Normal
@@ -19,7 +19,10 @@ from models.layers.positions import resize_grid, sincos
 from models.mode import Mode
 
 SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}
-_FIXED_BY_WEIGHTS = ("width", "heads", "mlp", "class_token", "positions", "layer_scale", "qkv_bias", "gelu", "epsilon")
+_FIXED_BY_WEIGHTS = (
+    *("width", "heads", "mlp", "class_token", "registers", "positions", "antialias"),
+    *("layer_scale", "qkv_bias", "gelu", "swiglu", "epsilon"),
+)
 
 
 class Features(NamedTuple):
@@ -65,30 +68,39 @@ class Encoder(Part, kind="vit"):
     """The chance of skipping a branch of the last block. It rises linearly from the first."""
     remat: bool = False
     """Recompute each block in the backward pass, to save memory."""
+    registers: Natural = field(default=0, kw_only=True)
+    """Further learned tokens without a place (arXiv 2309.16588)."""
+    swiglu: bool = field(default=False, kw_only=True)
+    """Gate the MLP by SiLU, in place of GELU (arXiv 2002.05202)."""
+    antialias: bool = field(default=False, kw_only=True)
+    """Resize the learned positions with antialiasing."""
 
     def features(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> Features:
         """What models call. `visible` holds `[batch, count]` numbers of patches, and only those are computed."""
         final, hidden = self(x, mode) if visible is None else self(x, mode, visible)
         grid = [size // self.patch for size in x.shape[1:-1]] if visible is None else visible.shape[1:]
-        first_patch = 1 if self.class_token else 0
+        first_patch = self.class_token + self.registers
 
         def on_grid(tokens: jax.Array) -> jax.Array:
             return tokens[:, first_patch:].reshape(tokens.shape[0], *grid, tokens.shape[-1])
 
-        pooled = final[:, 0] if self.class_token else final.mean(1)
+        pooled = final[:, 0] if self.class_token else final[:, first_patch:].mean(1)
         return Features(pooled, on_grid(final), tuple(map(on_grid, hidden)))
 
     def __call__(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> tuple[jax.Array, list[jax.Array]]:
         """The final, normed tokens and each block's output, as `[batch, tokens, width]`."""
-        _, depth, _, _ = self.dimensions
         with hk.name_scope("encoder"):
-            x = dropout(self._tokens(x, mode, visible), self.dropout, mode)
-            hidden = []
-            for index in range(depth):
-                block = functools.partial(self._block, index=index, mode=mode)
-                x = (hk.remat(block) if self.remat and mode.train else block)(x)
-                hidden.append(x)
-            return layer_norm(x, self.epsilon, "norm"), hidden
+            return self.through_blocks(dropout(self._tokens(x, mode, visible), self.dropout, mode), mode)
+
+    def through_blocks(self, x: jax.Array, mode: Mode) -> tuple[jax.Array, list[jax.Array]]:
+        """The same from tokens, with parameters in the current Haiku scope."""
+        _, depth, _, _ = self.dimensions
+        hidden = []
+        for index in range(depth):
+            block = functools.partial(self._block, index=index, mode=mode)
+            x = (hk.remat(block) if self.remat and mode.train else block)(x)
+            hidden.append(x)
+        return layer_norm(x, self.epsilon, "norm"), hidden
 
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
         """softmax(q kᵀ / √d) v, on `[batch, tokens, heads, d]`. It runs in its block's Haiku scope."""
@@ -101,15 +113,16 @@ class Encoder(Part, kind="vit"):
         grid = x.shape[1:-1]
         if self.positions == "learned":
             learned = parameter("positions", "embedding", (*(self.grid or grid), width), Normal(0.02))
-            x += resize_grid(learned, grid).astype(x.dtype)
+            x += resize_grid(learned, grid, self.antialias).astype(x.dtype)
         else:
             x += jnp.asarray(sincos(grid, width), x.dtype)
         x = x.reshape(x.shape[0], math.prod(grid), width)
         if visible is not None:
             x = jnp.take_along_axis(x, visible[..., None], axis=1)
+        if self.registers:
+            x = _preceded(x, parameter("registers", "embedding", (self.registers, width), Normal(0.02)))
         if self.class_token:
-            token = parameter("class_token", "embedding", (width,), Normal(0.02)).astype(x.dtype)
-            x = jnp.concatenate([jnp.broadcast_to(token, (x.shape[0], 1, width)), x], axis=1)
+            x = _preceded(x, parameter("class_token", "embedding", (width,), Normal(0.02))[None])
         return x
 
     def _block(self, x: jax.Array, index: int, mode: Mode) -> jax.Array:
@@ -127,9 +140,15 @@ class Encoder(Part, kind="vit"):
             q, k, v = (y.reshape(*x.shape[:2], heads, width // heads) for y in jnp.split(qkv, 3, -1))
             y = linear(self.attention(q, k, v, mode).reshape(x.shape), width, name="attention_out")
             x += branch(y, "attention_scale")
-            y = linear(layer_norm(x, self.epsilon, "mlp_norm"), mlp, name="mlp_in")
-            y = dropout(kernels.gelu(y, exact=self.gelu == "exact"), self.dropout, mode)
+            y = linear(layer_norm(x, self.epsilon, "mlp_norm"), 2 * mlp if self.swiglu else mlp, name="mlp_in")
+            y = dropout(self._activated(y), self.dropout, mode)
             return x + branch(linear(y, width, name="mlp_out"), "mlp_scale")
+
+    def _activated(self, x: jax.Array) -> jax.Array:
+        if not self.swiglu:
+            return kernels.gelu(x, exact=self.gelu == "exact")
+        gate, values = jnp.split(x, 2, -1)
+        return jax.nn.silu(gate) * values
 
     @property
     def dimensions(self) -> tuple[int, int, int, int]:
@@ -173,3 +192,7 @@ class Encoder(Part, kind="vit"):
     def _written_out(self) -> Self:
         width, depth, heads, mlp = self.dimensions
         return replace(self, width=width, depth=depth, heads=heads, mlp=mlp)
+
+
+def _preceded(x: jax.Array, tokens: jax.Array) -> jax.Array:
+    return jnp.concatenate([jnp.broadcast_to(tokens.astype(x.dtype), (x.shape[0], *tokens.shape)), x], axis=1)

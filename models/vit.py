@@ -36,7 +36,9 @@ class ViT(Model, kind="vit"):
         self.encoder.check(shape)
 
     def resolve(self, shape: tuple[int, ...], origin: Encoder | None) -> Self:
-        return replace(self, encoder=self._pooling_encoder().resolve(shape, origin))
+        """Pretrained weights without a class token are pooled by their mean."""
+        model = replace(self, pool="mean") if origin and not origin.class_token else self
+        return replace(model, encoder=model._pooling_encoder().resolve(shape, origin))
 
     def _pooling_encoder(self) -> Encoder:
         lacks_token = self.pool == "token" and not self.encoder.class_token

@@ -98,8 +98,9 @@ def _check_parts_fit(experiment: Experiment) -> None:
     data, task = experiment.data, experiment.task
     if len(data.size) != data.rank:
         raise UserError(f"--data.size takes one number or {data.rank}, not {len(data.size)}.")
-    if task.target != data.target_type.name:
-        raise UserError(f"The {task.kind} task needs {task.target} targets, but {data.kind} data has {data.target}s.")
+    if task.target not in ("any", data.target_type.name):
+        found = "none" if data.target == "none" else f"{data.target}s"
+        raise UserError(f"The {task.kind} task needs {task.target} targets, but {data.kind} data has {found}.")
     scores = [score for score in task.scores if score != "loss" or not experiment.scored_whole]
     if (metric := experiment.best_metric.removeprefix("valid/")) not in scores:
         raise UserError(f"--train.best_metric: this task has no {metric!r}. {suggest(metric, scores)}")

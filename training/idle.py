@@ -9,6 +9,7 @@ import numpy as np
 from common.console import log
 from common.parts import configs_in, keys_set, unannotated, watching
 from models.base import Model
+from models.mae import MaskedAutoencoder
 from models.mode import Mode
 from models.stem_unetr import StemUNETR
 from models.unetr import UNETR
@@ -17,6 +18,7 @@ from training.experiment import Experiment
 from training.network import Network
 from training.updates import Updater, rates_by_step
 
+_OUR_MODELS = (Model, ViT, UNETR, StemUNETR, MaskedAutoencoder)
 _USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "model.encoder.patch", "optimizer.learning_rate"}
 
 
@@ -24,7 +26,7 @@ def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
     """Call it before anything else asks `network` for its shapes, since it watches that trace."""
     asked = [key for key in keys_set(requested) if key not in _USED_ELSEWHERE]
     # A `resolve` of the user's own may turn one key into another, before any trace.
-    has_own_resolve = type(requested.model).resolve not in [ours.resolve for ours in (Model, ViT, UNETR, StemUNETR)]
+    has_own_resolve = type(requested.model).resolve not in [ours.resolve for ours in _OUR_MODELS]
     watched = ("optimizer.",) if has_own_resolve else ("model.", "optimizer.")
     reasons = _never_read(network, [key for key in asked if key.startswith(watched)])
     reasons |= _named_by_the_parts(network)

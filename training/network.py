@@ -70,14 +70,14 @@ class Network:
         return jax.tree.map(_widened, result), dict(state)
 
     def _forward(self, x: jax.Array, mode: Mode) -> Outputs:
-        model, data = self.experiment.model, self.experiment.data
+        model, task, data = self.experiment.model, self.experiment.task, self.experiment.data
         result = model(x, self.outputs, mode)
         outputs = dict(result) if isinstance(result, Mapping) else {"main": result}
         if not hasattr(outputs.get("main"), "shape"):
             raise UserError(f"The {model.kind} model must return an array, or a dict with that array under 'main'.")
         if missing := [name for name in model.pictured if name not in outputs and not mode.train]:
             raise UserError(f"The {model.kind} model pictures {missing[0]!r}, but gives only {', '.join(outputs)}.")
-        wanted = (x.shape[0], *data.target_type.output_shape(x.shape[1:-1], self.outputs))
+        wanted = (*(x.shape[:-1] if task.is_dense(data) else x.shape[:1]), self.outputs)
         try:
             chex.assert_shape(outputs["main"], wanted)
         except AssertionError:
@@ -102,7 +102,8 @@ class Network:
             log.warning("%s %s", twice, remedy)
         if pretrained:
             their_params, their_state = pretrained.load()
-            params, fates = transfer(their_params, params, self._head_rows(pretrained))
+            antialias = bool(pretrained.encoder and pretrained.encoder.antialias)
+            params, fates = transfer(their_params, params, self._head_rows(pretrained), antialias)
             state = transfer(their_state, state, None)[0] if their_state else state
             log.info("Weights:    %s: %s", pretrained.name, fates)
         return Weights(draw(params, self.experiment.seed), draw(state, self.experiment.seed))

@@ -89,6 +89,9 @@ class Setup:
         )
         return changed
 
+    def sizes(self) -> str:
+        return self.splits.sizes() + (f", unlabelled {len(self.unlabelled.examples):,}" if self.unlabelled else "")
+
     def first_weights(self) -> Weights:
         return self.network.initial(self.pretrained or loading.find_pretrained(self.experiment.model.pretrained))
 

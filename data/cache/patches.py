@@ -98,10 +98,19 @@ class Patches(Threaded):
         return {"inputs": self._cut(inputs, corner, 0), "outside": outside}
 
     def _cut(self, array: np.ndarray, corner: np.ndarray, fill: int) -> np.ndarray:
-        patch = array[tuple(slice(at, at + side) for at, side in zip(corner, self._size, strict=True))]
-        missing = [side - length for side, length in zip(self._size, patch.shape, strict=False)]
-        margins = [(n // 2, (n + 1) // 2) for n in missing] + [(0, 0)] * (array.ndim - len(missing))
-        return np.pad(patch, margins, constant_values=fill)
+        return _cut(array, corner, self._size, fill)
+
+
+def centre_of(inputs: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    return _cut(inputs, np.maximum(np.subtract(inputs.shape[:-1], size), 0) // 2, size, 0)
+
+
+def _cut(array: np.ndarray, corner: np.ndarray, size: tuple[int, ...], fill: int) -> np.ndarray:
+    """An array that is smaller than the patch is padded on both sides."""
+    patch = array[tuple(slice(at, at + side) for at, side in zip(corner, size, strict=True))]
+    missing = [side - length for side, length in zip(size, patch.shape, strict=False)]
+    margins = [(n // 2, (n + 1) // 2) for n in missing] + [(0, 0)] * (array.ndim - len(missing))
+    return np.pad(patch, margins, constant_values=fill)
 
 
 def _spots(mask: np.ndarray) -> dict[str, np.ndarray]:

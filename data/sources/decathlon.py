@@ -195,7 +195,6 @@ class Decathlon(VolumeFolder, kind="decathlon"):
         self, found: Listing, surveys: Surveys, labels: Legend, description: nnunet.Description | None
     ) -> dict[str, Any]:
         """The keys that the files decide."""
-        median = np.median([survey.spacing for survey in surveys.values()], axis=0)
         in_headers = Counter(tuple(survey.modalities) for survey in surveys.values()).most_common(1)[0][0]
         named = (description.channels if description else ()) or found.channel_names
         if sorted(map(files.folded, named)) == sorted(map(files.folded, found.channel_names)):
@@ -210,7 +209,7 @@ class Decathlon(VolumeFolder, kind="decathlon"):
                 f"{len(in_headers)}. Give --data.modalities a name for each."
             )
         inferred = {
-            "spacing": self.spacing or tuple(map(_rounded, median)),
+            "spacing": self.spacing or findings.median_spacing(list(surveys.values())),
             "modalities": modalities,
             "channels": len(modalities),
         }
@@ -249,8 +248,3 @@ def _stamps(entries: Sequence[Entry]) -> list[object]:
     return [
         stamps(file for path in _paths(entry) for file in volumes.files_of(path, headers=True)) for entry in entries
     ]
-
-
-def _rounded(side: float) -> float:
-    """To a tenth of a micron, which is too coarse for a microscope's voxels. Those keep six digits."""
-    return float(np.round(side, 4)) if side >= 0.1 else float(f"{side:.6g}")

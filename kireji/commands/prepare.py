@@ -24,5 +24,5 @@ def main(options: Options, keys: dict[str, str]) -> None:
         setup.pretrained.load()
     for name, teacher in setup.teachers.items():
         log.info("Frozen:     %s, the %s", name, teacher.origin)
-    sizes = setup.splits.sizes()
+    sizes = setup.sizes()
     log.info("Ready: %s. Train with the same flags, where %s and the hub's cache can be read.", sizes, cache_root())

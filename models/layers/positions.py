@@ -20,14 +20,24 @@ def cubic_matrix(old: int, new: int) -> np.ndarray:
 
     `jax.image.resize` uses another kernel (a = −0.5) and other edges, which changes their outputs.
     """
-    a = -0.75
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    d = np.abs(taps - centres[:, None])
-    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4))
+    weights = _cubic(np.abs(taps - centres[:, None]), a=-0.75)
     matrix = np.zeros((new, old), np.float32)
     np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), weights)
     return matrix
+
+
+def antialiased_matrix(old: int, new: int) -> np.ndarray:
+    """The same with PyTorch's `antialias=True`, whose kernel widens as the grid shrinks."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    weights = _cubic(np.abs(np.arange(old) - centres[:, None]) / max(old / new, 1), a=-0.5)
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+def _cubic(d: np.ndarray, a: float) -> np.ndarray:
+    """Keys' kernel at the distances `d`."""
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4)) * (d <= 2)
 
 
 def along(array: Any, axis: int, matrix: np.ndarray) -> Any:
@@ -35,9 +45,10 @@ def along(array: Any, axis: int, matrix: np.ndarray) -> Any:
     return (array.swapaxes(axis, -1) @ matrix.T).swapaxes(axis, -1)
 
 
-def resize_grid(positions: Any, grid: tuple[int, ...]) -> Any:
+def resize_grid(positions: Any, grid: tuple[int, ...], antialias: bool = False) -> Any:
     """Resizes `[*old_grid, width]` to `[*grid, width]`."""
+    matrix = antialiased_matrix if antialias else cubic_matrix
     for axis, size in enumerate(grid):
         if positions.shape[axis] != size:
-            positions = along(positions, axis, cubic_matrix(positions.shape[axis], size))
+            positions = along(positions, axis, matrix(positions.shape[axis], size))
     return positions

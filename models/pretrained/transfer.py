@@ -51,18 +51,20 @@ class Fates:
 
 
 def _unit(module: str) -> str:
-    return re.sub(r"^(decoder|resnet)/.*|(block_\d+)/.*", r"\1\2", module)
+    return re.sub(r"^(decoder|resnet|reconstruction)/.*|(block_\d+)/.*", r"\1\2", module)
 
 
 def _is_head(module: str) -> bool:
     return module.split("/")[-1] in _HEADS
 
 
-def transfer(source: Tree, target: Tree, head_rows: Sequence[int] | None) -> tuple[Tree, Fates]:
+def transfer(
+    source: Tree, target: Tree, head_rows: Sequence[int] | None, antialias: bool = False
+) -> tuple[Tree, Fates]:
     """`target` with the leaves of `source` in place. `head_rows` picks their classes, or is None for a fresh head.
 
     What `source` lacks stays fresh if it is a whole top-level scope (a decoder), or an addition to the encoder.
-    Any other difference is an error.
+    Any other difference is an error. `antialias` is the encoder's.
     """
     source = _with_head(source, head_rows)
     their_scopes = {module.split("/")[0] for module in source}
@@ -76,7 +78,8 @@ def transfer(source: Tree, target: Tree, head_rows: Sequence[int] | None) -> tup
             fates.fresh.append(module)
             continue
         for name, leaf in leaves.items():
-            value = merged[module][name] = _fit(module, theirs[name], leaf.shape) if name in theirs else None
+            value = _fit(module, theirs[name], leaf.shape, antialias) if name in theirs else None
+            merged[module][name] = value
             if value is None or value.shape != leaf.shape:
                 found = theirs[name].shape if name in theirs else "nothing"
                 problems.append(f"{module}/{name}: the model needs {leaf.shape}, the weights have {found}")
@@ -93,7 +96,7 @@ def transfer(source: Tree, target: Tree, head_rows: Sequence[int] | None) -> tup
 def _left_out_of_the_encoder(fates: Fates) -> list[str]:
     """An encoder may stop early. Without any other of its layers, the rest would compute something else."""
     blocks = {_unit(module) for module in fates.loaded if module.startswith("encoder/block_")}
-    needed = {*blocks, "encoder/class_token", "encoder/positions"} if blocks else set()
+    needed = {*blocks, "encoder/class_token", "encoder/registers", "encoder/positions"} if blocks else set()
     remedy = "make its Encoder a field of the model, which the weights can then configure"
     return [f"the model has no place for {module}; {remedy}" for module in fates.unused if _unit(module) in needed]
 
@@ -105,11 +108,11 @@ def _with_head(source: Tree, rows: Sequence[int] | None) -> Tree:
     return source | cut
 
 
-def _fit(module: str, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _fit(module: str, value: np.ndarray, shape: tuple[int, ...], antialias: bool) -> np.ndarray:
     if value.shape == shape or value.ndim != len(shape):
         return value
     if module == "encoder/positions":
-        return resize_grid(value, shape[:-1])
+        return resize_grid(value, shape[:-1], antialias)
     if module == "encoder/patches" and value.ndim > 2:
         # The new kernel acts as the old one would on the patch resized to the old size.
         for axis, size in enumerate(shape[:-2]):

@@ -72,6 +72,7 @@ def test_every_experiment_trains_on_fake_data_and_keeps_its_random_streams(name,
     shrunk = {
         "resnet": ["--model.blocks=1,1,1,1"],
         "vit": [*TINY, "--model.encoder.patch=8"],
+        "mae": [*TINY, "--model.encoder.patch=4", "--model.decoder_width=8", "--model.decoder_depth=1"],
         "unetr": [*TINY, "--model.encoder.patch=4", "--model.stride=2", "--model.features=2"],
         "stem_unetr": [*TINY, "--model.features=2", "--model.stride=4", "--train.mirror=false"],
     }[kireji.get(name).model.kind]

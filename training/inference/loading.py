@@ -15,7 +15,7 @@ from data.sources.fake import FakeLabels
 from models.layers.initialize import draw
 from models.layers.kernels import bfloat16_is_faster
 from models.pretrained.fetching import Unavailable, is_hub_name
-from models.pretrained.hub import open_pretrained
+from models.pretrained.hub import SHARDS, WEIGHTS, open_pretrained
 from models.pretrained.transfer import Pretrained, transfer
 from models.vit import ViT
 from training.checks import checked
@@ -180,7 +180,8 @@ def load_teacher(name: str, place: str, student: Experiment) -> Trained:
 
 
 def _holds_hub_weights(workdir: Workdir) -> bool:
-    return (workdir.path / "model.safetensors").exists() and not (workdir.is_run or workdir.is_export)
+    has_weights = any((workdir.path / file).exists() for file in (WEIGHTS, SHARDS))
+    return has_weights and not (workdir.is_run or workdir.is_export)
 
 
 def _from_hub(pretrained: Pretrained, changes: Mapping[str, Any]) -> Trained:
@@ -197,9 +198,10 @@ def _from_hub(pretrained: Pretrained, changes: Mapping[str, Any]) -> Trained:
         mean=pretrained.mean or (0.5,),
         std=pretrained.std or (0.5,),
     )
-    experiment = Experiment(data, ViT(pretrained.name, encoder), Classification(), name=pretrained.name)
+    model = ViT(pretrained.name, encoder, pool="token" if encoder.class_token else "mean")
+    experiment = Experiment(data, model, Classification(), name=pretrained.name)
     experiment = with_precision(checked(override(experiment, changes)))
-    params, _ = transfer(params, Network(experiment).blank.params, range(count))
+    params, _ = transfer(params, Network(experiment).blank.params, range(count), encoder.antialias)
     return Trained(experiment, Weights(draw(params, 0), {}), f"weights of {pretrained.name}", has_head)
 
 

@@ -32,7 +32,7 @@ class Predictor:
         mains = [outputs["main"]]
         for axes in _combinations(self.experiment.mirrored_axes):
             main = self.unflipped(weights, jnp.flip(inputs, axes), rows)["main"]
-            mains.append(jnp.flip(main, axes) if self.source.target_type.dense else main)
+            mains.append(jnp.flip(main, axes) if self.task.is_dense(self.source) else main)
         return outputs | {"main": mean(mains)}
 
     def unflipped(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None) -> Outputs:

@@ -1,4 +1,4 @@
-"""Which source reads the folder that a planned experiment is given."""
+"""Which source reads the folder that an experiment for any folder is given."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,16 +14,21 @@ from data.formats import images, volumes
 from data.source import Source
 from data.sources.decathlon import Decathlon
 from data.sources.pets import Pets
+from data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
 from training.experiment import Experiment
 
 
 def with_fitting_source(experiment: Experiment, flags: Mapping[str, Any]) -> Experiment:
     """It comes before the flags are applied, since each source has keys and defaults of its own."""
-    data = experiment.data
+    data, folder = experiment.data, Path(str(flags.get("data.dir"))).expanduser()
+    if not (experiment.is_unplanned or type(data) is UnlabelledImages):
+        return experiment
     if "data.kind" in flags:
         fitting = member(Source, flags["data.kind"], "data.kind")
     elif type(data) is MaskFolder and flags.get("data.dir"):
-        fitting = _reader_of(Path(str(flags["data.dir"])).expanduser(), str(flags.get("data.masks", "")))
+        fitting = _reader_of(folder, str(flags.get("data.masks", "")))
+    elif type(data) is UnlabelledImages and flags.get("data.dir") and folder.is_dir() and _holds_volumes(folder):
+        fitting = UnlabelledVolumes
     else:
         return experiment
     shared = {field.name for field in dataclasses.fields(fitting)} & set(keys_set(data))
@@ -37,6 +42,10 @@ def _reader_of(folder: Path, masks_pattern: str) -> type[Source]:
         return Decathlon
     if not masks_pattern and (folder / "annotations/trimaps").is_dir():
         return Pets
+    return Decathlon if _holds_volumes(folder) else MaskFolder
+
+
+def _holds_volumes(folder: Path) -> bool:
     names = [path.name.lower() for path in files.walk(folder, images.SUFFIXES + volumes.SUFFIXES)]
     volume_files = sum(name.endswith(volumes.SUFFIXES) for name in names)
-    return Decathlon if 2 * volume_files > len(names) else MaskFolder
+    return 2 * volume_files > len(names)

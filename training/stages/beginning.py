@@ -112,8 +112,7 @@ def introduce(setup: Setup, workdir: Workdir) -> None:
     log.info("Experiment: %s, %s, in %s", experiment.name, steps, workdir)
     log.info("Devices:    %s, %s", setup.devices, experiment.train.precision)
     log.info(f"Model:      {experiment.model.kind}, {count(params):,} parameters, {count(trained):,} trained")
-    unlabelled = f", unlabelled {len(setup.unlabelled.examples):,}" if setup.unlabelled else ""
-    log.info("Data:       %s%s%s", setup.splits.sizes(), unlabelled, " (generated)" if experiment.data.fake else "")
+    log.info("Data:       %s%s", setup.sizes(), " (generated)" if experiment.data.fake else "")
     if not setup.unlabelled and (setup.splits.withheld or experiment.data.unlabelled):
         log.warning(
             "The %s objective leaves the unlabelled examples unused. --objective.kind=self_training learns from them.",

@@ -68,7 +68,7 @@ class Task(Part):
     """The loss is their weighted sum."""
 
     target: ClassVar[str]
-    """The `Source.target` that it learns from."""
+    """The `Source.target` that it learns from, or `any`."""
     scores: ClassVar[tuple[str, ...]]
     """The metrics that can pick the best checkpoint, the default first."""
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
@@ -84,6 +84,10 @@ class Task(Part):
 
     def outputs(self, source: Source) -> int:
         return len(source.classes)
+
+    def is_dense(self, source: Source) -> bool:
+        """Whether it takes its outputs for each position of the input, not for the whole."""
+        return source.target_type.dense
 
     def resolve(self, splits: Splits) -> Self:
         """Fills in what the data decides."""

@@ -96,3 +96,12 @@ def warn_of_likely_groups(entries: Sequence[Entry], splits: dict[str, np.ndarray
             *divided[0][:2],
             "|".join(sorted(patterns)),
         )
+
+
+def median_spacing(surveys: Sequence[Survey]) -> tuple[float, ...]:
+    return tuple(map(_rounded, np.median([survey.spacing for survey in surveys], axis=0)))
+
+
+def _rounded(side: float) -> float:
+    """To a tenth of a micron, which is too coarse for a microscope's voxels. Those keep six digits."""
+    return float(np.round(side, 4)) if side >= 0.1 else float(f"{side:.6g}")

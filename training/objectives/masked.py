@@ -1,0 +1,41 @@
+"""Masked pretraining: the model hides patches of its input, and learns to predict them."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from common.errors import UserError
+from data.augment import Augment
+from data.examples import Batch
+from training.objectives.base import Objective, Terms
+from training.objectives.views import View
+from training.tasks.autoencoding import Autoencoding
+from training.tasks.base import Task
+
+if TYPE_CHECKING:
+    from training.objectives.networks import Networks
+
+_HOW = "Use --experiment=vit_mae, and then give its workdir as --model.pretrained."
+
+
+@dataclass(frozen=True)
+class Masked(Objective, kind="masked"):
+    """Minimise the model's `patch_error` on the training and the unlabelled examples. No target is read."""
+
+    unlabelled_data: ClassVar = "optional"
+
+    def views(self, view: View, augment: Augment) -> Batch:
+        more = [view(augment, unlabelled=True)["inputs"]] if view.has_unlabelled else []
+        return {"inputs": [view(augment)["inputs"], *more]}
+
+    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+        outputs = networks.trained.each(*batch["inputs"])
+        if "patch_error" not in outputs[0]:
+            raise UserError(f"The masked objective needs a model with the output 'patch_error'. {_HOW}")
+        return {"loss": jnp.stack([each["patch_error"] for each in outputs]).mean(0)}
+
+    def check(self, task: Task) -> None:
+        if not isinstance(task, Autoencoding):
+            raise UserError(f"The masked objective pretrains an encoder, and cannot learn {task.kind}. {_HOW}")
