@@ -7,6 +7,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -125,6 +126,15 @@ def saved_weights(workdir, step):
 def checksums(workdir):
     """They stand for every bit of the newest checkpoint."""
     return json.loads((workdir / f"checkpoints/{saved_steps(workdir)[-1]}/progress/metadata").read_text())["checksums"]
+
+
+def assert_resumes_exactly(run):
+    """For a finished run of eight steps, saved at the fourth too."""
+    whole = record(run), checksums(run)
+    shutil.rmtree(run / "checkpoints/8")
+    (run / "summary.json").unlink()
+    assert "Resuming from step 4" in ok(f"--workdir={run}", "--devices=1").err
+    assert (record(run), checksums(run)) == whole
 
 
 def contents(folder):

@@ -1,6 +1,7 @@
 """Trains an experiment, or resumes a workdir. Add --experiment=NAME to --help for its keys."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import experiments
 from common.config import from_dict
@@ -12,6 +13,7 @@ from training.checks import checked
 from training.experiment import Experiment
 from training.hardware import runtime
 from training.run import train
+from training.tasks.autoencoding import Autoencoding
 from training.workdir.layout import Workdir
 from training.workdir.manifest import Manifest
 
@@ -43,10 +45,13 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
     run = train(experiment, options.workdir, devices, options.accept_changes)
     if devices.lead:
         print(score_table(run.summary, f"best step: {run.summary['best_step']}"), flush=True)
-        log.info(
-            "\nNext:\n  %s",
-            command("predict", f"--workdir={run.workdir}", "--input=FILE_OR_FOLDER", "--output=predictions"),
-        )
+        log.info("\nNext:\n  %s", _next_command(experiment, run.workdir))
+
+
+def _next_command(experiment: Experiment, workdir: Path) -> str:
+    if isinstance(experiment.task, Autoencoding):
+        return command("--experiment=NAME", "--data.dir=LABELLED", f"--model.pretrained={workdir}")
+    return command("predict", f"--workdir={workdir}", "--input=FILE_OR_FOLDER", "--output=predictions")
 
 
 def _as_requested(workdir: Workdir) -> Experiment:

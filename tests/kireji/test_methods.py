@@ -13,7 +13,19 @@ import pytest
 from PIL import Image
 
 import kireji
-from tests.helpers import EXACT, TINY, UNETR, VIT, checksums, documented, ok, record, refused, tiny, write_hub_folder
+from tests.helpers import (
+    EXACT,
+    TINY,
+    UNETR,
+    VIT,
+    assert_resumes_exactly,
+    documented,
+    ok,
+    record,
+    refused,
+    tiny,
+    write_hub_folder,
+)
 from tests.training.test_step import states
 
 pytestmark = pytest.mark.slow
@@ -25,14 +37,6 @@ SHORT = ["--data.size=16", "--train.steps=8", "--train.log_every=2", "--train.ev
 def command(name, folder, *flags):
     (folder / name).write_text(FILES[name])
     return [f"--experiment={folder / name}", f"--workdir={folder}/run", *SHORT, *flags]
-
-
-def assert_resumes_exactly(run):
-    whole = record(run), checksums(run)
-    shutil.rmtree(run / "checkpoints/8")
-    (run / "summary.json").unlink()
-    assert "Resuming from step 4" in ok(f"--workdir={run}", "--devices=1").err
-    assert (record(run), checksums(run)) == whole
 
 
 def test_an_optimizer_and_a_schedule(tmp_path):

@@ -266,7 +266,10 @@ class ModelTest(chex.TestCase):
 
 
 def test_every_model_runs_under_variants():
-    assert {kind for kind, cls in kireji.Model.family.items() if cls.__module__.startswith("models.")} == set(MODELS)
+    assert {kind for kind, cls in kireji.Model.family.items() if cls.__module__.startswith("models.")} == {
+        *MODELS,
+        "mae",  # In test_mae.py, since its masks do depend on the place.
+    }
 
 
 @pytest.mark.slow

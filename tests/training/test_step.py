@@ -26,9 +26,9 @@ def states(arguments, count=1, steps=2, rates=(0.1, 0.1), base=None, **keys):
     step, devices = Step(setup.network, setup.devices, setup.teachers), setup.devices
     history = [step.initial_state(setup.first_weights())]
     state = devices.replicate(history[0])
-    for _, batch in zip(range(steps), setup.dataset.train(), strict=False):
+    for _, batch in zip(range(steps), setup.training_data.train(), strict=False):
         donated, (state, (metrics, _, _)) = state, step(state, devices.shard(batch), Controls(rates))
-        assert donated.weights.params["head"]["w"].is_deleted()
+        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated.weights.params))
         history.append(devices.first(state))
     assert all((np.asarray(leaf) == np.asarray(leaf)[0]).all() for leaf in jax.tree.leaves(state)), "replicas differ"
     return history, devices.first(metrics)
