@@ -1,5 +1,6 @@
 """The four splits of every source, as one host's share of global batches."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,6 +31,8 @@ class Dataset:
     keys: bool = False
     unlabelled: Examples | None = None
     """A training batch then holds as many of these under `unlabelled`, in an order of their own."""
+    eval_multiple: int = 1
+    """Evaluation batches grow to a multiple of this, the number of devices. The examples that are scored stay."""
 
     def examples(self, split: str) -> Examples:
         if split not in SPLITS:
@@ -54,7 +57,7 @@ class Dataset:
         if limit is not None and limit * self.eval_batch_size < len(indices):
             # Files are often sorted by class, so a limit takes examples from all over the split.
             indices = np.linspace(0, len(indices), limit * self.eval_batch_size, endpoint=False).astype(int)
-        return InOrder(indices, self.eval_batch_size, self.host)
+        return InOrder(indices, math.ceil(self.eval_batch_size / self.eval_multiple) * self.eval_multiple, self.host)
 
     def train(self, start: int = 0) -> Iterator[Batch]:
         """The batches of steps `start`, `start + 1`, ... Nothing before them is read."""

@@ -33,6 +33,7 @@ VERBS = {
     "sweep": "run a grid or a random search",
     "folds": "train every fold, and report the out-of-fold score",
     "convert": "write raw ImageNet folders as MLPerf shards",
+    "check": "try this machine's numbers and a killed run, after installing",
     "cache": "list, verify or clear the cache",
 }
 _OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "sweep", "folds")

@@ -104,18 +104,18 @@ class Encoder(Part, kind="vit"):
 
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
         """softmax(q kᵀ / √d) v, on `[batch, tokens, heads, d]`. It runs in its block's Haiku scope."""
-        return kernels.attention(q, k, v)
+        return kernels.attention(q, k, v, mode)
 
     def _tokens(self, image: jax.Array, mode: Mode, visible: jax.Array | None) -> jax.Array:
         self.check(image.shape[1:-1])
         width, _, _, _ = self.dimensions
-        x = embed_patches(image, self.patch, width, mode, "patches")
+        x = embed_patches(image, self.patch, width, mode, "patches").astype(jnp.float32)
         grid = x.shape[1:-1]
         if self.positions == "learned":
             learned = parameter("positions", "embedding", (*(self.grid or grid), width), Normal(0.02))
-            x += resize_grid(learned, grid, self.antialias).astype(x.dtype)
+            x += resize_grid(learned, grid, self.antialias)
         else:
-            x += jnp.asarray(sincos(grid, width), x.dtype)
+            x += sincos(grid, width)
         x = x.reshape(x.shape[0], math.prod(grid), width)
         if visible is not None:
             x = jnp.take_along_axis(x, visible[..., None], axis=1)
@@ -130,9 +130,10 @@ class Encoder(Part, kind="vit"):
         linear = functools.partial(dense, mode=mode, std=0.02)
 
         def branch(y: jax.Array, name: str) -> jax.Array:
-            y = dropout(y, self.dropout, mode)
+            # The residual stream stays float32: in bfloat16, a small branch would vanish beside a large token.
+            y = dropout(y.astype(jnp.float32), self.dropout, mode)
             if self.layer_scale is not None:
-                y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale)).astype(y.dtype)
+                y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale))
             return dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
 
         with hk.name_scope(f"block_{index}"):
@@ -195,4 +196,4 @@ class Encoder(Part, kind="vit"):
 
 
 def _preceded(x: jax.Array, tokens: jax.Array) -> jax.Array:
-    return jnp.concatenate([jnp.broadcast_to(tokens.astype(x.dtype), (x.shape[0], *tokens.shape)), x], axis=1)
+    return jnp.concatenate([jnp.broadcast_to(tokens, (x.shape[0], *tokens.shape)), x], axis=1)

@@ -63,7 +63,7 @@ class MaskedAutoencoder(Model, kind="mae"):
     ) -> jax.Array:
         """`places` is `[batch, visible, patches]`, one-hot. Every other place gets the one mask token."""
         width = self.decoder_width
-        x = jnp.einsum("bvp,bvw->bpw", places, dense(tokens, width, mode, "embed"))
+        x = jnp.einsum("bvp,bvw->bpw", places.astype(mode.dtype), dense(tokens, width, mode, "embed"))
         x = jnp.where(is_hidden, parameter("mask_token", "embedding", (width,), Normal(0.02)), x)
         x += sincos(grid, width).reshape(-1, width)
         heads = 1 if width % _HEAD_WIDTH else width // _HEAD_WIDTH

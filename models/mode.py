@@ -18,11 +18,16 @@ class Mode:
     """The pmap axis to synchronise over; None outside the train step."""
     rows: jax.Array | None = None
     """Each example's row in the global batch, or its place in a split. Random draws depend on it, not the device."""
+    platform: str | None = None
+    """What the pass is compiled for: cpu, gpu, tpu, or `plain` for no special kernels. By default JAX's own."""
+
+    def is_on(self, *platforms: str) -> bool:
+        return (self.platform or jax.default_backend()) in platforms
 
     @property
     def dtype(self) -> Any:
         """The type of activations. A CPU is fastest with bfloat16 inside matmuls only."""
-        return jnp.bfloat16 if self.bfloat16 and jax.default_backend() != "cpu" else jnp.float32
+        return jnp.bfloat16 if self.bfloat16 and not self.is_on("cpu") else jnp.float32
 
     def keys(self, x: jax.Array) -> jax.Array:
         """A new random key for each example of `x`. It is the same on any number of devices."""

@@ -16,6 +16,7 @@ from common.errors import UserError, suggest
 from data.examples import Batch
 from data.source import Source
 from training.experiment import Experiment
+from training.hardware.devices import Devices
 from training.objectives.base import Objective
 
 LIMITS = {
@@ -135,16 +136,19 @@ def check_batch(batch: Batch, source: Source) -> Batch:
     return batch
 
 
-def check_batches(experiment: Experiment, devices: int, training: bool = True) -> None:
+def check_batches(experiment: Experiment, devices: int) -> None:
     train = experiment.train
-    if training:
+    if train.batch_size % (parts := devices * train.accumulate):
         micro = f" × {train.accumulate} micro-batches" if train.accumulate > 1 else ""
-        _check_divides("batch_size", train.batch_size, devices * train.accumulate, f"{devices} devices{micro}")
-    if train.eval_batch_size and not experiment.scored_whole:
-        _check_divides("eval_batch_size", train.eval_batch_size, devices, f"{devices} devices")
+        raise UserError(
+            f"--train.batch_size={train.batch_size} does not divide over {devices} devices{micro}. "
+            f"Try --train.batch_size={math.ceil(train.batch_size / parts) * parts}."
+        )
 
 
-def _check_divides(key: str, size: int, parts: int, among: str) -> None:
-    if size % parts:
-        fitting = math.ceil(size / parts) * parts
-        raise UserError(f"--train.{key}={size} does not divide over {among}. Try --train.{key}={fitting}.")
+def devices_for(experiment: Experiment, devices: Devices) -> Devices:
+    """As many as the batch allows, since a larger batch would be another run."""
+    train = experiment.train
+    fitting = devices.dividing(max(train.batch_size // train.accumulate, 1))
+    check_batches(experiment, fitting.count)
+    return fitting

@@ -30,8 +30,8 @@ class Train:
     """Draw every class equally often."""
     ema: Rate = 0.0
     """The decay of an average of weights and norm statistics. If set, every score and export uses it."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` takes bfloat16 on hardware that has it."""
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
+    """`auto` takes bfloat16 on hardware that has it. `tf32` is float32 with faster matmuls on an accelerator."""
     log_every: Count = 20
     eval_every: Count | None = None
     """In steps; by default five times a run. The last step is always evaluated."""
@@ -55,6 +55,8 @@ class Train:
     """End the run after this many evaluations without a better score."""
     mirror: bool = False
     """Average every prediction over flips of the axes in `augment.flip`."""
+    shard_state: bool = False
+    """Give each device a share of the optimizer's state and the EMA, in place of a copy. The run stays the same."""
 
     def total_steps(self, examples: int) -> int:
         return self.steps or max(math.ceil(self.epochs * examples / self.batch_size), 1)

@@ -31,10 +31,10 @@ class Loop:
     def __init__(
         self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, state: State, meter: Meter
     ) -> None:
-        """`state` comes from the host. The loop replicates it, and each step donates it."""
+        """`state` comes from the host. The loop places it, and each step donates it."""
         self._step, self._evaluator, self._dataset, self._signals = step, evaluator, setup.training_data, signals
         self._train, self._total, self._devices = setup.experiment.train, setup.total_steps, step.devices
-        self._state, self._meter, self._epoch_size = self._devices.replicate(state), meter, setup.epoch_size
+        self._state, self._meter, self._epoch_size = step.place(state), meter, setup.epoch_size
         self._rates = rates_by_step(step.experiment.optimizer, self._total)
         self._peak_speed = flops.examples_per_second_at_peak(step.network, self._devices)
         self._start = self._done = self._saved = int(state.step)
@@ -51,7 +51,7 @@ class Loop:
             self._step.lower(self._state, self._devices.shard(next(batches)))
 
     def rehearse_evaluation(self) -> None:
-        self._evaluator.rehearse(self._state.scored)
+        self._evaluator.rehearse(self._step.scored(self._state))
 
     def run(self, listener: Listener, workdir: Workdir) -> Last:
         self._listener = listener
@@ -83,7 +83,8 @@ class Loop:
         try:
             return next(batches)
         except Exception:
-            self._save()  # Bad data or a dead worker should not cost the steps before it.
+            if self._devices.host.total == 1 or not self._train.shard_state:  # Else all hosts would have to join in.
+                self._save()  # Bad data or a dead worker should not cost the steps before it.
             if self._stopping_alone():
                 raise Stopped(self._signals.received) from None
             raise
@@ -143,18 +144,18 @@ class Loop:
         if self._done == self._saved:
             return
         self._saved = self._done
-        state = self._devices.first(self._state)
-        if not state.is_finite():
+        if not self._step.is_finite(self._state):
             raise self._diverged(self._done, "state")
-        self._listener.save(state, self._meter.save())
+        self._listener.save(self._step.fetch(self._state), self._meter.save())
 
     def _log(self, evaluate: bool) -> None:
         self._catch_up()
         row = self._training_row()
         if evaluate and self._train.eval_train:
-            row |= self._evaluator(self._state.scored, "eval_train").metrics
+            row |= self._evaluator(self._step.scored(self._state), "eval_train").metrics
         if evaluate:
-            self._scores = self._evaluator(self._state.scored, "valid", thorough=self._done == self._total)
+            is_last = self._done == self._total
+            self._scores = self._evaluator(self._step.scored(self._state), "valid", thorough=is_last)
             row |= self._scores.metrics
         if evaluate and self._pictures:
             self._listener.draw(self._done, self._devices.first(self._pictures))

@@ -21,6 +21,8 @@ from models.pretrained.transfer import Pretrained, transfer
 from training.experiment import Experiment
 
 T = TypeVar("T")
+_OF_MATMULS = {"float32": "highest", "auto": "highest", "tf32": "high"}
+"""Left alone, GPUs and TPUs round the inputs of a float32 matmul."""
 
 
 class Weights(NamedTuple):
@@ -57,15 +59,14 @@ class Network:
 
     def apply(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> tuple[Outputs, Tree]:
         """The outputs for normalised inputs, and the new state."""
-        return self._run(lambda: self._forward(x, mode), weights, key)
+        return self._run(lambda: self._forward(x, mode), weights, key, mode)
 
     def features(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> tuple[Features, Tree]:
-        return self._run(lambda: self.experiment.model.represent(x, mode), weights, key)
+        return self._run(lambda: self.experiment.model.represent(x, mode), weights, key, mode)
 
-    def _run(self, function: Callable[[], T], weights: Weights, key: jax.Array) -> tuple[T, Tree]:
-        # Left alone, GPUs and TPUs round the inputs of a float32 matmul.
-        exact = not self.bfloat16 and jax.default_backend() != "cpu"
-        with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+    def _run(self, function: Callable[[], T], weights: Weights, key: jax.Array, mode: Mode) -> tuple[T, Tree]:
+        precision = _OF_MATMULS.get(self.experiment.train.precision) if mode.is_on("gpu", "tpu") else None
+        with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
             result, state = hk.transform_with_state(function).apply(weights.params, weights.state, key)
         return jax.tree.map(_widened, result), dict(state)
 

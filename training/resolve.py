@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from common.config import override
+from common.console import log
 from common.errors import UserError
 from data.dataset import Dataset
 from data.sampler import Host
@@ -12,7 +13,7 @@ from data.source import Source, Splits, splits_of
 from data.unlabelled import pool
 from data.unlabelled.withholding import with_few_labels
 from models.pretrained.transfer import Pretrained
-from training.checks import LIMITS, checked
+from training.checks import LIMITS, checked, devices_for
 from training.experiment import Experiment
 from training.hardware.devices import Devices
 from training.inference import loading
@@ -38,13 +39,11 @@ class Setup:
     def dataset(self) -> Dataset:
         train = self.experiment.train
         host, devices = (self.devices.host, self.devices.count) if self.devices else (Host(), 1)
+        eval_batch_size = train.eval_batch_size or math.ceil(train.batch_size / train.accumulate)
         if self.experiment.scored_whole:  # They are large and differ in shape, so a host takes one at a time.
-            eval_batch_size = host.total
-        else:
-            eval_batch_size = (
-                train.eval_batch_size or math.ceil(train.batch_size / train.accumulate / devices) * devices
-            )
-        return Dataset(self.splits, train.batch_size, eval_batch_size, self.experiment.seed, host, train.balanced)
+            eval_batch_size, devices = host.total, 1
+        sizes = train.batch_size, eval_batch_size
+        return Dataset(self.splits, *sizes, self.experiment.seed, host, train.balanced, eval_multiple=devices)
 
     @functools.cached_property
     def unlabelled(self) -> pool.Pool | None:
@@ -80,6 +79,19 @@ class Setup:
         if steps > LIMITS["train.steps"]:
             raise UserError(f"--train.epochs makes {steps:,} steps, over the limit of {LIMITS['train.steps']:,}.")
         return steps
+
+    def for_training(self) -> "Setup":
+        """On as many of its devices as the batch allows. It says how to use the rest."""
+        assert self.devices
+        train, offered, used = self.experiment.train, self.devices, devices_for(self.experiment, self.devices)
+        if used.count < offered.count:
+            parts = offered.count * train.accumulate
+            log.warning(
+                "Using %d of the %d devices, since the batch of %d does not divide over more. "
+                "--train.batch_size=%d would use all, as another run, which may want a higher learning rate.",
+                *(used.count, offered.count, train.batch_size, math.ceil(train.batch_size / parts) * parts),
+            )
+        return replace(self, devices=used)
 
     def lasting(self, keys: dict[str, int]) -> "Setup":
         """With other lengths and intervals. No network, dataset or teacher depends on those, so they are kept."""

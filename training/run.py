@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common.parts import has_own_parts
 from training import idle
-from training.checks import check_batches, checked
+from training.checks import checked, devices_for
 from training.evaluation import Evaluator
 from training.experiment import Experiment
 from training.hardware.devices import Devices
@@ -19,10 +19,10 @@ from training.loop import Loop
 from training.planning import clock
 from training.reporting.report import Listener, Report
 from training.resolve import set_up
+from training.sharded_step import step_of
 from training.stages import beginning, endings
 from training.stages.beginning import Past
 from training.stages.selection import score_the_best
-from training.step import Step
 from training.workdir import manifest, resume
 from training.workdir.history import History, Row
 from training.workdir.identity import is_run_of
@@ -52,7 +52,7 @@ def train(
     """Trains, or resumes the run in `folder`. Only host 0 touches it."""
     requested = checked(requested)
     if not requested.is_unplanned:
-        check_batches(requested, devices.count)
+        devices_for(requested, devices)  # A batch that cannot work is refused before a workdir is made.
     path = Workdir.for_training(folder).path if folder else None
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         claimed = claim(path, requested.name, functools.partial(is_run_of, requested))
@@ -73,8 +73,7 @@ def _train(
     if finished and not accept and past.has_same_data_folder(experiment):
         return past.say_finished(workdir, experiment)
 
-    setup = set_up(experiment, devices, stored=experiment is not requested)
-    check_batches(setup.experiment, devices.count)
+    setup = set_up(experiment, devices, stored=experiment is not requested).for_training()
     now = manifest.describe(setup, requested, past.manifest)
     beginning.check_hosts_agree(now, devices)
     other_data = past.manifest and past.has_trained and resume.compare_origins(past.manifest, now, accept)
@@ -83,8 +82,9 @@ def _train(
 
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
     beginning.check(setup, requested)
-    step = Step(setup.network, devices, setup.teachers)
-    evaluator = Evaluator(Predictor(setup.network, devices), setup.dataset, should_stop=lambda: bool(signals.received))
+    step = step_of(setup)
+    predictor = Predictor(setup.network, step.devices)
+    evaluator = Evaluator(predictor, setup.dataset, should_stop=lambda: bool(signals.received))
     is_timed = clock.is_needed(setup.experiment, is_new=experiment is requested)
     if is_timed:
         with idle.watching_the_step(requested, setup.network):
@@ -108,6 +108,7 @@ def _train(
         listener = Report(setup.experiment, keeper)
     with endings.closing(listener, signals, devices):
         last = loop.run(listener, workdir)
+        listener.settle()
         summary, scores = score_the_best(setup, evaluator, keeper, last)
         if keeper:
             trial.keep_sample(setup.dataset, setup.experiment.data, workdir)

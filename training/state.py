@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from training.network import Weights
 
@@ -19,8 +19,9 @@ class State(NamedTuple):
         """The weights that selection, `evaluate`, `predict` and `export` use."""
         return self.ema or self.weights
 
-    def is_finite(self) -> bool:
+    def is_finite(self) -> jax.Array:
         """A single number of the optimizer may be infinite, as a best loss so far is at first."""
         numbers = [leaf for leaf in self.optimizer.values() if not leaf.ndim]
         arrays = jax.tree.leaves((self.weights, self.ema)) + [leaf for leaf in self.optimizer.values() if leaf.ndim]
-        return all(np.isfinite(leaf).all() for leaf in arrays) and not any(map(np.isnan, numbers))
+        verdicts = [jnp.isfinite(leaf).all() for leaf in arrays] + [~jnp.isnan(number) for number in numbers]
+        return jnp.stack(verdicts).all()

@@ -1,5 +1,6 @@
 """The step that advances a run. It is written for one device of many."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -58,6 +59,23 @@ class Results(NamedTuple):
     """What the objective wants drawn, for the first few examples."""
 
 
+class Given(NamedTuple):
+    """All that a step takes besides the state."""
+
+    batch: Batch
+    seed: Any
+    controls: Controls
+    teachers: dict[str, Weights]
+
+
+class Aside(NamedTuple):
+    """What a loss gives besides its value."""
+
+    metrics: Metrics
+    model_state: Tree
+    pictures: dict[str, jax.Array]
+
+
 class Step:
     def __init__(self, network: Network, devices: Devices, teachers: dict[str, Trained]) -> None:
         self.network, self.experiment, self.devices = network, network.experiment, devices
@@ -68,7 +86,7 @@ class Step:
             )
         self._teachers = teachers
         self._teacher_weights = devices.replicate({name: teacher.weights for name, teacher in teachers.items()})
-        self._compiled = devices.pmap(self._advance, donate=0)
+        self._is_finite = devices.pmap(State.is_finite)
 
     def initial_state(self, weights: Weights) -> State:
         """The state before the first step, on the host."""
@@ -80,49 +98,75 @@ class Step:
         weights = self.network.blank
         return State(np.int32(0), weights, self.updater.blank(), weights if self.experiment.train.ema else None)
 
+    def place(self, state: State) -> State:
+        """From the host to the devices."""
+        return self.devices.replicate(state)
+
+    def fetch(self, state: State) -> State:
+        """From the devices to the host."""
+        return self.devices.first(state)
+
+    def scored(self, state: State) -> Weights:
+        """The weights to evaluate, replicated."""
+        return state.scored
+
+    def is_finite(self, state: State) -> bool:
+        """The devices look, since they are far quicker than the host."""
+        return bool(self.devices.first(self._is_finite(state)))
+
     def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Results]:
-        """`state` is replicated and is donated, and `batch` is sharded."""
-        return self._compiled(state, batch, *self._on_each_device(controls), self._teacher_weights)
+        """`state` is placed and is donated, and `batch` is sharded."""
+        return self.program(*self.arguments(state, batch, controls))
 
     def lower(self, state: State, batch: Batch) -> Any:
         """Traces the step without running it."""
-        controls = self._on_each_device(Controls(np.ones(2)))
-        return self._compiled.lower(state, batch, *controls, self._teacher_weights)  # type: ignore[attr-defined]
+        return self.program.lower(*self.arguments(state, batch, Controls(np.ones(2))))
 
-    def _on_each_device(self, controls: Controls) -> tuple[Any, Controls]:
-        """The seed and the controls."""
+    @functools.cached_property
+    def program(self) -> Any:
+        return self.devices.pmap(self._advance, donate=0)
+
+    def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Given]:
+        """What `program` takes."""
         requests = Requests(*map(np.int32, controls.requests))
         typed = np.uint32(self.experiment.seed), Controls(*map(np.float32, controls[:2]), requests)
-        return jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), typed)
+        seeds, controls = jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), typed)
+        return state, Given(batch, seeds, controls, self._teacher_weights)
 
-    def _advance(
-        self, state: State, batch: Batch, seed: jax.Array, controls: Controls, teacher_weights: dict[str, Weights]
-    ) -> tuple[State, Results]:
+    def _advance(self, state: State, given: Given) -> tuple[State, Results]:
+        grads, aside = self.gradients(state, given)
+        state, metrics = self.updated(state, jax.lax.psum(grads, AXIS), aside, given.controls.rates)
+        return state, Results(metrics, jax.lax.psum(given.controls.requests, AXIS), aside.pictures)
+
+    def gradients(self, state: State, given: Given) -> tuple[Tree, Aside]:
+        """This device's share of the gradient. The metrics and the model's state are those of all devices."""
         experiment = self.experiment
-        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), state.step))
-        batch = self._views(augment_key, check_batch(batch, experiment.data), controls.progress)
+        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(given.seed), state.step))
+        batch = self._views(augment_key, check_batch(given.batch, experiment.data), given.controls.progress)
         total_weight = jax.lax.psum(batch["weights"].sum(), AXIS)
         trained, frozen = experiment.optimizer.partition(state.weights.params)
-        teachers = {name: replace(self._teachers[name], weights=weights) for name, weights in teacher_weights.items()}
+        teachers = {name: replace(self._teachers[name], weights=weights) for name, weights in given.teachers.items()}
+        training = Mode(train=True, bfloat16=self.network.bfloat16, axis_name=AXIS, platform=self.devices.platform)
 
-        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, _Aside]:
+        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, Aside]:
             weights = Weights(merged(trained, frozen), model_state)
-            mode = Mode(train=True, bfloat16=self.network.bfloat16, axis_name=AXIS, rows=batch["rows"])
-            networks = Networks(InTraining(self.network, weights, model_key, mode), state.ema, teachers)
+            mode = replace(training, rows=batch["rows"])
+            networks = Networks(InTraining(self.network, weights, model_key, mode), state.ema, teachers, self.devices)
             terms, pictures = self._terms(batch, model_key, networks)
             shares = {name: (batch["weights"] * values).sum() / total_weight for name, values in terms.items()}
-            return shares["loss"], _Aside(shares, networks.trained.weights.state, pictures)
+            return shares["loss"], Aside(shares, networks.trained.weights.state, pictures)
 
         gradient = _accumulated(jax.grad(loss, has_aux=True), experiment.train.accumulate)
         grads, aside = gradient(trained, state.weights.state, batch)
-        grads, metrics = jax.lax.psum((grads, aside.metrics), AXIS)
-        metrics["gradient_norm"] = optax.tree.norm(grads)
+        return grads, Aside(jax.lax.psum(aside.metrics, AXIS), _agreed(aside.model_state), aside.pictures)
 
-        trained, optimizer = self.updater.update(grads, state.optimizer, trained, controls.rates, metrics["loss"])
-        weights = Weights(merged(trained, frozen), _agreed(aside.model_state))
-        ema = _averaged(state.ema, weights, experiment.train.ema, state.step) if state.ema else None
-        results = Results(metrics, jax.lax.psum(controls.requests, AXIS), aside.pictures)
-        return State(state.step + 1, weights, optimizer, ema), results
+    def updated(self, state: State, grads: Tree, aside: Aside, rates: jax.Array) -> tuple[State, Metrics]:
+        """The next state, from the whole batch's gradient."""
+        trained, frozen = self.experiment.optimizer.partition(state.weights.params)
+        trained, optimizer = self.updater.update(grads, state.optimizer, trained, rates, aside.metrics["loss"])
+        weights = Weights(merged(trained, frozen), aside.model_state)
+        ema = _averaged(state.ema, weights, self.experiment.train.ema, state.step) if state.ema else None
+        return State(state.step + 1, weights, optimizer, ema), aside.metrics | {"gradient_norm": optax.tree.norm(grads)}
 
     def _views(self, key: jax.Array, batch: Batch, progress: jax.Array) -> Batch:
         experiment, examples = self.experiment, len(batch["weights"])
@@ -151,14 +195,6 @@ class Step:
             if name == "loss" or jnp.ndim(values):
                 assert_one_each(values, len(keys), f"The {objective.kind} objective's {name}")
         return terms, {name: rows[:_MOST_PICTURES] for name, rows in pictures.items()}
-
-
-class _Aside(NamedTuple):
-    """What a loss gives besides its value."""
-
-    metrics: Metrics
-    model_state: Tree
-    pictures: dict[str, jax.Array]
 
 
 def _agreed(model_state: Tree) -> Tree:
@@ -192,6 +228,6 @@ def _accumulated(gradient: Callable[..., Any], parts: int) -> Callable[..., Any]
         micro_batches = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
         start = optax.tree.zeros_like(params), model_state
         (grads, model_state), (metrics, pictures) = jax.lax.scan(add, start, micro_batches)
-        return grads, _Aside(jax.tree.map(jnp.sum, metrics), model_state, jax.tree.map(lambda x: x[0], pictures))
+        return grads, Aside(jax.tree.map(jnp.sum, metrics), model_state, jax.tree.map(lambda x: x[0], pictures))
 
     return gradient if parts == 1 else summed

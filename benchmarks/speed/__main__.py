@@ -8,6 +8,7 @@ docs/performance.md has the set-up, the method and the figures.
 import argparse
 import functools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -18,18 +19,17 @@ from pathlib import Path
 from tabulate import tabulate
 
 from benchmarks.speed import commands
-from benchmarks.speed.networks import NETWORKS
-from benchmarks.speed.turns import ROOT, race, side
+from benchmarks.speed.networks import NETWORKS, WINDOWED
+from benchmarks.speed.turns import ROOT, Facts, race, side
 
 MODES = ["eager", "compiled"]
 Rows = Iterator[dict[str, str]]
 
 
 def steps(options: argparse.Namespace) -> Rows:
-    machine = json.loads(subprocess.check_output(side("ours", "hardware"), cwd=ROOT))
+    machine = _machine()
     matmul = race({"matmul": side("ours", "matmul")}, options.rounds)["matmul"]["rate"]
-    # Hardware without bfloat16 emulates it, far more slowly than it runs float32.
-    precision, on_cpu = "bfloat16" if machine["bfloat16"] else "float32", machine["platform"] == "cpu"
+    precision, on_cpu = machine["precision"], machine["platform"] == "cpu"
     print(f"Ours runs on {machine['kind']} in {precision}, where a large matmul reaches {matmul / 1e9:,.0f} GFLOP/s.\n")
     allocator = "tuned" if on_cpu else "stock"
     fast = [(precision, mode, allocator) for mode in options.modes]
@@ -39,10 +39,11 @@ def steps(options: argparse.Namespace) -> Rows:
         if not (batch := options.batch or (net.cpu_batch if on_cpu else net.gpu_batch)):
             continue
         peers = {" ".join(mode): side("peers", "step", name, batch, *mode, python=options.peers) for mode in modes}
-        results = race({"ours": side("ours", "step", name, batch)} | peers, options.rounds)
-        if len({(result["parameters"], result["platform"]) for result in results.values()}) > 1:
-            sys.exit(f"The two sides of {name} differ in their parameters or their device: {results}")
-        ours = results.pop("ours")
+        ours = {"ours": side("ours", "step", name, batch)}
+        if name == "vit_s" and options.imagenet:
+            ours["recipe"] = side("ours", "recipe", options.imagenet, batch)
+        results = race(ours | peers, options.rounds)
+        recipe, ours = results.pop("recipe", None), _alike(results).pop("ours")
         plain = max((results[mode] for mode in results if "float32 eager" in mode), key=lambda result: result["rate"])
         mode, best = max(results.items(), key=lambda item: item[1]["rate"])
         yield {
@@ -53,6 +54,42 @@ def steps(options: argparse.Namespace) -> Rows:
             "Peak GB": f"{ours['memory']:.2f} / {best['memory']:.2f} ({ours['memory'] / best['memory']:.2f}×)",
             "Of the matmul rate": f"{ours['rate'] * ours['flops'] / matmul:.0%}",
         } | ({"MFU": f"{ours['rate'] * ours['flops'] / ours['peak']:.0%}"} if ours["peak"] else {})
+        if recipe:
+            yield {
+                "Step": "`vit_imagenet`, with its input and augmentation",
+                "Images/s": f"{recipe['rate']:.3g}",
+                "Peer's best": f"{best['rate']:.3g} ({recipe['rate'] / best['rate']:.2f}×), with neither",
+            }
+
+
+def windows(options: argparse.Namespace) -> Rows:
+    precision = _machine()["precision"]
+    for name, (net, shape) in WINDOWED.items():
+        ways = [("eager", 1), *((mode, 4) for mode in options.modes)]
+        peers = {
+            f"{mode}, {at_once} at once": side("peers", "windows", name, precision, mode, at_once, python=options.peers)
+            for mode, at_once in ways
+        }
+        results = _alike(race({"ours": side("ours", "windows", name)} | peers, options.rounds))
+        ours = results.pop("ours")
+        mode, best = max(results.items(), key=lambda item: item[1]["rate"])
+        yield {
+            "Sliding window": f"{net.title}, over {'×'.join(map(str, shape))}",
+            "Seconds": f"{math.prod(shape) / ours['rate']:.3g}",
+            "MONAI's best": f"{math.prod(shape) / best['rate']:.3g} ({ours['rate'] / best['rate']:.2f}×), {mode}",
+        }
+
+
+def _machine() -> Facts:
+    machine = json.loads(subprocess.check_output(side("ours", "hardware"), cwd=ROOT))
+    # Hardware without bfloat16 emulates it, far more slowly than it runs float32.
+    return machine | {"precision": "bfloat16" if machine["bfloat16"] else "float32"}
+
+
+def _alike(results: dict[str, Facts]) -> dict[str, Facts]:
+    if len({(result["parameters"], result["platform"]) for result in results.values()}) > 1:
+        sys.exit(f"The two sides differ in their parameters or their device: {results}")
+    return results
 
 
 def images(options: argparse.Namespace) -> Rows:
@@ -99,7 +136,14 @@ def _median(measure: Callable[[], float], options: argparse.Namespace) -> float:
     return statistics.median(measure() for _ in range(options.rounds))
 
 
-NEEDS = {steps: ["peers"], images: ["peers", "imagenet"], loop: ["pets"], start: ["pets"], score: ["pets"]}
+NEEDS = {
+    steps: ["peers"],
+    windows: ["peers"],
+    images: ["peers", "imagenet"],
+    loop: ["pets"],
+    start: ["pets"],
+    score: ["pets"],
+}
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ class Net(NamedTuple):
     classes: int
     cpu_batch: int | None
     gpu_batch: int
+    rank: int = 2
 
 
 NETWORKS = {
@@ -22,3 +23,8 @@ NETWORKS = {
     "vit_s": Net("ViT-S/16, 224²", "vit", 224, 384, 6, 1000, 16, 256),
     "vit_b": Net("ViT-B/16, 224²", "vit", 224, 768, 12, 1000, None, 128),
 }
+WINDOWED = {
+    "image": (NETWORKS["unetr_small"], (512, 512)),
+    "volume": (Net("UNETR in 3-D, 48³", "unetr", 48, 192, 3, 3, 1, 4, rank=3), (96, 96, 72)),
+}
+"""A network, and the input over which it slides with half overlap."""

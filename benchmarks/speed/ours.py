@@ -1,5 +1,6 @@
 """Kireji's contenders. The step is the one that training compiles."""
 
+import itertools
 import json
 import sys
 from dataclasses import replace
@@ -9,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import experiments
-from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY
+from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY, WINDOWED, Net
 from benchmarks.speed.turns import serve
+from common.config import override
 from data.augment import Augment
+from data.folders.masks import MaskFolder
 from data.formats.tfds_store import tensorflow
+from data.sources.decathlon import Decathlon
 from data.sources.fake import FakeLabels, FakeMasks
 from data.sources.imagenet import ImageNet
 from models.encoder import Encoder
@@ -22,6 +26,8 @@ from models.vit import ViT
 from training.experiment import Experiment, Train
 from training.hardware import flops, runtime
 from training.hardware.cpu import keep_freed_memory
+from training.hardware.prefetch import prefetch
+from training.inference.predictor import Predictor
 from training.network import count
 from training.optimizer import Optimizer
 from training.resolve import set_up
@@ -49,8 +55,11 @@ def matmul() -> None:
 
 
 def benchmarked(name: str, batch_size: int) -> Experiment:
-    net = NETWORKS[name]
-    data = {"size": (net.size,) * 2, "classes": tuple(map(str, range(net.classes)))}
+    return _experiment(NETWORKS[name], batch_size)
+
+
+def _experiment(net: Net, batch_size: int) -> Experiment:
+    data = {"size": (net.size,) * net.rank, "classes": tuple(map(str, range(net.classes)))}
     encoder = Encoder(width=net.width, depth=12, heads=net.heads, qkv_bias=net.kind == "vit")
     if net.kind == "unetr":
         parts = FakeMasks(**data), UNETR(encoder=encoder, norm="instance"), Segmentation()
@@ -70,17 +79,24 @@ def bare_step(name: str) -> None:
     _serve_step(replace(experiment, augment=Augment(), data=replace(experiment.data, fake=True)))
 
 
-def _serve_step(experiment: Experiment) -> None:
+def recipe(folder: str, batch_size: str) -> None:
+    """`vit_imagenet`'s step as the loop takes it: on files that are read meanwhile, and with its augmentation."""
+    keys = {"data.dir": folder, "train.batch_size": batch_size}
+    _serve_step(override(experiments.get("vit_imagenet"), keys), reads=True)
+
+
+def _serve_step(experiment: Experiment, reads: bool = False) -> None:
     devices = runtime.start(runtime.Hardware(devices=1))
     setup = set_up(experiment, devices)
     network, size = setup.network, experiment.train.batch_size
     advance, rates = Step(network, devices, setup.teachers), np.full(2, LEARNING_RATE, np.float32)
-    batch = devices.shard(next(setup.dataset.train()))
+    sharded = map(devices.shard, setup.dataset.train())
+    batches = prefetch(sharded) if reads else itertools.repeat(next(sharded))
     state = devices.replicate(advance.initial_state(setup.first_weights()))
 
     def work() -> int:
         nonlocal state
-        state, _ = advance(state, batch, Controls(rates))
+        state, _ = advance(state, next(batches), Controls(rates))
         if not devices.lag:  # As in the loop.
             jax.block_until_ready(state)
         return size
@@ -91,6 +107,20 @@ def _serve_step(experiment: Experiment) -> None:
     facts = {"parameters": count(network.blank.params), "flops": flops.step_flops(network), "peak": flops.peak(devices)}
     facts |= {"batch_size": size, "platform": devices.local[0].platform}
     serve(work, lambda: jax.block_until_ready(state), memory, **facts)
+
+
+def windows(name: str) -> None:
+    """From a whole input on the host to its mask there, as `predict` does it."""
+    net, shape = WINDOWED[name]
+    experiment, devices = _experiment(net, 1), runtime.start(runtime.Hardware(devices=1))
+    source = MaskFolder(tiles=True) if net.rank == 2 else Decathlon(channels=3)
+    data = replace(source, size=experiment.data.size, classes=experiment.data.classes)
+    setup = set_up(replace(experiment, data=data), devices, read=False)
+    predictor = Predictor(setup.network, devices)
+    weights = predictor.placed(setup.first_weights())
+    inputs = np.random.default_rng(0).normal(size=(1, *shape, 3)).astype(np.float32)
+    facts = {"parameters": count(setup.network.blank.params), "platform": devices.platform}
+    serve(lambda: predictor.whole(weights, inputs, shape).size, **facts)
 
 
 def images(folder: str, batch_size: str) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY, Net
+from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY, WINDOWED, Net
 from benchmarks.speed.turns import serve
 from training.hardware.cpu import keep_freed_memory
 
@@ -21,7 +21,8 @@ def _network(net: Net) -> tuple[torch.nn.Module, torch.nn.Module, tuple[int, ...
         return model, torch.nn.CrossEntropyLoss(), ()
     import monai
 
-    model = monai.networks.nets.UNETR(3, net.classes, net.size, 16, net.width, 4 * net.width, net.heads, spatial_dims=2)
+    sizes = net.size, 16, net.width, 4 * net.width, net.heads
+    model = monai.networks.nets.UNETR(3, net.classes, *sizes, spatial_dims=net.rank)
     for block in model.vit.blocks:
         block.attn.use_flash_attention = True  # UNETR does not pass this option on.
     return model, monai.losses.DiceCELoss(to_onehot_y=True, softmax=True, jaccard=True), (1, net.size, net.size)
@@ -63,6 +64,25 @@ def step(name: str, batch_size: str, precision: str, mode: str, allocator: str =
         serve(work, parameters=parameters, platform="cpu")
     else:
         serve(work, torch.cuda.synchronize, rest, warm_each_turn=True, parameters=parameters, platform="gpu")
+
+
+def windows(name: str, precision: str, mode: str, at_once: str) -> None:
+    from monai.inferers import sliding_window_inference
+
+    keep_freed_memory()
+    (net, shape), device = WINDOWED[name], "cuda" if torch.cuda.is_available() else "cpu"
+    layout = torch.channels_last if net.rank == 2 else torch.channels_last_3d
+    model, inputs = _network(net)[0].to(device, memory_format=layout).eval(), torch.randn(1, 3, *shape)
+    model(torch.randn(1, 3, *[net.size] * net.rank, device=device)).sum().backward()
+    parameters = sum(p.numel() for p in model.parameters() if p.grad is not None)
+    forward = torch.compile(model, dynamic=False) if mode == "compiled" else model
+
+    def work() -> int:
+        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+            logits = sliding_window_inference(inputs.to(device), net.size, int(at_once), forward, 0.5, "gaussian")
+            return logits.argmax(1).cpu().numel()
+
+    serve(work, parameters=parameters, platform="cpu" if device == "cpu" else "gpu")
 
 
 def images(folder: str, batch_size: str) -> None:

@@ -1,5 +1,7 @@
 """Colour operations on one float image in [0, 1], defined as Pillow defines them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -50,7 +52,9 @@ def hue(image: jax.Array, turn: Number) -> jax.Array:
 def sharpness(image: jax.Array, factor: Number) -> jax.Array:
     rows = image[:-2] + image[1:-1] + image[2:]
     smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
-    return _blend(image.at[1:-1, 1:-1].set(smooth), image, factor)
+    margins = [(1, 1), (1, 1), (0, 0)]
+    is_inner = jnp.pad(jnp.ones_like(smooth, bool), margins)
+    return _blend(jnp.where(is_inner, jnp.pad(smooth, margins), image), image, factor)
 
 
 def autocontrast(image: jax.Array) -> jax.Array:
@@ -59,11 +63,16 @@ def autocontrast(image: jax.Array) -> jax.Array:
 
 
 def equalize(image: jax.Array) -> jax.Array:
+    """A level is two one-hot digits of base 16. The histogram and the look-up are then exact matmuls, not scatters."""
+    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
     def channel(levels: jax.Array) -> jax.Array:
-        counts = jnp.bincount(levels.ravel(), length=256)
-        step = (levels.size - counts[levels.max()]) // 255
-        table = (jnp.cumsum(counts) - counts + step // 2) // jnp.maximum(step, 1)
-        return jnp.where(step > 0, table.clip(0, 255)[levels], levels)
+        high, low = (jax.nn.one_hot(digit, 16, dtype=jnp.bfloat16) for digit in divmod(levels.ravel(), 16))
+        counts = product("ph,pl->hl", high, low).ravel().astype(jnp.int32)
+        step = (counts * (jnp.arange(256) < levels.max())).sum() // 255
+        table = ((jnp.cumsum(counts) - counts + step // 2) // jnp.maximum(step, 1)).clip(0, 255)
+        looked_up = (product("ph,hl->pl", high, table.reshape(16, 16).astype(jnp.bfloat16)) * low).sum(-1)
+        return jnp.where(step > 0, looked_up.reshape(levels.shape), levels)
 
     return jax.vmap(channel, -1, -1)(_levels(image)) / 255
 

@@ -3,12 +3,13 @@
 A map is a homogeneous matrix from output to input positions, both measured from the centre.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.ndimage import map_coordinates
+from jax.typing import ArrayLike
 
 
 def scaling(factors: jax.Array) -> jax.Array:
@@ -44,12 +45,30 @@ def positions(matrix: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
 
 
 def sample_at(
-    array: jax.Array, at: Sequence[jax.Array] | jax.Array, fill: float, *, nearest: bool = False
+    array: jax.Array, at: Sequence[jax.Array] | jax.Array, fill: ArrayLike, *, nearest: ArrayLike = False
 ) -> jax.Array:
-    """Reads `[*space, channels]` at pixel coordinates. Those outside it get `fill`."""
-    inside = jnp.stack([(x >= -0.5) & (x <= n - 0.5) for x, n in zip(at, array.shape[:-1], strict=True)]).all(0)
-    read = jax.vmap(lambda plane: map_coordinates(plane, list(at), 0 if nearest else 1, "nearest"), -1, -1)
-    return jnp.where(inside[..., None], read(array), fill)
+    """Reads `[*space, channels]` at pixel coordinates, and gives `fill` outside. Both options may vary by channel.
+
+    A TPU pays for each index, not for each value. So one index fetches all the neighbours of a place.
+    """
+    space, channels = array.shape[:-1], array.shape[-1]
+    inside = jnp.stack([(x >= -0.5) & (x <= n - 0.5) for x, n in zip(at, space, strict=True)]).all(0)
+    within = [jnp.clip(x, 0, n - 1) for x, n in zip(at, space, strict=True)]
+    corner = jnp.ravel_multi_index([jnp.floor(x).astype(int) for x in within], space, mode="clip")
+    cells = jnp.take(_with_neighbours(array).reshape(math.prod(space), -1), corner, axis=0, mode="clip")
+    values = jnp.split(cells, cells.shape[-1] // channels, -1)
+    for x in within:
+        share = (x - jnp.floor(x))[..., None]
+        share = jnp.where(nearest, share >= 0.5, share)
+        values = [(1 - share) * here + share * next_ for here, next_ in zip(values[::2], values[1::2], strict=True)]
+    return jnp.where(inside[..., None], values[0], fill)
+
+
+def _with_neighbours(array: jax.Array) -> jax.Array:
+    """Each position also gets the channels of the next one, along each axis in turn."""
+    for axis in range(array.ndim - 1):
+        array = jnp.concatenate([array, jnp.roll(array, -1, axis)], -1)  # What wraps around gets the share 0.
+    return array
 
 
 def warp(array: jax.Array, matrix: jax.Array, fill: float, *, nearest: bool = False) -> jax.Array:

@@ -1,7 +1,11 @@
 """RandAugment (Cubuk et al., arXiv 1909.13719) with the 16 operations that big_vision uses."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 
 from data.augment import colour, geometry
 
@@ -28,27 +32,38 @@ def randaugment(key: jax.Array, image: jax.Array, count: int, magnitude: float) 
             geometry.translation(jnp.array([0, 100 / 224 * width * amount])),
         ]
         move = jnp.stack([jnp.eye(3)] * _COLOUR_OPERATIONS + moves)[choice]
-        image = jax.lax.select_n(choice.clip(max=_COLOUR_OPERATIONS), *_recolourings(image, level, draw[2:]), image)
+        image = _recoloured(choice.clip(max=_COLOUR_OPERATIONS), image, draw[2:], level)
         return (image, geometry.compose(matrix, move)), None
 
     return jax.lax.scan(apply, (image, jnp.eye(3)), jax.random.uniform(key, (count, 4)))[0]
 
 
-def _recolourings(image: jax.Array, level: float, centre: jax.Array) -> list[jax.Array]:
+def _recoloured(choice: jax.Array, image: jax.Array, centre: jax.Array, level: float) -> jax.Array:
+    """An accelerator computes every operation for the whole batch. A CPU goes image by image, and computes one."""
+
+    def chosen(choice: jax.Array, image: jax.Array, centre: jax.Array) -> jax.Array:
+        return jax.lax.switch(choice, [*_colour_operations(level, centre), jnp.asarray], image)
+
+    return jax.lax.platform_dependent(choice, image, centre, cpu=sequential_vmap(chosen), default=chosen)
+
+
+def _colour_operations(level: float, centre: jax.Array) -> list[Callable[[jax.Array], jax.Array]]:
     factor = 0.1 + 1.8 * level
-    rows, columns = (
-        jnp.abs(jnp.arange(n) / n - c) < 40 / 224 * level for n, c in zip(image.shape, centre, strict=False)
-    )
     return [
-        colour.autocontrast(image),
-        colour.equalize(image),
-        colour.invert(image),
-        colour.posterize(image, min(int(4 * level), 8)),
-        colour.solarize(image, int(256 * level)),
-        colour.solarize_add(image, int(110 * level)),
-        colour.saturation(image, factor),
-        colour.contrast(image, factor),
-        colour.brightness(image, factor),
-        colour.sharpness(image, factor),
-        jnp.where((rows[:, None] & columns)[..., None], FILL, image),
+        colour.autocontrast,
+        colour.equalize,
+        colour.invert,
+        partial(colour.posterize, bits=min(int(4 * level), 8)),
+        partial(colour.solarize, threshold=int(256 * level)),
+        partial(colour.solarize_add, amount=int(110 * level)),
+        partial(colour.saturation, factor=factor),
+        partial(colour.contrast, factor=factor),
+        partial(colour.brightness, factor=factor),
+        partial(colour.sharpness, factor=factor),
+        partial(_cut_out, centre=centre, reach=40 / 224 * level),
     ]
+
+
+def _cut_out(image: jax.Array, centre: jax.Array, reach: float) -> jax.Array:
+    rows, columns = (jnp.abs(jnp.arange(n) / n - c) < reach for n, c in zip(image.shape, centre, strict=False))
+    return jnp.where((rows[:, None] & columns)[..., None], FILL, image)

@@ -6,6 +6,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from data.augment import geometry
 from data.targets import Target
@@ -44,11 +45,12 @@ class Sample:
 
     def resampled(self, positions: Sequence[jax.Array] | jax.Array, fill: float = 0.0) -> Self:
         """Reads each place from `positions`, `[rank, *space]` in pixels. Outside, a mask is ignored."""
-        image = geometry.sample_at(self.image, positions, fill)
         if not self.target_type.dense:
-            return replace(self, image=image)
-        classes = self.target_type.has_classes
-        planes = self.target.reshape(*self.shape, -1)
-        planes = planes if classes else planes.astype(jnp.float32)
-        target = geometry.sample_at(planes, positions, self.target_type.outside, nearest=classes)
-        return replace(self, image=image, target=target.reshape(self.target.shape))
+            return replace(self, image=geometry.sample_at(self.image, positions, fill))
+        channels, classes = self.image.shape[-1], self.target_type.has_classes
+        both = jnp.concatenate([self.image, self.target.reshape(*self.shape, -1).astype(jnp.float32)], -1)
+        is_target = np.arange(both.shape[-1]) >= channels
+        fills = jnp.where(is_target, self.target_type.outside, fill)
+        both = geometry.sample_at(both, positions, fills, nearest=is_target & classes)
+        target = both[..., channels:].reshape(self.target.shape)
+        return replace(self, image=both[..., :channels], target=target.astype(self.target.dtype) if classes else target)

@@ -11,7 +11,7 @@ from common.errors import UserError
 from kireji import flags
 from kireji.choosing import Chosen
 from kireji.score_table import score_table
-from training.checks import check_batches, checked
+from training.checks import checked
 from training.evaluation import Evaluator, Scores
 from training.hardware import runtime
 from training.hardware.devices import Devices
@@ -66,7 +66,6 @@ def _report(scores: Scores, output: Path | None) -> None:
 
 def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
     trained = chosen.load(keys)
-    check_batches(trained.experiment, devices.count, training=False)
     setup = set_up(trained.experiment, devices, stored=True)
     if (classes := setup.experiment.data.classes) != trained.experiment.data.classes:
         raise UserError(f"This data has the classes {classes}, which the model was not trained on.")
@@ -85,7 +84,6 @@ def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: 
 
 def _from_experiment(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
     experiment = checked(flags.apply(experiments.get(str(options.experiment)), {**keys, **chosen.keys}))
-    check_batches(experiment, devices.count, training=False)
     setup = set_up(experiment, devices)
     if not setup.pretrained:
         log.warning("These weights are untrained. To score a run, give --workdir.")

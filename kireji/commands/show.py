@@ -22,7 +22,7 @@ from training.network import count
 from training.planning import clock
 from training.reporting.preview import draw_batch
 from training.resolve import Setup, set_up
-from training.step import Step
+from training.sharded_step import step_of
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ def main(options: Options, keys: dict[str, str]) -> None:
         draw_batch(setup, Path(options.output))
         log.info("Drew a training batch in %s.", options.output)
     if reads and clock.is_needed(setup.experiment, is_new=True):
-        evaluator = Evaluator(Predictor(setup.network, devices), setup.dataset)
-        setup = clock.timed(setup, Step(setup.network, devices, setup.teachers), evaluator)
+        setup = setup.for_training()
+        evaluator = Evaluator(Predictor(setup.network, setup.devices), setup.dataset)
+        setup = clock.timed(setup, step_of(setup), evaluator)
     for key, value in flatten(to_dict(setup.experiment)).items():
         print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     print("\n" + _parameter_table(setup))

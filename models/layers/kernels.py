@@ -1,10 +1,7 @@
-"""The operations that have a faster form on some backend. Each equals its plain form."""
+"""The operations that have a faster form on some platform. Each equals its plain form."""
 
-import contextlib
-import contextvars
 import functools
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +10,6 @@ import jax.numpy as jnp
 
 from common.console import log
 from models.mode import Mode
-
-_plain = contextvars.ContextVar("plain", default=False)
-
-
-@contextlib.contextmanager
-def plain() -> Iterator[None]:
-    """Whatever is traced in the block takes the plain forms, which converters to other formats know."""
-    token = _plain.set(True)
-    try:
-        yield
-    finally:
-        _plain.reset(token)
-
-
-def _is_on(platform: str) -> bool:
-    return jax.default_backend() == platform and not _plain.get()
 
 
 @functools.cache
@@ -49,7 +30,7 @@ def bfloat16_is_faster() -> bool:
 
 def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
     """`x @ w` over the last axis of `x`, in the precision of `mode`."""
-    if not _is_on("cpu"):
+    if not mode.is_on("cpu"):
         return x.astype(mode.dtype) @ w.astype(mode.dtype)
     rows = x.reshape(-1, len(w)).astype(jnp.float32)
     return _cpu_matmul(rows, w, jnp.bfloat16 if mode.bfloat16 else jnp.float32).reshape(*x.shape[:-1], w.shape[1])
@@ -74,11 +55,11 @@ def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
     return jax.lax.conv_general_dilated(x, w, (1,) * len(space), padding, dimension_numbers=layout)
 
 
-def conv(x: jax.Array, w: jax.Array) -> jax.Array:
+def conv(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
     """A stride-1 convolution that keeps the spatial shape."""
-    if x.ndim < 4 or not (_is_on("cpu") or _plain.get()):
+    if x.ndim < 4 or not mode.is_on("cpu", "plain"):
         return plain_conv(x, w)
-    conv_2d = plain_conv if _plain.get() else _cpu_conv
+    conv_2d = _cpu_conv if mode.is_on("cpu") else plain_conv
     if x.ndim == 4:
         return conv_2d(x, w)
     # A CPU runs 2-D convolutions several times faster, and converters know no others. The depth taps become channels.
@@ -106,9 +87,9 @@ def gelu(x: jax.Array, exact: bool) -> jax.Array:
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))) if exact else jax.nn.gelu(x)
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
     """Softmax attention on `[batch, tokens, heads, head_width]`, fused where cuDNN can run it."""
-    if _is_on("gpu") and q.dtype == jnp.bfloat16 and _cudnn_takes(q.shape[1:]):
+    if mode.is_on("gpu") and q.dtype == jnp.bfloat16 and cudnn_takes(q.shape[1:]):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
     logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
@@ -116,7 +97,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
 
 
 @functools.cache
-def _cudnn_takes(shape: tuple[int, ...]) -> bool:
+def cudnn_takes(shape: tuple[int, ...]) -> bool:
     """cuDNN's limits vary with its version and the GPU, so ask by compiling."""
 
     def total(x: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -
     shape = (size,) * (x.ndim - 2) + (x.shape[-1], channels)
     with hk.name_scope(name):
         w = _kernel("w", shape, math.prod(shape[:-1]), None)
-    return kernels.conv(x.astype(mode.dtype), w.astype(mode.dtype))
+    return kernels.conv(x.astype(mode.dtype), w.astype(mode.dtype), mode)
 
 
 def upsample(x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:

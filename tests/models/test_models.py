@@ -145,7 +145,7 @@ def value_and_gradients(function, *arguments):
 @pytest.mark.parametrize("space, taps", [((5, 6), (3, 3)), ((4, 5, 6), (3, 3, 3)), ((4, 5, 6), (2, 4, 1))])
 def test_fast_convolution_equals_scipy_and_the_plain_gradient(space, taps):
     x, w = noise(2, *space, 3), noise(*taps, 3, 4, seed=1)
-    ours = value_and_gradients(kernels.conv, x, w)
+    ours = value_and_gradients(lambda x, w: kernels.conv(x, w, Mode()), x, w)
     chex.assert_trees_all_close(ours, value_and_gradients(kernels.plain_conv, x, w), atol=1e-4, rtol=1e-4)
     origin = [size % 2 - 1 for size in taps]
     expected = sum(ndimage.correlate(x[1, ..., c], w[..., c, 2], mode="constant", origin=origin) for c in range(3))
@@ -165,7 +165,7 @@ def test_fast_matmul_equals_the_plain_one_and_in_bfloat16_comes_close():
 def test_attention_and_gelu():
     q, k, v = (noise(2, 5, 3, 4, seed=seed) for seed in range(3))
     chex.assert_trees_all_close(
-        value_and_gradients(kernels.attention, q, k, v),
+        value_and_gradients(lambda *qkv: kernels.attention(*qkv, Mode()), q, k, v),
         value_and_gradients(jax.nn.dot_product_attention, q, k, v),
         atol=1e-5,
     )
@@ -180,9 +180,8 @@ def test_attention_and_gelu():
         ResNet(blocks=(1, 1, 1, 1)),
     ],
 )
-def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    transformed = hk.transform_with_state(lambda x: model(x, 3, Mode(train=True, bfloat16=True)))
+def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model):
+    transformed = hk.transform_with_state(lambda x: model(x, 3, Mode(train=True, bfloat16=True, platform="tpu")))
     key, x = jax.random.key(0), jnp.zeros((2, 32, 32, 3))
     weights = jax.eval_shape(transformed.init, key, x)
     assert {leaf.dtype for leaf in jax.tree.leaves(weights)} == {np.dtype("float32")}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT, TINY, VIT, contents, ok, record, refused, saved_steps, write_idx, write_imagenet
-from training.hardware import runtime
+from training.hardware import cuda, runtime
 from training.workdir import lock as workdir
 from training.workdir.history import History
 from training.workdir.layout import Workdir
@@ -143,7 +143,7 @@ def test_default_workdirs_are_new_except_for_a_requeued_job(tmp_path, monkeypatc
 
 def test_an_unused_gpu_is_pointed_out(monkeypatch, capsys):
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr(runtime, "_has_gpu", lambda: True)
+    monkeypatch.setattr(cuda, "has_gpu", lambda: True)
     runtime.start()
     assert "NVIDIA GPU" in capsys.readouterr().err
 

@@ -9,7 +9,8 @@ from tests.helpers import UNETR, VIT
 from training.hardware import flops
 from training.hardware.devices import Devices
 from training.resolve import set_up
-from training.step import Controls, Step
+from training.sharded_step import step_of
+from training.step import Controls
 
 
 def prepared(arguments, count=1, base=None, **keys):
@@ -23,14 +24,15 @@ def prepared(arguments, count=1, base=None, **keys):
 def states(arguments, count=1, steps=2, rates=(0.1, 0.1), base=None, **keys):
     """The state before each step and after the last, and the last metrics."""
     setup = prepared(arguments, count, base, **keys)
-    step, devices = Step(setup.network, setup.devices, setup.teachers), setup.devices
+    step, devices = step_of(setup), setup.devices
     history = [step.initial_state(setup.first_weights())]
-    state = devices.replicate(history[0])
+    state = step.place(history[0])
     for _, batch in zip(range(steps), setup.training_data.train(), strict=False):
         donated, (state, (metrics, _, _)) = state, step(state, devices.shard(batch), Controls(rates))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated.weights.params))
-        history.append(devices.first(state))
-    assert all((np.asarray(leaf) == np.asarray(leaf)[0]).all() for leaf in jax.tree.leaves(state)), "replicas differ"
+        history.append(step.fetch(state))
+    replicated = step.scored(state) if setup.experiment.train.shard_state else state
+    assert all((leaf == leaf[0]).all() for leaf in jax.tree.leaves(jax.device_get(replicated))), "replicas differ"
     return history, devices.first(metrics)
 
 
@@ -76,3 +78,21 @@ def test_flops_follow_the_formula_and_freezing_skips_the_backward_pass():
     assert (
         flops.step_flops(prepared(VIT, **{"optimizer.encoder_learning_rate": 0}).network) == patches + block + 2 * head
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["muon", "lamb"])
+def test_a_sharded_state_keeps_the_meaning_of_an_optimizer_that_reads_whole_arrays(name):
+    keys = {"optimizer.name": name, "optimizer.clip": 0.01, "train.ema": 0.9, "model.encoder.qkv_bias": False}
+    (plain, metrics), (sharded, sharded_metrics) = (
+        states(VIT, count, steps=3, rates=(0.01, 0.01), **keys, **{"train.shard_state": count > 1}) for count in (1, 4)
+    )
+    chex.assert_trees_all_close((plain[-1], metrics), (sharded[-1], sharded_metrics), atol=2e-5, rtol=1e-3)
+
+
+def test_each_device_holds_its_share_of_the_optimizer_and_the_ema():
+    setup = prepared(VIT, 4, **{"train.ema": 0.9, "train.shard_state": True})
+    step = step_of(setup)
+    state = step.place(step.initial_state(setup.first_weights()))
+    shared = jax.tree.leaves((state.optimizer, state.ema))
+    assert sum(x.addressable_shards[0].data.size for x in shared) / sum(x.size for x in shared) < 0.251

@@ -3,9 +3,10 @@
 Replicated and sharded arrays both carry a leading axis over this host's devices.
 """
 
+import functools
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -22,10 +23,11 @@ AXIS = "batch"
 
 
 class Devices:
-    def __init__(self, limit: int | None = None) -> None:
-        """Uses `limit` devices on this host, or all of them."""
+    def __init__(self, limit: int | None = None, *, local: Sequence[Any] = (), platform: str | None = None) -> None:
+        """Uses `limit` of this host's devices, or all. `local` names others, and `platform` picks other kernels."""
         self.limit = limit
-        self.local = jax.local_devices()[:limit]
+        self.local = list(local or jax.local_devices())[:limit]
+        self.platform = platform or self.local[0].platform
         self.host = Host(jax.process_index(), jax.process_count())
         self.lead = self.host.number == 0
         self.count = len(self.local) * self.host.total
@@ -43,8 +45,22 @@ class Devices:
         return 0 if self.local[0].platform == "cpu" else 2
 
     def pmap(self, function: Callable[..., T], donate: int | tuple[int, ...] = ()) -> Callable[..., T]:
-        devices = [d for host in range(self.host.total) for d in jax.local_devices(host)[: len(self.local)]]
-        return jax.pmap(function, AXIS, devices=devices, donate_argnums=donate)
+        return jax.pmap(function, AXIS, devices=list(self.mesh.devices), donate_argnums=donate)
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        """The devices of all hosts."""
+        if self.host.total == 1:
+            return self._sharding.mesh  # type: ignore[return-value]
+        by_host = [jax.local_devices(host)[: len(self.local)] for host in range(self.host.total)]
+        return Mesh(np.ravel(by_host), (AXIS,))
+
+    def dividing(self, rows: int) -> "Devices":
+        """The most of them that share `rows` evenly, with as many on every host. A limit is the user's, and stays."""
+        counts = [count for count in range(1, len(self.local) + 1) if rows % (count * self.host.total) == 0]
+        if self.limit or not counts:
+            return self
+        return Devices(local=self.local[: counts[-1]], platform=self.platform)
 
     def replicate(self, tree: T) -> T:
         def copies(leaf: Any) -> jax.Array:
@@ -69,7 +85,9 @@ class Devices:
 
     def first(self, tree: T) -> T:
         """A host copy of one replica. Indexing the array itself would involve every host."""
-        return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data)[0], tree)
+        replica = jax.device_get(jax.tree.map(lambda x: x.addressable_shards[0].data, tree))
+        shares_memory = self.local[0].platform == "cpu"  # With the device, which the next step would overwrite.
+        return jax.tree.map(lambda x: (x.copy() if shares_memory else x)[0], replica)
 
     def rows(self, tree: T) -> T:
         """This host's rows of a sharded result."""

@@ -1,6 +1,7 @@
 """Counts a model's arithmetic, for model FLOPs utilisation (MFU)."""
 
 import math
+import re
 from typing import Any
 
 import jax
@@ -11,11 +12,13 @@ from models.mode import Mode
 from training.hardware.devices import Devices
 from training.network import Network, Weights, merged
 
-# Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first match counts.
 _PEAKS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362,
-    "TPU v4": 275, "TPU v5 lite": 197, "TPU v5": 459, "TPU v6 lite": 918,
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "B200": 2250,
+    "GB200": 2500, "A100": 312, "L40S": 362, "L4": 121,
+    "TPU v4 lite": 138, "TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5p": 459, "TPU v5": 459,
+    "TPU v6 lite": 918, "TPU v6e": 918,
 }  # fmt: skip
+"""Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first whose words match counts."""
 
 
 def step_flops(network: Network) -> int:
@@ -55,11 +58,14 @@ def _count(jaxpr: Any) -> int:
     return flops
 
 
+def peak_of(kind: str) -> float | None:
+    """The FLOP/s of one device, if it is a known accelerator, and the whole of one."""
+    known = (tera for name, tera in _PEAKS.items() if re.search(rf"\b{name}\b", kind) and "MIG" not in kind)
+    return next((tera * 1e12 for tera in known), None)
+
+
 def peak(devices: Devices) -> float | None:
-    """The FLOP/s of all devices together, if they are a known accelerator."""
-    return next(
-        (tera * 1e12 * devices.count for kind, tera in _PEAKS.items() if kind in devices.local[0].device_kind), None
-    )
+    return (one := peak_of(devices.local[0].device_kind)) and one * devices.count
 
 
 def examples_per_second_at_peak(network: Network, devices: Devices) -> float | None:

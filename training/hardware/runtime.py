@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import shutil
 import sys
 import threading
 from concurrent.futures import Future, wait
@@ -15,7 +14,7 @@ import jax
 from common.config import Count, Natural, Range
 from common.console import log
 from common.errors import UserError, brief
-from training.hardware import cpu, launchers, programs
+from training.hardware import cpu, cuda, launchers, programs
 from training.hardware.devices import Devices
 
 _SILENT_SECONDS = 5
@@ -50,18 +49,13 @@ def start(hardware: Hardware = Hardware()) -> Devices:
         if not jax.distributed.is_initialized() and (options := cluster_options(hardware)) is not None:
             _keep_stdout_for_results()
             _join(options, hardware.connect_timeout)
+        cuda.start_backend()
         devices = Devices(hardware.devices)
     if not devices.lead:
         log.setLevel(logging.ERROR)
     if devices.host.total > 1:
         programs.agree_on_cache(devices)
-    if devices.local[0].platform == "cpu" and _has_gpu() and os.environ.get("JAX_PLATFORMS") != "cpu":
-        log.warning('This machine has an NVIDIA GPU, but JAX is using the CPU. Run: pip install "jax[cuda13]"')
     return devices
-
-
-def _has_gpu() -> bool:
-    return os.path.exists("/dev/nvidia0") or (os.path.exists("/dev/dxg") and bool(shutil.which("nvidia-smi")))
 
 
 def cluster_options(hardware: Hardware) -> dict[str, Any] | None:

@@ -57,7 +57,7 @@ class Predictor:
         return self.outputs(weights, inputs, rows=jnp.zeros(len(inputs), int))["main"]
 
     def _mode(self, rows: jax.Array | None) -> Mode:
-        return Mode(bfloat16=self.network.bfloat16, rows=rows)
+        return Mode(bfloat16=self.network.bfloat16, rows=rows, platform=self.devices.platform)
 
 
 def mean(arrays: list[jax.Array]) -> jax.Array:

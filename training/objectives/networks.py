@@ -16,6 +16,7 @@ from models.base import Outputs
 from models.encoder import Features
 from models.layers.initialize import Tree
 from models.mode import Mode
+from training.hardware.devices import Devices
 from training.inference.trained import Trained
 from training.network import Network, Weights, by_example, logged
 from training.objectives.base import Terms
@@ -31,13 +32,17 @@ class Frozen:
     model: Trained
     student_source: Source
     rows: jax.Array
+    devices: Devices
 
     def __call__(self, inputs: jax.Array) -> Outputs:
         self.model.require_head()
-        return self.model.predictor.outputs(self.model.weights, self._its_own(inputs), _rows_for(inputs, self.rows))
+        return self._pass(self.model.predictor_on(self.devices).outputs, inputs)
 
     def features(self, inputs: jax.Array) -> Features:
-        return self.model.predictor.features(self.model.weights, self._its_own(inputs), _rows_for(inputs, self.rows))
+        return self._pass(self.model.predictor_on(self.devices).features, inputs)
+
+    def _pass(self, function: Callable[..., T], inputs: jax.Array) -> T:
+        return function(self.model.weights, self._its_own(inputs), _rows_for(inputs, self.rows))
 
     def _its_own(self, inputs: jax.Array) -> jax.Array:
         ours, theirs = self.student_source, self.model.experiment.data
@@ -80,22 +85,27 @@ class InTraining:
 
 
 class Networks:
-    def __init__(self, trained: InTraining, ema: Weights | None, teachers: dict[str, Trained]) -> None:
+    def __init__(
+        self, trained: InTraining, ema: Weights | None, teachers: dict[str, Trained], devices: Devices
+    ) -> None:
         self.trained, self.experiment = trained, trained.network.experiment
-        self._ema, self._teachers, self._rows = ema, teachers, trained.rows
+        self._ema, self._teachers, self._devices = ema, teachers, devices
 
     @property
     def ema(self) -> Frozen:
         """The average of the trained network's weights."""
         if not self._ema:
             raise UserError(f"The {self.experiment.objective.kind} objective needs an average. Set --train.ema=0.99.")
-        return Frozen(Trained(self.experiment, self._ema, "EMA weights"), self.experiment.data, self._rows)
+        return self._frozen(Trained(self.experiment, self._ema, "EMA weights"))
 
     def teacher(self, name: str) -> Frozen:
         """One of those that `Objective.teachers` names."""
         if name not in self._teachers:
             raise UserError(f"The objective's `teachers` has no {name!r}. {suggest(name, self._teachers)}")
-        return Frozen(self._teachers[name], self.experiment.data, self._rows)
+        return self._frozen(self._teachers[name])
+
+    def _frozen(self, model: Trained) -> Frozen:
+        return Frozen(model, self.experiment.data, self.trained.rows, self._devices)
 
     def task_loss(self, outputs: Outputs, batch: Batch) -> Terms:
         """The task's `loss` and its terms, with the outputs that are single numbers."""

@@ -132,7 +132,7 @@ def _batches(setup: Setup) -> Batches:
 def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) -> Costs:
     """`patience` is about how many seconds the timing of steps may take."""
     devices = step.devices
-    states = [devices.replicate(step.initial_state(setup.network.initial(None)))]
+    states = [step.place(step.initial_state(setup.network.initial(None)))]
 
     def take_steps(count: int) -> None:
         for batch in itertools.islice(batches, count):

@@ -52,6 +52,7 @@ class Report(Listener):
 
     def advance(self, step: int, loss: float) -> None:
         self._terminal.advance(loss)
+        self._keeper.settle_if_saved()
 
     def save(self, state: State, sums: dict[str, Any]) -> None:
         self._keeper.save(state, sums)

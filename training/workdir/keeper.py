@@ -35,6 +35,7 @@ class Keeper:
         self._keep_latest = self._keep_best = 0
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[int] | None = None
+        self._waiting_rows: list[Row] = []
         self._has_read_back = False
 
     def restore(self, blank: State) -> tuple[State, dict[str, Any]] | None:
@@ -127,10 +128,22 @@ class Keeper:
         return int(state.step)
 
     def settle(self) -> None:
-        """Waits for a save under way, and then deletes the checkpoints that it has made needless."""
-        if self._saving is None:
-            return
-        saving, self._saving = self._saving, None
+        """Waits for a save under way, and writes the rows that waited for it."""
+        saving, rows = self._saving, self._waiting_rows
+        self._saving, self._waiting_rows = None, []
+        if saving:
+            self._take_in(saving)
+        for row in rows:
+            if metrics := validation(row):
+                self.note(row["step"], metrics)
+            self.history.append(row)
+
+    def settle_if_saved(self) -> None:
+        if self._saving is None or self._saving.done():
+            self.settle()
+
+    def _take_in(self, saving: Future[int]) -> None:
+        """Then it deletes the checkpoints that this one has made needless."""
         try:
             step = saving.result()
         except (OSError, ValueError, RuntimeError, Damaged) as error:  # TensorStore's full disk is a ValueError.
@@ -146,17 +159,16 @@ class Keeper:
         self._prune()
 
     def log(self, row: Row) -> None:
-        """A checkpoint's note is written before its row, so that a logged score always has its weights."""
-        if metrics := validation(row):
-            self.settle()
-            self.note(row["step"], metrics)
-        elif self._saving and self._saving.done():
-            self.settle()
-        self.history.append(row)
+        """A score waits for its checkpoint, so that a logged one always has its weights. Training goes on meanwhile."""
+        if validation(row) or self._waiting_rows:
+            self._waiting_rows.append(row)
+        else:
+            self.history.append(row)
+        self.settle_if_saved()
 
     def evaluations_since_best(self) -> int:
         """An equal score is no better."""
-        ranks = [self._aim.rank(0, row) for row in self.history.rows if validation(row)]
+        ranks = [self._aim.rank(0, row) for row in (*self.history.rows, *self._waiting_rows) if validation(row)]
         return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
 
     def note(self, step: int, metrics: Row) -> None:

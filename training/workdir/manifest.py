@@ -38,6 +38,7 @@ _HARMLESS = (
     "train.checkpoint_",
     "train.keep_",
     "train.profile",
+    "train.shard_state",
     "plan.chosen",
 )
 # Those that can change the score of given weights.

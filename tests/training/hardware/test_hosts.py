@@ -1,6 +1,7 @@
 """Real devices and real processes, over loopback."""
 
 import contextlib
+import shutil
 import signal
 import socket
 
@@ -13,6 +14,7 @@ from tests.helpers import (
     in_process_of_its_own,
     ok,
     record,
+    refused,
     saved_steps,
     saved_weights,
     spawned,
@@ -75,6 +77,34 @@ def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(tmp_p
         lead, other = map(finish, processes)
     assert (lead.status, other.status) == (0, 0) and "Resuming from step 5" in lead.err, lead.err + other.err
     assert_close(four, one)
+
+
+@pytest.mark.slow
+def test_a_sharded_state_gives_the_same_run_and_its_checkpoints_move_both_ways(tmp_path):
+    plain, four, two = (tmp_path / name for name in ("plain", "four", "two"))
+    ok(*TEN, f"--workdir={plain}")
+    ok(*TEN, "--train.shard_state=true", f"--workdir={four}", "--devices=4")
+    assert_close(four, plain)
+
+    rewind(shutil.copytree(plain, two))
+    with two_hosts(f"--workdir={two}", "--train.shard_state=true") as processes:
+        lead, other = map(finish, processes)
+    assert (lead.status, other.status) == (0, 0) and "Resuming from step 5" in lead.err, lead.err + other.err
+    assert_close(two, plain)
+    rewind(four)
+    assert "Resuming from step 5" in ok(f"--workdir={four}", "--train.shard_state=false", "--devices=1").err
+    assert_close(four, plain)
+
+
+@pytest.mark.slow
+def test_a_batch_that_does_not_divide_runs_the_same_on_fewer_devices(tmp_path):
+    flags = [flag for flag in TEN if flag != "--devices=1"]
+    flags += ["--train.batch_size=12", "--train.eval_batch_size=7", "--train.eval_batches=3"]
+    said = ok(*flags, f"--workdir={tmp_path}/most").err
+    assert "Using 3 of the 4 devices" in said and "--train.batch_size=16 would use all" in said
+    ok(*flags, f"--workdir={tmp_path}/one", "--devices=1")
+    assert_close(tmp_path / "most", tmp_path / "one")
+    assert "does not divide over 4 devices" in refused(*flags, f"--workdir={tmp_path}/all", "--devices=4")
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@ import os
 import resource
 import shutil
 import sys
+import threading
 
 import chex
 import pytest
@@ -15,11 +16,14 @@ from tests.helpers import (
     finish,
     in_process_of_its_own,
     ok,
+    record,
     refused,
     saved_steps,
     saved_weights,
     spawned,
 )
+from training.reporting.report import Report
+from training.workdir import checkpoints
 
 
 def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):
@@ -89,3 +93,24 @@ def test_other_files_may_share_a_workdir(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     ok(*VIT, f"--workdir={tmp_path}", "--train.steps=1")
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_training_goes_on_while_a_checkpoint_is_checksummed_and_its_score_waits(tmp_path, monkeypatch):
+    went_on, logged_meanwhile = threading.Event(), []
+    checksum, advance = checkpoints.checksum, Report.advance
+
+    def held_checksum(arrays):
+        assert went_on.wait(120)
+        return checksum(arrays)
+
+    def noted_advance(report, step, loss):
+        if step == 20:
+            logged_meanwhile.extend(row["step"] for row in record(tmp_path))
+            went_on.set()
+        advance(report, step, loss)
+
+    monkeypatch.setattr(checkpoints, "checksum", held_checksum)
+    monkeypatch.setattr(Report, "advance", noted_advance)
+    ok(*VIT, f"--workdir={tmp_path}")
+    assert logged_meanwhile == [5, 10] and [row["step"] for row in record(tmp_path)] == [5, 10, 12, 15, 20, 24]

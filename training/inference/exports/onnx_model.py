@@ -19,7 +19,7 @@ from common.errors import UserError, brief
 from data.formats.resample import best_class
 from data.preparation import AsGiven, FromValues
 from data.source import Source
-from models.layers import kernels
+from training.hardware.devices import Devices
 from training.inference.exports import onnx_steps
 from training.inference.exports.onnx_steps import FLOAT, Graph, Results, Value
 from training.inference.trained import Trained
@@ -81,14 +81,14 @@ def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
     """Adds the predictor's nodes to `graph`."""
     source, task = trained.experiment.data, trained.experiment.task
     shape = (*source.size, source.channels)
+    predictor = trained.predictor_on(Devices(platform="plain"))
 
     def forward(x: jax.Array) -> dict[str, jax.Array]:
-        outputs = trained.predictor.outputs(trained.weights, x[None].astype(_window_type(source)))["main"]
+        outputs = predictor.outputs(trained.weights, x[None].astype(_window_type(source)))["main"]
         return {name: batch[0] for name, batch in task.exported(outputs, source).items()}
 
     # The converter patches JAX's functions, so it gets only the primitives of a finished trace.
-    with kernels.plain():
-        traced, results = jax.make_jaxpr(forward, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float32))
+    traced, results = jax.make_jaxpr(forward, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float32))
     try:
         model = jax2onnx.to_onnx(jaxpr_as_fun(traced), [shape], opset=_OPSET)
     except Exception as error:  # The converter has no error type of its own for what it lacks.

@@ -1,0 +1,38 @@
+"""Checks that this machine computes the right numbers and resumes a killed run. It needs no data and no network."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from common.config import Count
+from common.console import log
+from kireji.checkup import Finding, numbers, processes
+from training.hardware import runtime
+
+
+@dataclass(frozen=True)
+class Options:
+    devices: Count | None = None
+    """How many devices to use. By default all."""
+    peers: str | None = None
+    """The Python of an environment with benchmarks/speed/requirements.txt, to time steps beside MONAI and timm."""
+
+
+OPTIONS = (Options,)
+
+
+def main(options: Options) -> int:
+    verdicts = []
+    for finding in _findings(options):
+        print(f"{finding.verdict:9}{finding.check}: {finding.detail}", flush=True)
+        verdicts.append(finding.verdict)
+    return int("FAILED" in verdicts)
+
+
+def _findings(options: Options) -> Iterator[Finding]:
+    log.info("Training three short runs, and then comparing with the CPU. It takes a few minutes.")
+    yield processes.kill_and_resume([f"--devices={options.devices}"] if options.devices else [])
+    yield processes.beside_the_peers(options.peers)
+    devices = runtime.start(runtime.Hardware(options.devices, num_processes=1))
+    log.info("Devices:    %s", devices)
+    yield from numbers.steps(devices)
+    yield numbers.fused_attention(devices)

@@ -1,0 +1,26 @@
+import jax.numpy as jnp
+import pytest
+
+from kireji.checkup import numbers
+from models.layers import kernels
+from tests.helpers import ok
+from training.hardware.devices import Devices
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def one_recipe(monkeypatch):
+    monkeypatch.setattr(numbers, "_RECIPES", {"unetr_pets": numbers._RECIPES["unetr_pets"]})
+
+
+def test_this_machine_passes():
+    lines = ok("check", "--devices=1").out.splitlines()
+    assert [line[:9].strip() for line in lines] == ["ok", "not run", "ok", "ok", "not run"]
+    assert "killed, then resumed: off by 0.0e+00" in lines[0]
+
+
+def test_a_kernel_that_rounds_too_much_fails(monkeypatch):
+    exact = kernels._cpu_matmul
+    monkeypatch.setattr(kernels, "_cpu_matmul", lambda x, w, dtype: exact(x, w, jnp.bfloat16))
+    assert next(numbers.steps(Devices(1))).verdict == "FAILED"

@@ -1,0 +1,67 @@
+"""Says why a machine's GPU goes unused. JAX tells only its logger, and then takes the CPU."""
+
+import contextlib
+import glob
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+
+import jax
+
+from common.console import log
+from common.errors import UserError
+
+_INSTALLS = (
+    'pip install "jax[cuda13]" needs driver 580 and a card of compute capability 7.5 or later. '
+    'Older ones take "jax[cuda12]" in its place. JAX_PLATFORMS=cpu asks for the CPU.'
+)
+
+
+class _Complaints(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.causes: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message, error = record.getMessage(), record.exc_info and record.exc_info[1]
+        if "cuda" in message.lower() and (error or message.startswith(("Jax plugin", "Unable to initialize"))):
+            self.causes.append(str(error or message).strip())
+
+
+def start_backend() -> None:
+    """Call it once the hosts have joined, and before anything else asks JAX for a device."""
+    with _complaints() as causes:
+        try:
+            platform = jax.default_backend()
+        except RuntimeError as error:
+            advice = [_INSTALLS] if "cuda" in str(error).lower() else []
+            raise UserError("\n".join(["JAX could not start:", *causes, str(error), *advice])) from error
+    if platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return
+    if causes:
+        log.warning("JAX is using the CPU, since CUDA failed to load:\n%s\n%s", "\n".join(causes), _INSTALLS)
+    elif has_gpu():
+        log.warning("This machine has an NVIDIA GPU, but JAX is using the CPU. %s", _INSTALLS)
+
+
+def has_gpu(devices: str = "/dev") -> bool:
+    """A container may show only the control device or a GPU of any number, and WSL shows neither."""
+    if glob.glob(f"{devices}/nvidia[0-9]*") or os.path.exists(f"{devices}/nvidiactl"):
+        return True
+    return os.path.exists(f"{devices}/dxg") and bool(shutil.which("nvidia-smi"))
+
+
+@contextlib.contextmanager
+def _complaints() -> Iterator[list[str]]:
+    logger, handler = logging.getLogger("jax._src.xla_bridge"), _Complaints()
+    level, propagates = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield handler.causes
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagates
