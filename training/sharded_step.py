@@ -86,7 +86,7 @@ class ShardedStep(Step):
         grads, aside = on_each_device(state._replace(optimizer={}), given)
         state, metrics = self.updated(state, grads, aside, given.controls.rates[0])
         requests = jax.tree.map(jnp.sum, given.controls.requests)
-        return state, Results(*self._for_each_device((metrics, requests)), aside.pictures)
+        return state, Results(self._for_each_device(metrics), self._for_each_device(requests), aside.pictures)
 
     def _scattered_gradients(self, state: State, given: Given) -> tuple[Tree, Aside]:
         """Each device gets its part of the summed gradient. The EMA is gathered only for an objective that calls it."""

@@ -129,7 +129,8 @@ class Step:
     def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Given]:
         """What `program` takes."""
         requests = Requests(*map(np.int32, controls.requests))
-        typed = np.uint32(self.experiment.seed), Controls(*map(np.float32, controls[:2]), requests)
+        rates, progress = np.float32(controls.rates), np.float32(controls.progress)
+        typed = np.uint32(self.experiment.seed), Controls(rates, progress, requests)
         seeds, controls = jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), typed)
         return state, Given(batch, seeds, controls, self._teacher_weights)
 

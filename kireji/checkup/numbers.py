@@ -62,8 +62,8 @@ def fused_attention(devices: Devices) -> Finding:
     *inputs, slope = np.random.default_rng(0).normal(size=(4, *_VIT_B_ATTENTION)).astype(np.float32)
 
     def attended(device: Any, dtype: Any, platform: str) -> Any:
-        def total(*qkv: jax.Array) -> tuple[jax.Array, jax.Array]:
-            values = kernels.attention(*qkv, Mode(platform=platform))  # type: ignore[call-arg]
+        def total(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+            values = kernels.attention(q, k, v, Mode(platform=platform))
             return (values * slope).sum(), values
 
         placed = (jax.device_put(x.astype(dtype), device) for x in inputs)

@@ -43,7 +43,7 @@ def _read(name: str) -> dict[str, np.ndarray]:
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path in _weight_files(name):
         try:
             tensors |= load_file(path)

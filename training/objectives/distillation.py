@@ -64,7 +64,7 @@ class Distillation(Objective, kind="distillation"):
     def _gap(self, student: jax.Array, teacher: jax.Array, view: Batch) -> jax.Array:
         """T² KL(softmax(teacher / T) ‖ softmax(student / T)), averaged over the positions that count."""
         log_student, log_teacher = (jax.nn.log_softmax(logits / self.temperature) for logits in (student, teacher))
-        divergence = optax.kl_divergence_with_log_targets(log_student, log_teacher)
+        divergence = optax.losses.kl_divergence_with_log_targets(log_student, log_teacher)
         counts, positions = view["targets"].sum(-1), tuple(range(1, student.ndim - 1))
         return self.temperature**2 * (divergence * counts).sum(positions) / jnp.maximum(counts.sum(positions), 1e-6)
 

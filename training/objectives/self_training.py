@@ -5,7 +5,7 @@ labelled and unlabelled example, as in bidirectional copy-paste (arXiv 2305.0067
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +43,9 @@ class SelfTraining(Objective, kind="self_training"):
     cost: ClassVar = 2.3
 
     def views(self, view: View, augment: Augment) -> Batch:
-        weak = replace(augment, **dict.fromkeys((*_OF_COLOUR, *_ACROSS_EXAMPLES, "randaugment"), 0))
-        jitter = {name: max(getattr(augment, name), self.strength) for name in _OF_COLOUR[:3]}
-        strong = replace(augment, **dict.fromkeys(_ACROSS_EXAMPLES, 0), **jitter)
+        weak = _without(augment, *_OF_COLOUR, *_ACROSS_EXAMPLES, "randaugment")
+        jitter: dict[str, Any] = {name: max(getattr(augment, name), self.strength) for name in _OF_COLOUR[:3]}
+        strong = replace(_without(augment, *_ACROSS_EXAMPLES), **jitter)
         if view.source.target_type.dense:  # The two views must line up, and RandAugment moves the image.
             strong = replace(strong, randaugment=0)
         elif view.source.pixels and view.source.rank == 2:
@@ -90,6 +90,11 @@ class SelfTraining(Objective, kind="self_training"):
     def check(self, task: Task) -> None:
         if task.target not in ("label", "mask"):
             raise UserError(f"Self-training needs one class an example or a position, which {task.kind} does not give.")
+
+
+def _without(augment: Augment, *names: str) -> Augment:
+    zeros: dict[str, Any] = dict.fromkeys(names, 0)
+    return replace(augment, **zeros)
 
 
 def _pasted(box: jax.Array, inner: Batch, outer: Batch) -> Batch:
