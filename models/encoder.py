@@ -87,17 +87,26 @@ class Encoder(Part, kind="vit"):
         pooled = final[:, 0] if self.class_token else final[:, first_patch:].mean(1)
         return Features(pooled, on_grid(final), tuple(map(on_grid, hidden)))
 
+    def pooled(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> jax.Array:
+        """`features(...).pooled`, for less: after the last attention, only a class token matters."""
+        if not self.class_token or type(self) is not Encoder:  # A subclass may use any token.
+            return self.features(x, mode, *([] if visible is None else [visible])).pooled
+        with hk.name_scope("encoder"):
+            return self.through_blocks(self._tokens(x, mode, visible), mode, wanted=1)[0][:, 0]
+
     def __call__(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> tuple[jax.Array, list[jax.Array]]:
         """The final, normed tokens and each block's output, as `[batch, tokens, width]`."""
         with hk.name_scope("encoder"):
-            return self.through_blocks(dropout(self._tokens(x, mode, visible), self.dropout, mode), mode)
+            return self.through_blocks(self._tokens(x, mode, visible), mode)
 
-    def through_blocks(self, x: jax.Array, mode: Mode) -> tuple[jax.Array, list[jax.Array]]:
-        """The same from tokens, with parameters in the current Haiku scope."""
+    def through_blocks(self, x: jax.Array, mode: Mode, wanted: int | None = None) -> tuple[jax.Array, list[jax.Array]]:
+        """The same from tokens, in the current Haiku scope. The last block gives only the first `wanted` tokens."""
         _, depth, _, _ = self.dimensions
         hidden = []
         for index in range(depth):
-            block = functools.partial(self._block, index=index, mode=mode)
+            block = functools.partial(
+                self._block, index=index, mode=mode, wanted=wanted if index == depth - 1 else None
+            )
             x = (hk.remat(block) if self.remat and mode.train else block)(x)
             hidden.append(x)
         return layer_norm(x, self.epsilon, "norm"), hidden
@@ -105,6 +114,12 @@ class Encoder(Part, kind="vit"):
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
         """softmax(q kᵀ / √d) v, on `[batch, tokens, heads, d]`. It runs in its block's Haiku scope."""
         return kernels.attention(q, k, v, mode)
+
+    def some_patches(self, x: jax.Array, share: float, mode: Mode) -> jax.Array:
+        """For `visible`: a random `share` of each example's patches. It is at least one, and not all."""
+        patches = math.prod(size // self.patch for size in x.shape[1:-1])
+        count = max(min(round(share * patches), patches - 1), 1)
+        return jax.vmap(lambda key: jax.random.permutation(key, patches)[:count])(mode.keys(x))
 
     def _tokens(self, image: jax.Array, mode: Mode, visible: jax.Array | None) -> jax.Array:
         self.check(image.shape[1:-1])
@@ -123,9 +138,9 @@ class Encoder(Part, kind="vit"):
             x = _preceded(x, parameter("registers", "embedding", (self.registers, width), Normal(0.02)))
         if self.class_token:
             x = _preceded(x, parameter("class_token", "embedding", (width,), Normal(0.02))[None])
-        return x
+        return dropout(x, self.dropout, mode)
 
-    def _block(self, x: jax.Array, index: int, mode: Mode) -> jax.Array:
+    def _block(self, x: jax.Array, index: int, mode: Mode, wanted: int | None) -> jax.Array:
         width, depth, heads, mlp = self.dimensions
         linear = functools.partial(dense, mode=mode, std=0.02)
 
@@ -139,8 +154,8 @@ class Encoder(Part, kind="vit"):
         with hk.name_scope(f"block_{index}"):
             qkv = linear(layer_norm(x, self.epsilon, "attention_norm"), 3 * width, name="qkv", bias=self.qkv_bias)
             q, k, v = (y.reshape(*x.shape[:2], heads, width // heads) for y in jnp.split(qkv, 3, -1))
-            y = linear(self.attention(q, k, v, mode).reshape(x.shape), width, name="attention_out")
-            x += branch(y, "attention_scale")
+            y = self.attention(q, k, v, mode).reshape(x.shape)
+            x = x[:, :wanted] + branch(linear(y[:, :wanted], width, name="attention_out"), "attention_scale")
             y = linear(layer_norm(x, self.epsilon, "mlp_norm"), 2 * mlp if self.swiglu else mlp, name="mlp_in")
             y = dropout(self._activated(y), self.dropout, mode)
             return x + branch(linear(y, width, name="mlp_out"), "mlp_scale")

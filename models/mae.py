@@ -36,7 +36,7 @@ class MaskedAutoencoder(Model, kind="mae"):
         """`main` is `x` with the `hidden` patches rebuilt. `patch_error` is the mean squared error on them."""
         on_grid = patchify(x, self.encoder.patch)
         grid, patches = on_grid.shape[1:-1], jax.lax.collapse(on_grid, 1, x.ndim - 1)
-        visible = jax.vmap(self._visible, (0, None))(mode.keys(x), math.prod(grid))
+        visible = self.encoder.some_patches(x, 1 - self.hidden_share, mode)
         places = jax.nn.one_hot(visible, math.prod(grid))
         is_hidden = places.sum(1)[..., None] == 0
 
@@ -53,10 +53,6 @@ class MaskedAutoencoder(Model, kind="mae"):
             "hidden": unpatchify(hidden, self.encoder.patch),
             "patch_error": error,
         }
-
-    def _visible(self, key: jax.Array, patches: int) -> jax.Array:
-        count = min(max(round((1 - self.hidden_share) * patches), 1), patches - 1)
-        return jax.random.permutation(key, patches)[:count]
 
     def _predicted(
         self, tokens: jax.Array, places: jax.Array, is_hidden: jax.Array, grid: tuple[int, ...], values: int, mode: Mode

@@ -1,11 +1,12 @@
 """The Vision Transformer as a classifier, for images and volumes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 
+from common.config import Rate
 from models.base import Model
 from models.encoder import Encoder, Features
 from models.layers.linear import dense
@@ -21,16 +22,29 @@ class ViT(Model, kind="vit"):
     """Classify from the class token, or from the mean of the patches."""
     mlp_head: bool = False
     """Put a tanh layer before the logits."""
+    patch_dropout: Rate = field(default=0.0, kw_only=True)
+    """The share of the patches that a training step leaves out (arXiv 2208.07220)."""
 
     def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> jax.Array:
-        x = self.represent(x, mode).pooled
+        x = self._pooled(x, mode)
         if self.mlp_head:
             x = jnp.tanh(dense(x, x.shape[-1], mode, "pre_head"))
         return dense(x, outputs, mode, "head", std=0.0)
 
     def represent(self, x: jax.Array, mode: Mode) -> Features:
-        features = self._pooling_encoder().features(x, mode)
+        features = self._pooling_encoder().features(x, mode, *self._visible(x, mode))
         return features if self.pool == "token" else features._replace(pooled=features.mean())
+
+    def _pooled(self, x: jax.Array, mode: Mode) -> jax.Array:
+        if self.pool == "token" and type(self).represent is ViT.represent:
+            return self._pooling_encoder().pooled(x, mode, *self._visible(x, mode))
+        return self.represent(x, mode).pooled
+
+    def _visible(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
+        """The encoder's argument `visible`, or none, so that an encoder without it serves too."""
+        if not (mode.train and self.patch_dropout):
+            return []
+        return [self.encoder.some_patches(x, 1 - self.patch_dropout, mode)]
 
     def check(self, shape: tuple[int, ...]) -> None:
         self.encoder.check(shape)

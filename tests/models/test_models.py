@@ -282,3 +282,29 @@ def test_an_encoder_on_some_tokens_does_not_see_the_others():
     chex.assert_shape(some.final, (1, 2, 8))
     shuffled, whole = run(x, np.array([[3, 2, 1, 0]])), run(x, None)
     chex.assert_trees_all_close(shuffled.final[:, ::-1], whole.final.reshape(1, 4, 8), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_classifier_skips_only_what_cannot_reach_its_class_token():
+    encoder, x = replace(SMALL, class_token=True, dropout=0.2, stochastic_depth=0.3), noise(4, 8, 8, 1)
+    results = []
+    for pooled in (lambda x: encoder.pooled(x, TRAIN), lambda x: encoder.features(x, TRAIN).pooled):
+        params, state, apply = build(pooled, x)
+
+        def total(params, state=state, apply=apply):
+            return (apply(params, state, jax.random.key(0), x)[0] * noise(4, 8, seed=1)).sum()
+
+        results.append(jax.jit(jax.value_and_grad(total))(params))
+    chex.assert_trees_all_close(*results, atol=1e-5)
+
+
+def test_patch_dropout_shows_each_example_its_own_half_in_training_and_all_of_it_otherwise():
+    model, x = ViT(encoder=SMALL, patch_dropout=0.5), noise(8, 16, 16, 1)
+
+    def patches_seen(mode):
+        params, state, apply = build(lambda x: model.represent(x, mode).pooled[:, 0], x)
+        slope = jax.jit(jax.grad(lambda x: apply(params, state, jax.random.key(0), x)[0].sum()))(x)
+        return np.asarray(layers.patchify(slope, 4)).any(-1).reshape(8, 16)
+
+    seen = patches_seen(TRAIN)
+    assert (seen.sum(1) == 8).all() and len(np.unique(seen, axis=0)) == 8 and patches_seen(Mode()).all()

@@ -36,7 +36,7 @@ def commands(segmenter):
 @pytest.mark.parametrize("kind", ["self_training", "distillation", "masked"])
 def test_it_is_the_same_on_four_devices_draws_pictures_and_resumes_exactly(kind, commands, tmp_path):
     assert "Warning" not in ok(*commands[kind], *SHORT, f"--workdir={tmp_path}").err
-    assert (tmp_path / f"images/{'valid' if kind == 'masked' else 'train'}_4.png").exists()
+    assert (tmp_path / f"images/{'valid' if kind == 'masked' else 'train'}_0000004.png").exists()
     assert_resumes_exactly(tmp_path)
     (alone, metrics), (spread, spread_metrics) = (
         states(commands[kind], count, **{"optimizer.name": "sgd"}) for count in (1, 4)

@@ -34,9 +34,10 @@ def start_backend() -> None:
     with _complaints() as causes:
         try:
             platform = jax.default_backend()
-        except RuntimeError as error:
-            advice = [_INSTALLS] if "cuda" in str(error).lower() else []
-            raise UserError("\n".join(["JAX could not start:", *causes, str(error), *advice])) from error
+        except (RuntimeError, AssertionError) as error:  # JAX asserts if it is asked for CUDA and sees no GPU.
+            reason = str(error) or f"It found no device for JAX_PLATFORMS={os.environ.get('JAX_PLATFORMS')}."
+            advice = [_INSTALLS] if "cuda" in reason.lower() else []
+            raise UserError("\n".join(["JAX could not start:", *causes, reason, *advice])) from error
     if platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
         return
     if causes:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class VolumeFolder(Paired, abstract=True):
     ignore_affines: bool = False
     """Accept a label or channel whose affine differs from its image's, and lay it over that voxel for voxel."""
 
-    target: ClassVar = "mask"
+    target: ClassVar[Literal["mask", "none"]] = "mask"
     pixels: ClassVar = False
     rank: ClassVar = 3
     suffixes: ClassVar = volumes.SUFFIXES

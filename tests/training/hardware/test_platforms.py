@@ -18,7 +18,7 @@ SMALL = dict(flag[2:].split("=") for flag in TINY) | {"data.size": 16, "train.ba
 DENSE = SMALL | {"model.encoder.patch": 4, "model.stride": 2, "model.features": 2}
 KINDS = {
     "vit": ("vit_imagenet", SMALL | {"model.encoder.patch": 8, "train.accumulate": 2, "model.encoder.remat": True}),
-    "unetr": ("unetr_pets", DENSE | {"train.precision": "tf32", "optimizer.name": "muon"}),
+    "unetr": ("unetr_pets", DENSE | {"train.precision": "tf32"}),
     "volumes": ("unetr_msd", DENSE | {"train.shard_state": True, "train.ema": 0.9}),
     "fastmri": ("unetr_fastmri", DENSE | {"train.precision": "float32"}),
     "resnet": ("resnet_mlperf", {"data.size": 16, "train.batch_size": 8, "model.blocks": "1,1,1,1"}),
@@ -48,6 +48,13 @@ def test_every_kind_of_step_lowers_with_the_platforms_own_kernels(kind, platform
     assert sum(bool(re.search(mark, line)) for line in heavy) > len(heavy) / 2 and "all_reduce" in text
     if kind == "volumes":  # A CPU would take 2-D convolutions.
         assert "[b, 0, 1, 2, f]" in text and "reduce_scatter" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_muon_lowers_with_its_state_sharded(platform):
+    keys = DENSE | {"optimizer.name": "muon", "train.shard_state": True}
+    assert "reduce_scatter" in lowered(step_shapes, "unetr_fake", keys, platform)
 
 
 @pytest.mark.parametrize("name", ["vit_imagenet", "unetr_pets"])

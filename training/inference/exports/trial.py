@@ -29,7 +29,7 @@ def keep_sample(dataset: Dataset, source: Source, workdir: Workdir) -> None:
     """A validation input, or one window of it, so that an export needs no dataset."""
     batch = next(dataset.evaluation("valid", limit=1))
     inputs = batch["inputs"][0]
-    if source.windowed:
+    if source.windowed and source.scored_whole:
         inputs = inputs[_window_on_a_mark(batch["targets"][0], inputs.shape[:-1], source.size)]
     np.save(buffer := io.BytesIO(), inputs)
     write_atomically(workdir.sample, buffer.getvalue())
