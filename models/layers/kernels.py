@@ -2,28 +2,24 @@
 
 import functools
 import math
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from common.console import log
+from common.processor import cpu_has_bfloat16
 from models.mode import Mode
-
-
-@functools.cache
-def cpu_flags() -> frozenset[str]:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return frozenset(next((line.split() for line in lines if line.startswith(("flags", "Features"))), ()))
 
 
 def bfloat16_is_faster() -> bool:
     """True on TPUs, on GPUs since Ampere, and on CPUs with bfloat16 instructions."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
-        return bool(cpu_flags() & {"amx_bf16", "avx512_bf16"})
+        return cpu_has_bfloat16()
     capability = str(getattr(device, "compute_capability", "8"))
     return not capability[0].isdigit() or float(capability) >= 8
 
@@ -80,6 +76,25 @@ def _conv_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[j
 # Autodiff's gradients have other layouts. Inside a loop, as in accumulation, a CPU runs those many times slower.
 _cpu_conv = jax.custom_vjp(lambda x, w: plain_conv(x, w))
 _cpu_conv.defvjp(lambda x, w: (plain_conv(x, w), (x, w)), _conv_gradients)
+
+
+def stored(x: jax.Array, mode: Mode) -> jax.Array:
+    """`x`, computed once. On a CPU, XLA would add up all earlier branches again wherever a residual stream is read."""
+    return _cpu_stored(x) if mode.is_on("cpu") else x
+
+
+def _unfusable(x: jax.Array) -> jax.Array:
+    # XLA fuses through its own barrier, but not through a scatter, which works in place.
+    return x.at[(np.zeros(2, int),) * x.ndim].add(0) if x.size else x
+
+
+_cpu_stored = jax.custom_vjp(_unfusable)
+_cpu_stored.defvjp(lambda x: (_unfusable(x), None), lambda _, g: (_unfusable(g),))
+
+
+def lean(layer: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> jax.Array:
+    """`layer(x)`, for cheap work that ends in a matmul. A CPU's backward pass repeats that work, and saves its memory."""
+    return (hk.remat(layer) if mode.train and mode.is_on("cpu") else layer)(x)
 
 
 def gelu(x: jax.Array, exact: bool) -> jax.Array:

@@ -14,18 +14,25 @@ import threading
 import time
 from collections.abc import Iterator
 
+from common.processor import cpu_flags, cpu_has_bfloat16
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _GROWTH = 32e6
-_FLAGS = (
-    "--xla_cpu_experimental_ynn_fusion_type=-individual_convolution",  # Eigen's kernel gradients are faster.
-    "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-)
 _NEWEST_WITH_FLAGS = [0, 12, 1]
 """The last jaxlib that they were tried on. XLA aborts on a flag that it does not know."""
 
 
 def _only_cpu() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+
+
+def _flags() -> list[str]:
+    """Eigen is faster than YNNPACK at kernel gradients, and on x86 at large float32 matmuls. It lacks bfloat16."""
+    matmuls = ",-individual_dot" if "avx2" in cpu_flags() and not cpu_has_bfloat16() else ""
+    return [
+        f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution{matmuls}",
+        "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    ]
 
 
 @contextlib.contextmanager
@@ -35,7 +42,7 @@ def xla_flags() -> Iterator[None]:
     names_a_file = theirs.strip()[:1] not in ("", "-")
     version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]]
     if _only_cpu() and version <= _NEWEST_WITH_FLAGS and not names_a_file:
-        os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, theirs])  # The user's come later, and so win.
+        os.environ["XLA_FLAGS"] = " ".join([*_flags(), theirs])  # The user's come later, and so win.
     try:
         yield
     finally:

@@ -11,7 +11,7 @@ from jax._src import compilation_cache, lru_cache
 from common.cache import PROGRAMS, cache_root, digest
 from common.cache.entry import Entry
 from common.console import log
-from models.layers.kernels import cpu_flags
+from common.processor import cpu_flags
 from training.hardware.devices import Devices
 
 _CHECKSUM_BYTES = 4

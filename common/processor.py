@@ -1,0 +1,15 @@
+"""What this machine's CPU can do."""
+
+import functools
+from pathlib import Path
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return frozenset(next((line.split() for line in lines if line.startswith(("flags", "Features"))), ()))
+
+
+def cpu_has_bfloat16() -> bool:
+    return bool(cpu_flags() & {"amx_bf16", "avx512_bf16"})
