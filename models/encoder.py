@@ -144,29 +144,30 @@ class Encoder(Part, kind="vit"):
         width, depth, heads, mlp = self.dimensions
         linear = functools.partial(dense, mode=mode, std=0.02)
 
-        def branch(y: jax.Array, name: str) -> jax.Array:
+        def added(x: jax.Array, y: jax.Array, name: str) -> jax.Array:
             # The residual stream stays float32: in bfloat16, a small branch would vanish beside a large token.
             y = dropout(y.astype(jnp.float32), self.dropout, mode)
             if self.layer_scale is not None:
                 y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale))
-            return dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
+            y = dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
+            return kernels.stored(x + y, mode)
 
-        def normed_linear(x: jax.Array, norm: str, name: str, outputs: int, bias: bool = True) -> jax.Array:
-            return kernels.lean(
-                lambda x: linear(layer_norm(x, self.epsilon, norm), outputs, name=name, bias=bias), x, mode
-            )
+        def attention_in(x: jax.Array) -> jax.Array:
+            return linear(layer_norm(x, self.epsilon, "attention_norm"), 3 * width, name="qkv", bias=self.qkv_bias)
+
+        def mlp_in(x: jax.Array) -> jax.Array:
+            return linear(layer_norm(x, self.epsilon, "mlp_norm"), 2 * mlp if self.swiglu else mlp, name="mlp_in")
 
         def mlp_out(y: jax.Array) -> jax.Array:
             return linear(dropout(self._activated(y), self.dropout, mode), width, name="mlp_out")
 
         with hk.name_scope(f"block_{index}"):
-            qkv = normed_linear(x, "attention_norm", "qkv", 3 * width, self.qkv_bias)
+            qkv = kernels.lean(attention_in, x, mode)
             q, k, v = (y.reshape(*x.shape[:2], heads, width // heads) for y in jnp.split(qkv, 3, -1))
             y = self.attention(q, k, v, mode).reshape(x.shape)
-            y = linear(y[:, :wanted], width, name="attention_out")
-            x = kernels.stored(x[:, :wanted] + branch(y, "attention_scale"), mode)
-            y = normed_linear(x, "mlp_norm", "mlp_in", 2 * mlp if self.swiglu else mlp)
-            return kernels.stored(x + branch(kernels.lean(mlp_out, y, mode), "mlp_scale"), mode)
+            x = added(x[:, :wanted], linear(y[:, :wanted], width, name="attention_out"), "attention_scale")
+            y = kernels.lean(mlp_in, x, mode)
+            return added(x, kernels.lean(mlp_out, y, mode), "mlp_scale")
 
     def _activated(self, x: jax.Array) -> jax.Array:
         if not self.swiglu:

@@ -93,7 +93,7 @@ _cpu_stored.defvjp(lambda x: (_unfusable(x), None), lambda _, g: (_unfusable(g),
 
 
 def lean(layer: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> jax.Array:
-    """`layer(x)`, for cheap work that ends in a matmul. A CPU's backward pass repeats that work, and saves its memory."""
+    """`layer(x)`, for cheap work that ends in a matmul. To save memory, a CPU's backward pass repeats that work."""
     return (hk.remat(layer) if mode.train and mode.is_on("cpu") else layer)(x)
 
 

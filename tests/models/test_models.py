@@ -207,7 +207,7 @@ def test_dropout_depends_on_the_row_alone():
 
 @pytest.mark.slow
 def test_rematerialisation_changes_nothing():
-    x, results = noise(2, 4, 4, 1), []
+    x, results, matmuls = noise(2, 4, 4, 1), [], []
     for remat in (False, True):
         model = UNETR(encoder=replace(SMALL, patch=2, depth=1, dropout=0.2, remat=remat), features=2)
         params, state, apply = build(lambda x, model=model: model(x, 2, TRAIN), x)
@@ -216,10 +216,10 @@ def test_rematerialisation_changes_nothing():
             y, state = apply(params, state, jax.random.key(1), x)
             return (y**2).mean(), state
 
-        assert (
-            "remat" in str(jax.make_jaxpr(loss)(params)) or "checkpoint" in str(jax.make_jaxpr(loss)(params))
-        ) == remat
-        results.append(jax.jit(jax.grad(loss, has_aux=True))(params))
+        traced = jax.jit(jax.grad(loss, has_aux=True)).trace(params)
+        matmuls.append(str(traced.jaxpr).count("dot_general"))
+        results.append(traced.lower().compile()(params))
+    assert matmuls[1] > matmuls[0]
     chex.assert_trees_all_close(*results, atol=1e-6)
 
 
