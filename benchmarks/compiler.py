@@ -88,7 +88,8 @@ def main() -> None:
     keys = {"data.fake": True, "train.precision": "bfloat16"} | dict(flag[2:].split("=", 1) for flag in flags)
     for name in options.recipes:
         setup = set_up(kireji.override(kireji.get(name), keys), devices).for_training()
-        rows += [_row(name, "step", *step_shapes(setup)), _row(name, "augmentation", *augmentation_shapes(setup))]
+        title = f"{name}, batch {setup.experiment.train.batch_size} on {setup.devices.count} devices"
+        rows += [_row(title, "step", *step_shapes(setup)), _row(title, "augmentation", *augmentation_shapes(setup))]
     print(f"For one device of {options.target}:\n\n{tabulate(rows, 'keys', 'github', floatfmt='.3g')}")
 
 

@@ -55,7 +55,7 @@ class Shuffled:
         return Rows(indices, np.ones(len(indices), np.float32), seeds[share])
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=16)  # A step may draw on several plans, and on several epochs of a small one.
 def _order(plan: Shuffled, epoch: int) -> np.ndarray:
     rng = np.random.default_rng([plan.seed, 0, epoch])
     return rng.permutation(plan.size) if plan.chances is None else rng.choice(plan.size, plan.size, p=plan.chances)

@@ -149,6 +149,8 @@ def check_batches(experiment: Experiment, devices: int) -> None:
 def devices_for(experiment: Experiment, devices: Devices) -> Devices:
     """As many as the batch allows, since a larger batch would be another run."""
     train = experiment.train
-    fitting = devices.dividing(max(train.batch_size // train.accumulate, 1))
-    check_batches(experiment, fitting.count)
+    micro_batch, rest = divmod(train.batch_size, train.accumulate)
+    fitting = devices.dividing(1 if rest else micro_batch)
+    can_share = fitting.limit or micro_batch % fitting.count == 0
+    check_batches(experiment, fitting.count if can_share else devices.host.total)  # Else it advises the least batch.
     return fitting

@@ -83,7 +83,7 @@ class Loop:
         try:
             return next(batches)
         except Exception:
-            if self._devices.host.total == 1 or not self._train.shard_state:  # Else all hosts would have to join in.
+            if self._step.saves_alone:
                 self._save()  # Bad data or a dead worker should not cost the steps before it.
             if self._stopping_alone():
                 raise Stopped(self._signals.received) from None

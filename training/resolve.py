@@ -51,7 +51,7 @@ class Setup:
         objective = self.experiment.objective
         if objective.unlabelled_data == "unused":
             return None
-        found = pool.gather(self.experiment.data, self.splits)
+        found = pool.gather(self.experiment.data, self.splits, objective.unlabelled_data)
         if not found and objective.unlabelled_data == "needed":
             raise UserError(
                 f"The {objective.kind} objective needs unlabelled examples. "
@@ -123,7 +123,7 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
         experiment = replace(experiment, model=model)
     data = _with_input_range(experiment.data, requested.data, pretrained)
     splits = splits_of(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
-    splits = with_few_labels(splits, data.labelled)
+    splits = with_few_labels(splits, data.labelled, at_most=stored)  # It may be scored on another folder.
     data = replace(data, classes=splits.classes or data.classes, **(splits.inferred or {}))  # type: ignore[arg-type]
     if data.channels != requested.data.channels:
         data = _with_input_range(data, requested.data, pretrained)

@@ -39,6 +39,16 @@ class ShardedStep(Step):
         shared = jax.tree.map(lambda leaf: self._on_mesh(self._split(leaf)), (blank.optimizer, blank.ema))
         return State(*whole, *shared)
 
+    @property
+    def saves_alone(self) -> bool:
+        return self.devices.host.total == 1
+
+    def initial_state(self, weights: Weights) -> State:
+        """It may not fit one accelerator, so the CPU makes it, unless JAX_PLATFORMS leaves that out."""
+        has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
+        with jax.default_device("cpu" if has_cpu else None):
+            return super().initial_state(weights)
+
     def place(self, state: State) -> State:
         def placed(leaf: Any, sharding: NamedSharding) -> jax.Array:
             # A copy each, as in `Devices.replicate`.
@@ -51,11 +61,11 @@ class ShardedStep(Step):
     def fetch(self, state: State) -> State:
         """All hosts must call it together. Only one array at a time is whole on a device."""
 
-        def fetched(leaf: jax.Array) -> np.ndarray:
+        def within_reach(leaf: jax.Array) -> Any:
             is_here = leaf.is_fully_addressable or leaf.is_fully_replicated
-            return np.array(leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True))
+            return leaf if is_here else multihost_utils.process_allgather(leaf, tiled=True)
 
-        return jax.tree.map(fetched, state)
+        return self.devices.on_host(jax.tree.map(within_reach, state))
 
     def scored(self, state: State) -> Weights:
         copies = self._copies(state.scored)

@@ -30,6 +30,7 @@ from training.updates import Updater
 Metrics = dict[str, jax.Array]
 _OBJECTIVE_STREAM = 2**31 - 1
 _MOST_PICTURES = 8
+_is_finite = jax.jit(State.is_finite)
 _LOGGED_BY_THE_LOOP = {"gradient_norm", "learning_rate", "encoder_learning_rate", "examples_per_second", "input_wait"}
 
 
@@ -86,7 +87,11 @@ class Step:
             )
         self._teachers = teachers
         self._teacher_weights = devices.replicate({name: teacher.weights for name, teacher in teachers.items()})
-        self._is_finite = devices.pmap(State.is_finite)
+
+    @property
+    def saves_alone(self) -> bool:
+        """Whether one host can take a checkpoint without the others."""
+        return True
 
     def initial_state(self, weights: Weights) -> State:
         """The state before the first step, on the host."""
@@ -111,8 +116,8 @@ class Step:
         return state.scored
 
     def is_finite(self, state: State) -> bool:
-        """The devices look, since they are far quicker than the host."""
-        return bool(self.devices.first(self._is_finite(state)))
+        """The devices look, since they are far quicker than the host. Replicas are equal, so one will do."""
+        return bool(_is_finite(self.devices.one_replica(state)))
 
     def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Results]:
         """`state` is placed and is donated, and `batch` is sharded."""

@@ -92,7 +92,7 @@ def _serve_step(experiment: Experiment, reads: bool = False) -> None:
     advance, rates = Step(network, devices, setup.teachers), np.full(2, LEARNING_RATE, np.float32)
     sharded = map(devices.shard, setup.dataset.train())
     batches = prefetch(sharded) if reads else itertools.repeat(next(sharded))
-    state = devices.replicate(advance.initial_state(setup.first_weights()))
+    state = advance.place(advance.initial_state(setup.first_weights()))
 
     def work() -> int:
         nonlocal state

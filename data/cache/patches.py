@@ -86,7 +86,7 @@ class Patches(Threaded):
         if len(spots) and rng.random() < self._foreground:
             centre = spots[rng.integers(len(spots)), rng.integers(_SPOTS)]
             corner = np.clip(centre - np.array(self._size) // 2, 0, room)
-        return {"inputs": self._cut(inputs, corner, 0), "targets": self._cut(mask, corner, IGNORE)}
+        return {"inputs": _cut(inputs, corner, self._size, 0), "targets": _cut(mask, corner, self._size, IGNORE)}
 
     def _unlabelled(self, index: int, rng: np.random.Generator | None) -> Batch:
         """`outside` marks the padding of a case that is smaller than the patch."""
@@ -94,11 +94,8 @@ class Patches(Threaded):
         inputs = self._store.column(index, "inputs")
         shape = inputs.shape[:-1]
         corner = rng.integers(np.maximum(np.subtract(shape, self._size), 0) + 1)
-        outside = self._cut(np.broadcast_to(False, shape), corner, True)
-        return {"inputs": self._cut(inputs, corner, 0), "outside": outside}
-
-    def _cut(self, array: np.ndarray, corner: np.ndarray, fill: int) -> np.ndarray:
-        return _cut(array, corner, self._size, fill)
+        outside = _cut(np.broadcast_to(False, shape), corner, self._size, True)
+        return {"inputs": _cut(inputs, corner, self._size, 0), "outside": outside}
 
 
 def centre_of(inputs: np.ndarray, size: tuple[int, ...]) -> np.ndarray:

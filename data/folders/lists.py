@@ -46,6 +46,15 @@ def listed(path: Path, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> l
 
 def groups(path: Path, encoding: str, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> list[str]:
     """Each entry's group. The table may have rows for other files too."""
+    found = all_groups(path, encoding, entries, suffixes)
+    counts = [(entry.name, len(named)) for entry, named in zip(entries, found, strict=True)]
+    if wrong := [f"{name}: {count or 'no'} groups" for name, count in counts if count != 1]:
+        raise UserError(f"--data.group_table: {path} must give each example one group.{bullets(wrong)}")
+    return [named.pop() for named in found]
+
+
+def all_groups(path: Path, encoding: str, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> list[set[str]]:
+    """For each entry, the groups of the rows that name it."""
     table = read_table(path, encoding, needed=[_FILE, _GROUP])
     names, labels = (table.cells(table.column(*headings) or 0) for headings in (_FILE, _GROUP))
     index = Index(entries, suffixes)
@@ -53,7 +62,4 @@ def groups(path: Path, encoding: str, entries: Sequence[Entry], suffixes: tuple[
     for name, group in zip(names, labels, strict=True):
         for place in index.find(name) if group else []:
             found[place].add(files.folded(group))
-    counts = [(entry.name, len(named)) for entry, named in zip(entries, found, strict=True)]
-    if wrong := [f"{name}: {count or 'no'} groups" for name, count in counts if count != 1]:
-        raise UserError(f"--data.group_table: {path} must give each example one group.{bullets(wrong)}")
-    return [named.pop() for named in found]
+    return found

@@ -167,9 +167,22 @@ class Folder(Source, abstract=True):
         return files.folded(match[min(match.re.groups, 1)] or "") if match else None
 
     def are_in_groups(self, names: Sequence[str], groups: Collection[str]) -> np.ndarray:
-        if not self.group_pattern:
+        if self.group_table:
+            entries = [Entry(Path(name), name, None) for name in names]
+            known = lists.all_groups(self._beside(self.group_table), self.encoding, entries, self.suffixes)
+        elif self.group_pattern:
+            known = [{group} if (group := self._matched_group(name)) else set() for name in names]
+        else:
             return super().are_in_groups(names, groups)
-        return np.array([self._matched_group(name) in groups for name in names])
+        if unknown := [name for name, its_groups in zip(names, known, strict=True) if not its_groups]:
+            log.warning(
+                "--data.%s gives no group for %d unlabelled files, such as %s. They count as of any that they name.",
+                *("group_table" if self.group_table else "group_pattern", len(unknown), unknown[0]),
+            )
+        by_name = super().are_in_groups(names, groups)
+        return np.array(
+            [not its.isdisjoint(groups) if its else named for its, named in zip(known, by_name, strict=True)]
+        )
 
     def _beside(self, name: str) -> Path:
         return Path(self.dir or "").expanduser() / Path(name).expanduser()

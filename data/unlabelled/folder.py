@@ -1,5 +1,7 @@
 """Reads a folder of inputs without targets, each file as `predict` would read it."""
 
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +15,21 @@ from data import files
 from data.cache.decoded import attempt_all, hashed, refuse, stamps
 from data.cache.patches import Store
 from data.examples import Batch, Examples, Threaded
+from data.formats import volumes
 from data.formats.images import BadFile
 from data.source import Source
 from data.unlabelled.likeness import signature
 
-_OF_MASKS = ("mask", "label", "annot", "trimap", "groundtruth", "ground_truth")
-_NOT_SHAPING = ("dir", "unlabelled", "labelled", "fold", "mean", "std")
+_FOLDER_OF_MASKS = re.compile(
+    r"(masks?|labels?(tr|ts|va)?|annot(ations?)?|trimaps?|ground[ _-]?truths?|_manual)(?![a-z])"
+    r"|^(gt|gtfine|gtcoarse|segs?|segmentation(s|class|object))$"
+)
+_NEGATED = re.compile(r"^(no|non|without)[ _-]|^(un|no)(mask|label|annot)")
+_FILE_OF_A_MASK = re.compile(r"[_-](mask|seg|segmentation|gt|label)\.[a-z.]+$")
+_NOT_SHAPING = (
+    *("dir", "unlabelled", "labelled", "mean", "std", "classes", "foreground", "workers"),
+    *("fold", "folds", "test_fraction", "group_pattern", "group_table", "valid_list"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,22 +48,30 @@ class Decoded:
 
 
 def list_inputs(source: Source, folder: Path, key: str) -> list[Path]:
-    """The inputs below `folder`, but for those in a folder whose name says that it holds masks."""
+    """The inputs below `folder`, but for those that are named like masks."""
     if not folder.is_dir():
         raise UserError(f"--{key}: there is no folder {folder}.")
-    by_folder = {path: _mask_folder(path.relative_to(folder)) for path, _ in source.list_inputs(folder)}
-    if skipped := sorted(set(filter(None, by_folder.values()))):
-        log.info("Leaving out %s, which by name hold masks.", ", ".join(f"{name}/" for name in skipped))
-    if not (paths := [path for path, mask_folder in by_folder.items() if not mask_folder]):
+    found = [path for path, _ in source.list_inputs(folder, _workdirs_in(folder))]
+    if not found:
         raise UserError(f"--{key}: {folder} holds no file that ends in {', '.join(source.suffixes)}.")
+    paths = [path for path in found if not is_named_like_a_mask(path.relative_to(folder))]
+    if not paths:
+        raise UserError(f"--{key}: every file in {folder} is named like a mask, such as {found[0]}. Rename them.")
+    if masks := sorted(set(found) - set(paths)):
+        log.info("Leaving out %d files that are named like masks, such as %s.", len(masks), masks[0])
     return paths
 
 
-def _mask_folder(name: Path) -> str | None:
-    def holds_masks(part: str) -> bool:
-        return any(word in part for word in _OF_MASKS) and "labell" not in part and "labeled" not in part
+def is_named_like_a_mask(name: Path) -> bool:
+    *folders, file = files.folded(name.as_posix()).split("/")
+    in_a_folder_of_masks = any(_FOLDER_OF_MASKS.search(part) and not _NEGATED.search(part) for part in folders)
+    return in_a_folder_of_masks or bool(_FILE_OF_A_MASK.search(file))
 
-    return next((part for part in name.parts[:-1] if holds_masks(files.folded(part))), None)
+
+def _workdirs_in(folder: Path) -> tuple[str, ...]:
+    """A run's own pictures are no inputs."""
+    logs = (path for path in files.walk(folder, ("log.txt",)) if path.with_name("config.json").exists())
+    return tuple(os.path.realpath(path.parent) for path in logs if path.parent != folder)
 
 
 def decode(source: Source, folder: Path, paths: Sequence[Path]) -> Decoded:
@@ -62,10 +81,11 @@ def decode(source: Source, folder: Path, paths: Sequence[Path]) -> Decoded:
 
     def case(path: Path) -> Batch:
         inputs = source.read_case(path).inputs[0]
-        return {"inputs": inputs, "signature": signature(inputs), "hash": hashed(inputs.tobytes())}
+        content = hashed(*(volumes.files_of(path) if source.rank == 3 else [path]))
+        return {"inputs": inputs, "signature": signature(inputs), "hash": content}
 
     settings = {key: value for key, value in to_dict(source).items() if key not in _NOT_SHAPING}
-    key = (list(map(str, paths)), stamps(files.walk(folder, ("",))), settings)
+    key = (list(map(str, paths)), stamps(files.walk(folder, ("",), _workdirs_in(folder))), settings)
     store = Store("unlabelled", key, paths, case, at_once=2 if source.rank == 3 else None)
     return Decoded([path.relative_to(folder).as_posix() for path in paths], store)
 

@@ -26,14 +26,22 @@ class Pool:
         return {"examples": len(self.examples), "hash": self.content}
 
 
-def gather(source: Source, splits: Splits) -> Pool | None:
-    """`source` must hold what its files decided."""
-    if source.fake and not splits.withheld and splits.train:
-        return Pool(splits.train.without_targets())
-    if source.fake or not source.unlabelled:
-        return Pool(splits.withheld) if splits.withheld else None
-    pool = _from_folder(source, splits, Path(source.unlabelled))
-    return Pool(Joined(splits.withheld, pool.examples), pool.content) if splits.withheld else pool
+def gather(source: Source, splits: Splits, use: str) -> Pool | None:
+    """`source` must hold what its files decided, and `use` is the objective's `unlabelled_data`."""
+    assert splits.train
+    from_files = (
+        _from_folder(source, splits, Path(source.unlabelled)) if source.unlabelled and not source.fake else None
+    )
+    own = splits.withheld
+    is_pretended = source.fake and not own and (use == "needed" or source.unlabelled)
+    # With nothing to add, the training examples serve as they come, unless masks choose their patches.
+    takes_training = use == "all" and (from_files or own or (source.windowed and source.has_classes))
+    if is_pretended or takes_training:
+        every_example = (splits.with_all_labels or splits).train
+        own = every_example and every_example.without_targets()
+    if own and from_files:
+        return Pool(Joined(own, from_files.examples), from_files.content)
+    return Pool(own) if own else from_files
 
 
 def _from_folder(source: Source, splits: Splits, root: Path) -> Pool:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 
 from common.config import Range
+from common.errors import UserError
 from data.cache.decoded import stamps
 from data.cache.patches import centre_of
 from data.examples import Batch, Threaded
@@ -24,7 +25,7 @@ from data.shapes import generated
 from data.source import Splits
 from data.unlabelled import folder
 
-_LAYOUT = "It may hold images or volumes at any depth."
+_LAYOUT = "It may hold either images or volumes, at any depth."
 _NO_TARGET = np.float32(0)
 
 
@@ -37,7 +38,7 @@ class UnlabelledImages(PictureFolder, kind="unlabelled_images"):
     target: ClassVar = "none"
 
     def load(self) -> Splits:
-        root = self.folder(_LAYOUT)
+        root = _root(self)
         paths = folder.list_inputs(self, root, "data.dir")
         source, inferred = self.decide_pixels(paths)
         return _divided(source, root, folder.decode(source, root, paths), inferred)
@@ -60,7 +61,7 @@ class UnlabelledVolumes(VolumeFolder, kind="unlabelled_volumes"):
         return False
 
     def load(self) -> Splits:
-        root = self.folder(_LAYOUT)
+        root = _root(self)
         surveys = self._survey(folder.list_inputs(self, root, "data.dir"))
         inferred = self._decide(list(surveys.values()), nnunet.describe(root))
         source = replace(self, **inferred)
@@ -90,6 +91,12 @@ class UnlabelledVolumes(VolumeFolder, kind="unlabelled_volumes"):
         modalities = self.modalities or described or in_header
         spacing = self.spacing or findings.median_spacing(surveys)
         return {"spacing": spacing, "modalities": modalities, "channels": len(modalities)}
+
+
+def _root(source: Folder) -> Path:
+    if source.unlabelled or source.labelled:
+        raise UserError("This data has no labels at all. Give one folder, as --data.dir, and no --data.labelled.")
+    return source.folder(_LAYOUT)
 
 
 def _divided(source: Folder, root: Path, decoded: folder.Decoded, inferred: dict[str, Any]) -> Splits:

@@ -17,7 +17,8 @@ from training.experiment import Experiment
 from training.hardware.devices import Devices
 from training.optimizer import Optimizer
 from training.resolve import set_up
-from training.step import Controls, Step
+from training.sharded_step import step_of
+from training.step import Controls
 
 LIMITS = {"float32": 2e-3, "tf32": 5e-2, "bfloat16": 2e-1}
 """Of a gradient's relative error. Rounding that flips a ReLU counts far more than its size."""
@@ -38,16 +39,26 @@ def steps(devices: Devices) -> Iterator[Finding]:
     for name, keys in _RECIPES.items():
         experiment = override(experiments.get(name), keys | {"train.batch_size": 4 * devices.count})
         expected = _gradient(experiment, "float32", one_cpu)
-        for precision in precisions:
-            error = _relative_error(_gradient(experiment, precision, devices), expected)
-            yield Finding.within(f"{name}'s gradient in {precision}", error, LIMITS[precision])
+        ways = {f"in {precision}": (experiment, precision) for precision in precisions}
+        if devices.count > 1:
+            ways["with a sharded state"] = override(experiment, {"train.shard_state": True}), "float32"
+        for way, (variant, precision) in ways.items():
+            error = _worst_error(_gradient(variant, precision, devices), expected)
+            yield Finding.within(f"{name}'s gradient {way}", error, LIMITS[precision])
+
+
+def _worst_error(found: dict[str, Any], expected: dict[str, Any]) -> float:
+    """The encoder's gradient could hide behind a larger one."""
+    in_encoder = [name for name in expected if "encoder/" in name]
+    parts = in_encoder, [name for name in expected if name not in in_encoder]
+    return max(_relative_error([found[name] for name in part], [expected[name] for name in part]) for part in parts)
 
 
 def _gradient(experiment: Experiment, precision: str, devices: Devices) -> Any:
     """After one step, SGD's momentum is the gradient."""
     experiment = override(replace(experiment, optimizer=Optimizer(name="sgd")), {"train.precision": precision})
     setup, rng = set_up(experiment, devices), np.random.default_rng(0)
-    weights, step = setup.first_weights(), Step(setup.network, devices, {})
+    weights, step = setup.first_weights(), step_of(setup)
     # A head that starts at zero would pass no gradient on.
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.02, x.shape).astype(x.dtype), weights.params)
     state = step.place(step.initial_state(weights._replace(params=params)))

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import kireji
@@ -21,16 +20,21 @@ _RUN = [
 ]
 _LIMIT = 1e-3
 """A GPU may add in another order each time, which SGD in float32 does not magnify."""
+_PATIENCE = 300
 
 
-def kill_and_resume(flags: Sequence[str]) -> Finding:
+def kill_and_resume(devices: int | None) -> Finding:
     check = "A run that is killed, then resumed"
+    flags = [f"--devices={devices}", f"--train.batch_size={4 * devices}"] if devices else []
     with tempfile.TemporaryDirectory() as folder:
         whole, killed = Workdir(Path(folder, "whole")), Workdir(Path(folder, "killed"))
         commands = [[*_RUN, *flags, f"--workdir={workdir.path}"] for workdir in (whole, killed)]
         _kill_once_saved(commands[1], killed)
         for command in commands:
-            ended = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True)
+            try:
+                ended = subprocess.run(command, cwd=_ROOT, capture_output=True, text=True, timeout=_PATIENCE)
+            except subprocess.TimeoutExpired:
+                return Finding(check, "FAILED", f"it hung for {_PATIENCE} s. On several GPUs, try NCCL_DEBUG=INFO.")
             if ended.returncode:
                 return Finding(check, "FAILED", ended.stderr[-2000:])
         if "Resuming from step" not in ended.stderr:
@@ -43,8 +47,9 @@ def kill_and_resume(flags: Sequence[str]) -> Finding:
 
 def _kill_once_saved(command: list[str], workdir: Workdir) -> None:
     with subprocess.Popen(command, cwd=_ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        deadline = time.monotonic() + _PATIENCE
         try:
-            while process.poll() is None and not workdir.saved_steps():
+            while process.poll() is None and not workdir.saved_steps() and time.monotonic() < deadline:
                 time.sleep(0.01)
         finally:
             process.kill()

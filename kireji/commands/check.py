@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax
+
 from common.config import Count
 from common.console import log
 from kireji.checkup import Finding, numbers, processes
-from training.hardware import runtime
+from training.hardware import cuda, runtime
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,13 @@ def main(options: Options) -> int:
 
 
 def _findings(options: Options) -> Iterator[Finding]:
-    log.info("Training three short runs, and then comparing with the CPU. It takes a few minutes.")
-    yield processes.kill_and_resume([f"--devices={options.devices}"] if options.devices else [])
+    log.info("Training a short run twice, and then comparing with the CPU. It takes a few minutes.")
+    yield processes.kill_and_resume(options.devices)
     yield processes.beside_the_peers(options.peers)
+    if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:  # type: ignore[attr-defined]
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     devices = runtime.start(runtime.Hardware(options.devices, num_processes=1))
-    log.info("Devices:    %s", devices)
+    trouble = cuda.start_backend()
+    yield Finding("Devices", "FAILED" if trouble else "ok", trouble or str(devices))
     yield from numbers.steps(devices)
     yield numbers.fused_attention(devices)

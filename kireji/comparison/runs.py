@@ -26,7 +26,7 @@ from training.workdir.ranking import Aim, Ranking
 SPEED = "examples/s"
 # A limit on evaluation leaves the weights alone, but not the scores.
 _HARMLESS_BUT_TELLING = ("name", "train.eval_batches")
-_DECIDED_BUT_TELLING = ("train.precision", "train.eval_batches", "code")
+_DECIDED_BUT_TELLING = ("data.unlabelled", "train.precision", "train.eval_batches", "code")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Result:
         settings = {key: keys[key] for key in keys if key in _HARMLESS_BUT_TELLING or not is_harmless(key)}
         if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
             settings["code"] = own[:7]
+        if unlabelled := self.manifest.unlabelled:
+            settings["data.unlabelled"] = f"{unlabelled['examples']} examples {unlabelled['hash'][:7]}".strip()
         return settings | {key: "auto" for key in self.plan if key not in _DECIDED_BUT_TELLING}
 
     @functools.cached_property

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import haiku as hk
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from common.console import log
+from common.errors import brief
 from common.processor import cpu_has_bfloat16
 from models.mode import Mode
 
@@ -118,9 +120,13 @@ def cudnn_takes(shape: tuple[int, ...]) -> bool:
     def total(x: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()
 
-    try:
+    def attempt() -> None:
         jax.jit(jax.grad(total)).lower(jax.ShapeDtypeStruct((1, *shape), jnp.bfloat16)).compile()
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # It knows nothing of the step that is being traced, nor of its mesh.
+            thread.submit(attempt).result()
     except (NotImplementedError, RuntimeError, ValueError) as error:
-        log.debug("cuDNN cannot fuse attention on %s: %s", shape, error)
+        log.info("Attention on %s is not fused, since cuDNN refuses it: %s", shape, brief(error))
         return False
     return True

@@ -1,6 +1,7 @@
 """Which examples lose their labels, and which unlabelled files a run may see."""
 
 import shutil
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 import kireji
+from data.unlabelled.folder import is_named_like_a_mask
 from tests.folders import mask
 from tests.helpers import photo, save
 from tests.medical import write_nifti, write_pairs
@@ -111,3 +113,30 @@ def test_a_folder_of_volumes_for_pretraining_gives_patches(tmp_path):
     assert setup.experiment.data.kind == "unlabelled_volumes" and setup.splits.sizes() == "train 7, valid 1"
     patches = next(setup.dataset.train())["inputs"]
     assert patches.shape == (64, 32, 16, 16, 1) and len({patch.tobytes() for patch in patches}) > 32
+
+
+def test_masks_are_told_by_whole_words():
+    masks = "masks/a.png labelsTr/a.nii.gz 1st_manual/a.gif trainannot/a.png gt/a.png a_seg.nii.gz b/a-mask.PNG"
+    inputs = "no_labels/a.png unannotated/a.png unmasked/a.png unlabelled/a.png Kvasir-SEG/a.jpg labelled/mask.png"
+    assert [name for name in f"{masks} {inputs}".split() if is_named_like_a_mask(Path(name))] == masks.split()
+
+
+def test_a_table_gives_the_groups_of_unlabelled_files_and_names_those_that_it_lacks(patients, tmp_path, capsys):
+    rows = [f"p{i // 2}_{i % 2}.png,g{i // 2}" for i in range(20)] + [f"scan{i}.png,g{i}" for i in range(10)]
+    (patients["dir"] / "groups.csv").write_text("\n".join(["file,group", *rows]))
+    for i in range(11):
+        save(photo(100 + i), tmp_path / f"more/scan{i}.png")
+    keys = patients | {"group_pattern": None, "group_table": "groups.csv", "unlabelled": tmp_path / "more"}
+    setup = prepared("unetr_folder", **keys)
+    trained_on = {setup.splits.groups[name].replace("g", "scan") + ".png" for name in names(setup.splits.train)}
+    assert names(setup.unlabelled.examples) == trained_on | {"scan10.png"} and len(trained_on) == 6
+    assert "gives no group for 1 unlabelled files" in capsys.readouterr().err
+
+
+def test_pretraining_draws_on_training_and_further_files_alike_but_not_on_a_runs_pictures(patients, tmp_path):
+    save(photo(100), tmp_path / "more/p77.png")
+    save(photo(101), tmp_path / "more/run/images/valid.png")
+    for name in ("log.txt", "config.json"):
+        (tmp_path / "more/run" / name).touch()
+    setup = prepared("vit_mae", kind="mask_folder", **patients, labelled=1, unlabelled=tmp_path / "more")
+    assert names(setup.unlabelled.examples) == names(setup.splits.with_all_labels.train) | {"p77.png"}

@@ -15,8 +15,8 @@ def one_recipe(monkeypatch):
 
 
 def test_this_machine_passes():
-    lines = ok("check", "--devices=1").out.splitlines()
-    assert [line[:9].strip() for line in lines] == ["ok", "not run", "ok", "ok", "not run"]
+    lines = ok("check", "--devices=3").out.splitlines()
+    assert [line[:9].strip() for line in lines] == ["ok", "not run", "ok", "ok", "ok", "ok", "not run"]
     assert "killed, then resumed: off by 0.0e+00" in lines[0]
 
 

@@ -1,6 +1,7 @@
 """Says why a machine's GPU goes unused. JAX tells only its logger, and then takes the CPU."""
 
 import contextlib
+import functools
 import glob
 import logging
 import os
@@ -25,12 +26,14 @@ class _Complaints(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message, error = record.getMessage(), record.exc_info and record.exc_info[1]
-        if "cuda" in message.lower() and (error or message.startswith(("Jax plugin", "Unable to initialize"))):
+        is_about_a_plugin = message.startswith("Jax plugin") or "Unable to initialize backend 'cuda'" in message
+        if is_about_a_plugin:
             self.causes.append(str(error or message).strip())
 
 
-def start_backend() -> None:
-    """Call it once the hosts have joined, and before anything else asks JAX for a device."""
+@functools.cache
+def start_backend() -> str | None:
+    """Call it once the hosts have joined, and before JAX is asked for a device. Gives what it warned of."""
     with _complaints() as causes:
         try:
             platform = jax.default_backend()
@@ -38,12 +41,13 @@ def start_backend() -> None:
             reason = str(error) or f"It found no device for JAX_PLATFORMS={os.environ.get('JAX_PLATFORMS')}."
             advice = [_INSTALLS] if "cuda" in reason.lower() else []
             raise UserError("\n".join(["JAX could not start:", *causes, reason, *advice])) from error
-    if platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
-        return
-    if causes:
-        log.warning("JAX is using the CPU, since CUDA failed to load:\n%s\n%s", "\n".join(causes), _INSTALLS)
-    elif has_gpu():
-        log.warning("This machine has an NVIDIA GPU, but JAX is using the CPU. %s", _INSTALLS)
+    if platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu" or not (causes or has_gpu()):
+        return None
+    cause = (
+        "\n".join(["CUDA failed to load:", *causes]) if causes else "it has no plugin for this machine's NVIDIA GPU."
+    )
+    log.warning("%s", trouble := f"JAX is using the CPU, since {cause}\n{_INSTALLS}")
+    return trouble
 
 
 def has_gpu(devices: str = "/dev") -> bool:

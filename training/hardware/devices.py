@@ -1,4 +1,4 @@
-"""The one module that calls `jax.pmap` and knows about other hosts.
+"""The one module that calls `jax.pmap` and exchanges values between hosts.
 
 Replicated and sharded arrays both carry a leading axis over this host's devices.
 """
@@ -83,11 +83,18 @@ class Devices:
         """For `jit`: arrays that keep their shapes, whole on each of this host's devices."""
         return jax.device_put(tree, NamedSharding(self._sharding.mesh, PartitionSpec()))
 
+    def one_replica(self, tree: T) -> T:
+        """What the first device holds, with a leading axis of 1. Indexing the array itself would involve every host."""
+        return jax.tree.map(lambda x: x.addressable_shards[0].data, tree)
+
     def first(self, tree: T) -> T:
-        """A host copy of one replica. Indexing the array itself would involve every host."""
-        replica = jax.device_get(jax.tree.map(lambda x: x.addressable_shards[0].data, tree))
+        """A host copy of one replica."""
+        return jax.tree.map(lambda x: x[0], self.on_host(self.one_replica(tree)))
+
+    def on_host(self, tree: T) -> T:
+        """A copy of arrays that this host's devices hold whole."""
         shares_memory = self.local[0].platform == "cpu"  # With the device, which the next step would overwrite.
-        return jax.tree.map(lambda x: (x.copy() if shares_memory else x)[0], replica)
+        return jax.tree.map(lambda x: x.copy() if shares_memory else x, jax.device_get(tree))
 
     def rows(self, tree: T) -> T:
         """This host's rows of a sharded result."""

@@ -201,7 +201,8 @@ def _from_hub(pretrained: Pretrained, changes: Mapping[str, Any]) -> Trained:
     model = ViT(pretrained.name, encoder, pool="token" if encoder.class_token else "mean")
     experiment = Experiment(data, model, Classification(), name=pretrained.name)
     experiment = with_precision(checked(override(experiment, changes)))
-    params, _ = transfer(params, Network(experiment).blank.params, range(count), encoder.antialias)
+    params, fates = transfer(params, Network(experiment).blank.params, range(count), encoder.antialias)
+    has_head = "head" not in fates.fresh  # Theirs may read other features, as DINOv2's classifiers do.
     return Trained(experiment, Weights(draw(params, 0), {}), f"weights of {pretrained.name}", has_head)
 
 

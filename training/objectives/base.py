@@ -23,8 +23,8 @@ Terms = dict[str, Any]
 
 @dataclass(frozen=True)
 class Objective(Part):
-    unlabelled_data: ClassVar[Literal["unused", "optional", "needed"]] = "unused"
-    """Whether `views` asks for unlabelled examples."""
+    unlabelled_data: ClassVar[Literal["unused", "optional", "needed", "all"]] = "unused"
+    """Whether `views` asks for unlabelled examples. With `all`, the training examples are among them."""
     ema_decay: ClassVar[float] = 0.0
     """What `train.ema` becomes if it is 0."""
     cost: ClassVar[float] = 1.0

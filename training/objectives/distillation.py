@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from common.config import Amount, Range
+from common.console import log
 from common.errors import UserError
 from data.augment import Augment
 from data.examples import Batch
@@ -18,6 +19,9 @@ from training.tasks.base import Task
 
 if TYPE_CHECKING:
     from training.objectives.networks import Frozen, Networks
+
+_OF_PIXELS = ("spacing", "modalities", "window", "white", "bands", "bits")
+_OF_SPLITS = ("fold", "folds", "test_fraction", "group_pattern", "group_table", "valid_list", "given_splits")
 
 
 @dataclass(frozen=True)
@@ -97,9 +101,20 @@ def _check_agree(teacher: "Frozen", theirs: Source, ours: Source) -> None:
             f"{who} has the classes {_some(theirs.class_names())}, and this data has {_some(ours.class_names())}. "
             "Train a teacher on these classes, in this order."
         )
-    for key in ("spacing", "scale", "window"):
-        if (their_value := getattr(theirs, key, None)) != getattr(ours, key, their_value) and their_value:
-            raise UserError(f"{who} has data.{key} = {their_value}. Give the student the same, so that both see alike.")
+    remedy = "Give the student the same, so that both see alike."
+    if theirs.windowed != ours.windowed:
+        raise UserError(f"{who} has data.tiles = {theirs.windowed}. {remedy}")
+    for key in _differing(theirs, ours, (*_OF_PIXELS, "scale") if ours.windowed else _OF_PIXELS):
+        raise UserError(f"{who} has data.{key} = {getattr(theirs, key)}. {remedy}")
+    if theirs.dir == ours.dir and (keys := _differing(theirs, ours, _OF_SPLITS)):
+        log.warning(
+            "%s has another data.%s, so it may have learned the student's validation or test examples.", who, keys[0]
+        )
+
+
+def _differing(theirs: Source, ours: Source, keys: tuple[str, ...]) -> list[str]:
+    shared = (key for key in keys if hasattr(theirs, key) and hasattr(ours, key))
+    return [key for key in shared if getattr(theirs, key) != getattr(ours, key)]
 
 
 def _some(names: tuple[str, ...]) -> str:

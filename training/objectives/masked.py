@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from common.errors import UserError
 from data.augment import Augment
@@ -22,19 +21,18 @@ _HOW = "Use --experiment=vit_mae, and then give its workdir as --model.pretraine
 
 @dataclass(frozen=True)
 class Masked(Objective, kind="masked"):
-    """Minimise the model's `patch_error` on the training and the unlabelled examples. No target is read."""
+    """Minimise the model's `patch_error` on the training and the unlabelled examples alike. No target is read."""
 
-    unlabelled_data: ClassVar = "optional"
+    unlabelled_data: ClassVar = "all"
 
     def views(self, view: View, augment: Augment) -> Batch:
-        more = [view(augment, unlabelled=True)["inputs"]] if view.has_unlabelled else []
-        return {"inputs": [view(augment)["inputs"], *more]}
+        return {"inputs": view(augment, unlabelled=view.has_unlabelled)["inputs"]}
 
     def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
-        outputs = networks.trained.each(*batch["inputs"])
-        if "patch_error" not in outputs[0]:
+        outputs = networks.trained(batch["inputs"])
+        if "patch_error" not in outputs:
             raise UserError(f"The masked objective needs a model with the output 'patch_error'. {_HOW}")
-        return {"loss": jnp.stack([each["patch_error"] for each in outputs]).mean(0)}
+        return {"loss": outputs["patch_error"]}
 
     def check(self, task: Task) -> None:
         if not isinstance(task, Autoencoding):

@@ -21,7 +21,8 @@ from training.tasks.base import Task
 if TYPE_CHECKING:
     from training.objectives.networks import Networks
 
-_OF_COLOUR = ("brightness", "contrast", "saturation", "hue", "gamma", "noise", "blur", "low_resolution")
+_JITTERS = ("brightness", "contrast", "saturation")
+_OF_COLOUR = (*_JITTERS, "hue", "gamma", "noise", "blur", "low_resolution")
 _ACROSS_EXAMPLES = ("mixup", "cutmix", "label_smoothing")
 
 
@@ -44,7 +45,7 @@ class SelfTraining(Objective, kind="self_training"):
 
     def views(self, view: View, augment: Augment) -> Batch:
         weak = _without(augment, *_OF_COLOUR, *_ACROSS_EXAMPLES, "randaugment")
-        jitter: dict[str, Any] = {name: max(getattr(augment, name), self.strength) for name in _OF_COLOUR[:3]}
+        jitter: dict[str, Any] = {name: max(getattr(augment, name), self.strength) for name in _JITTERS}
         strong = replace(_without(augment, *_ACROSS_EXAMPLES), **jitter)
         if view.source.target_type.dense:  # The two views must line up, and RandAugment moves the image.
             strong = replace(strong, randaugment=0)

@@ -11,6 +11,7 @@ from common.errors import UserError
 from common.parts import keys_set
 from models.layers.kernels import bfloat16_is_faster
 from models.stem_unetr import StemUNETR
+from training.checks import devices_for
 from training.experiment import Experiment
 from training.hardware.devices import Devices
 from training.planning import fingerprint, means, rules
@@ -33,6 +34,8 @@ def planned(requested: Experiment, devices: Devices) -> Experiment:
     precision = requested.train.precision
     bfloat16 = bfloat16_is_faster() if precision == "auto" else precision == "bfloat16"
     draft = Draft(requested)
+    if draft.is_given("train.batch_size"):
+        devices = devices_for(requested, devices)
     fill(draft, data, means.measure(requested.train.minutes, devices, bfloat16))
     log.info("%s", "\n".join([*_described(data, source.classes), *draft.lines, ""]))
     return override(draft.experiment, {"plan.chosen": draft.chosen})

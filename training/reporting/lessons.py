@@ -25,7 +25,8 @@ def _picture(image: np.ndarray, others: dict[str, np.ndarray], source: Source) -
     if source.rank == 3:
         first = next(iter(masks.values()), np.zeros(image.shape[:-1]))
         cut = fullest_slice((first != 0) & (first != IGNORE))
-        image, masks = np.rot90(image[cut]), {name: np.rot90(mask[cut]) for name, mask in masks.items()}
+        image = np.rot90(image[cut])
+        masks, maps = ({name: np.rot90(grid[cut]) for name, grid in each.items()} for each in (masks, maps))
     return Picture(displayed(image), caption, masks, maps)
 
 

@@ -80,7 +80,8 @@ def explained(workdir: Workdir, devices: Devices) -> Iterator[None]:
         raise Fault(
             f"Out of memory: {brief(error)}\n"
             "Lower --train.batch_size (and --train.eval_batch_size), keep it but split it "
-            "with --train.accumulate=N, or rematerialise with --model.encoder.remat=true."
+            "with --train.accumulate=N, or rematerialise with --model.encoder.remat=true. "
+            "On several devices, --train.shard_state=true shares the optimizer's state."
         ) from error
 
 

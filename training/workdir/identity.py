@@ -16,8 +16,10 @@ def is_run_of(requested: Experiment, folder: Path) -> bool:
         resume.reconcile(stored, requested, accept=False)
     except UserError:
         return False
-    earlier = stored.requested["data"].get("dir")
-    if earlier == requested.data.dir:
-        return True
-    # A job may copy its data to a new scratch folder at each start. The fingerprint then confirms it.
-    return bool(earlier) and "://" not in earlier and not Path(earlier).expanduser().exists()
+    earlier = stored.requested["data"]
+    return all(_may_be_the_same(earlier.get(key), getattr(requested.data, key)) for key in ("dir", "unlabelled"))
+
+
+def _may_be_the_same(earlier: str | None, folder: str | None) -> bool:
+    """A job may copy its data to a new scratch folder at each start. The fingerprint then confirms it."""
+    return earlier == folder or bool(earlier and "://" not in earlier and not Path(earlier).expanduser().exists())
