@@ -113,7 +113,7 @@ def test_a_teacher_that_does_not_fit_is_refused(classifier, segmenter, tmp_path)
 def test_compare_keeps_apart_runs_with_other_unlabelled_files(tmp_path):
     for i in range(24):
         save(photo(i), tmp_path / (f"data/{'ab'[i % 2]}/{i}.png" if i < 20 else f"more{i % 2}/{i}.png"))
-    data = ["--data.kind=label_folder", f"--data.dir={tmp_path}/data", "--data.size=16", "--train.steps=2"]
+    data = ["--data.kind=label_folder", f"--data.dir={tmp_path}/data", "--data.classes=a,b", "--data.size=16"]
     for i in range(2):
         ok(*VIT, *SELF_TRAINING, *data, f"--data.unlabelled={tmp_path}/more{i}", f"--workdir={tmp_path}/runs/{i}")
     assert ok("compare", f"{tmp_path}/runs").out.count("2 examples") == 2
