@@ -139,9 +139,10 @@ def check_batch(batch: Batch, source: Source) -> Batch:
 def check_batches(experiment: Experiment, devices: int) -> None:
     train = experiment.train
     if train.batch_size % (parts := devices * train.accumulate):
-        micro = f" × {train.accumulate} micro-batches" if train.accumulate > 1 else ""
+        counts = {"devices": devices, "micro-batches": train.accumulate}
+        shares = " × ".join(f"{count} {name}" for name, count in counts.items() if count > 1)
         raise UserError(
-            f"--train.batch_size={train.batch_size} does not divide over {devices} devices{micro}. "
+            f"--train.batch_size={train.batch_size} does not divide over {shares}. "
             f"Try --train.batch_size={math.ceil(train.batch_size / parts) * parts}."
         )
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from common.console import log
 from data.examples import Batch
 from models.layers.initialize import Tree
 from training.hardware.devices import AXIS
@@ -56,7 +57,17 @@ class ShardedStep(Step):
             shards = [jax.device_put(np.array(leaf[part], order="C"), device) for device, part in parts.items()]
             return jax.make_array_from_single_device_arrays(np.shape(leaf), sharding, shards)
 
+        self._warn_if_little_is_shared()
         return jax.tree.map(placed, state, self.shardings)
+
+    def _warn_if_little_is_shared(self) -> None:
+        leaves = jax.tree.leaves(self.blank_state().optimizer)
+        whole, total = sum(leaf.size for leaf in leaves if self._axis(leaf) is None), sum(leaf.size for leaf in leaves)
+        if whole > total / 2:
+            log.warning(
+                "%d%% of the optimizer's state stays whole, since %d devices divide none of its axes. Try 2, 4 or 8.",
+                *(100 * whole // total, self.devices.count),
+            )
 
     def fetch(self, state: State) -> State:
         """All hosts must call it together. Only one array at a time is whole on a device."""

@@ -30,7 +30,6 @@ from training.updates import Updater
 Metrics = dict[str, jax.Array]
 _OBJECTIVE_STREAM = 2**31 - 1
 _MOST_PICTURES = 8
-_is_finite = jax.jit(State.is_finite)
 _LOGGED_BY_THE_LOOP = {"gradient_norm", "learning_rate", "encoder_learning_rate", "examples_per_second", "input_wait"}
 
 
@@ -201,6 +200,11 @@ class Step:
             if name == "loss" or jnp.ndim(values):
                 assert_one_each(values, len(keys), f"The {objective.kind} objective's {name}")
         return terms, {name: rows[:_MOST_PICTURES] for name, rows in pictures.items()}
+
+
+@jax.jit
+def _is_finite(replica: State) -> jax.Array:
+    return jax.tree.map(lambda x: x[0], replica).is_finite()
 
 
 def _agreed(model_state: Tree) -> Tree:
