@@ -210,7 +210,8 @@ class Encoder(Part, kind="vit"):
             elif ours != theirs and not (name == "depth" and ours < theirs):
                 raise UserError(
                     f"model.encoder.{name} is {ours}, but the pretrained weights have {theirs}. "
-                    "Leave the encoder's size unset, or pass --model.pretrained=none."
+                    f"Leave the encoder's size unset, give --model.encoder.{name}={theirs}, "
+                    "or pass --model.pretrained=none."
                 )
         return replace(asked, **taken)
 

@@ -24,7 +24,7 @@ _FOLDER_OF_MASKS = re.compile(
     r"(masks?|labels?(tr|ts|va)?|annot(ations?)?|trimaps?|ground[ _-]?truths?|_manual)(?![a-z])"
     r"|^(gt|gtfine|gtcoarse|segs?|segmentation(s|class|object))$"
 )
-_NEGATED = re.compile(r"^(no|non|without)[ _-]|^(un|no)(mask|label|annot)")
+_NEGATED = re.compile(r"(?<![a-z])(no|non|with|without)[ _-]|^(un|no)(mask|label|annot)")
 _FILE_OF_A_MASK = re.compile(r"[_-](mask|seg|segmentation|gt|label)\.[a-z.]+$")
 _NOT_SHAPING = (
     *("dir", "unlabelled", "labelled", "mean", "std", "classes", "foreground", "workers"),
@@ -58,7 +58,9 @@ def list_inputs(source: Source, folder: Path, key: str) -> list[Path]:
     if not paths:
         raise UserError(f"--{key}: every file in {folder} is named like a mask, such as {found[0]}. Rename them.")
     if masks := sorted(set(found) - set(paths)):
-        log.info("Leaving out %d files that are named like masks, such as %s.", len(masks), masks[0])
+        log.info(
+            "Leaving out %d files named like masks, such as %s. If they are not, rename them.", len(masks), masks[0]
+        )
     return paths
 
 

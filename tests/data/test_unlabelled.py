@@ -118,6 +118,7 @@ def test_a_folder_of_volumes_for_pretraining_gives_patches(tmp_path):
 def test_masks_are_told_by_whole_words():
     masks = "masks/a.png labelsTr/a.nii.gz 1st_manual/a.gif trainannot/a.png gt/a.png a_seg.nii.gz b/a-mask.PNG"
     inputs = "no_labels/a.png unannotated/a.png unmasked/a.png unlabelled/a.png Kvasir-SEG/a.jpg labelled/mask.png"
+    inputs += " with_mask/a.png scans_no_masks/a.png"
     assert [name for name in f"{masks} {inputs}".split() if is_named_like_a_mask(Path(name))] == masks.split()
 
 

@@ -11,6 +11,7 @@ import pytest
 from scipy import special
 
 import kireji
+from tests.folders import mask
 from tests.helpers import EXACT, TINY, UNETR, VIT, assert_resumes_exactly, ok, photo, record, refused, save
 from tests.medical import write_pairs
 from tests.training.test_step import prepared, states
@@ -108,6 +109,19 @@ def test_a_teacher_that_does_not_fit_is_refused(classifier, segmenter, tmp_path)
         *student, f"--objective.teacher={classifier}", "--data.classes=a,b,c,d"
     )
     assert not (tmp_path / "config.json").exists()
+
+
+def test_a_teacher_that_read_or_split_the_files_in_another_way_is_named(tmp_path):
+    for i in range(10):
+        save(photo(i), tmp_path / f"data/images/{i}.png")
+        save(mask(i), tmp_path / f"data/masks/{i}.png")
+    run = ["--experiment=unetr_folder", f"--data.dir={tmp_path}/data", "--model.pretrained=none", "--data.size=16"]
+    run += [*TINY, "--model.encoder.patch=4", "--model.features=2", "--train.steps=1", "--devices=1"]
+    ok(*run, "--data.tiles=true", "--data.scale=0.5", f"--workdir={tmp_path}/teacher")
+    run += ["--objective.kind=distillation", f"--objective.teacher={tmp_path}/teacher", f"--workdir={tmp_path}/run"]
+    flags = refused(*run).split("add ")[-1].split()
+    assert flags == ["--data.scale=0.5", "--data.tiles=True"]
+    assert "has another data.fold" in ok(*run, *flags, "--data.fold=1").err
 
 
 def test_compare_keeps_apart_runs_with_other_unlabelled_files(tmp_path):

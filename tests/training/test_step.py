@@ -96,3 +96,12 @@ def test_each_device_holds_its_share_of_the_optimizer_and_the_ema():
     state = step.place(step.initial_state(setup.first_weights()))
     shared = jax.tree.leaves((state.optimizer, state.ema))
     assert sum(x.addressable_shards[0].data.size for x in shared) / sum(x.size for x in shared) < 0.251
+
+
+def test_devices_that_divide_little_of_the_state_are_named(capsys):
+    keys = {"train.shard_state": True, "train.batch_size": 12, "model.encoder.mlp": 256}
+    for count, is_warned in ((4, False), (3, True)):
+        setup = prepared(VIT, count, **keys)
+        step = step_of(setup)
+        step.place(step.initial_state(setup.first_weights()))
+        assert ("state stays whole" in capsys.readouterr().err) == is_warned

@@ -32,7 +32,9 @@ def step_flops(network: Network) -> int:
         return outputs["main"].sum()
 
     traced = jax.make_jaxpr(jax.value_and_grad(total))(*optimizer.partition(weights.params), weights.state).jaxpr
-    return _count(dce_jaxpr(traced, True)[0])  # A custom gradient also traces the image's, which nothing uses.
+    flops = _count(dce_jaxpr(traced, True)[0])  # A custom gradient also traces the image's, which nothing uses.
+    # Attention shrinks further with the patches, but it is a small part.
+    return round(flops * (1 - getattr(network.experiment.model, "patch_dropout", 0)))
 
 
 def _count(jaxpr: Any) -> int:

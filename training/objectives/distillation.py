@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from training.objectives.networks import Frozen, Networks
 
 _OF_PIXELS = ("spacing", "modalities", "window", "white", "bands", "bits")
-_OF_SPLITS = ("fold", "folds", "test_fraction", "group_pattern", "group_table", "valid_list", "given_splits")
+_OF_SPLITS = ("fold", "folds", "valid_fraction", "test_fraction", "group_pattern", "group_table", "valid_list")
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ def _resized(grids: jax.Array, size: tuple[int, ...]) -> jax.Array:
 def _check_agree(teacher: "Frozen", theirs: Source, ours: Source) -> None:
     teacher.model.require_head()
     who = f"The teacher, the {teacher.model.origin},"
+    if theirs.target == "none":
+        raise UserError(f"{who} was only pretrained, and knows no classes. Give it as --model.pretrained.")
     if theirs.target != ours.target:
         raise UserError(f"{who} gives a {theirs.target}, and this data has a {ours.target}.")
     if theirs.classes != ours.classes and theirs.class_names() != ours.class_names():
@@ -101,20 +103,23 @@ def _check_agree(teacher: "Frozen", theirs: Source, ours: Source) -> None:
             f"{who} has the classes {_some(theirs.class_names())}, and this data has {_some(ours.class_names())}. "
             "Train a teacher on these classes, in this order."
         )
-    remedy = "Give the student the same, so that both see alike."
+    keys = _differing(theirs, ours, (*_OF_PIXELS, "scale") if theirs.windowed else _OF_PIXELS)
+    flags = [f"--data.{key}={_as_typed(getattr(theirs, key))}" for key in keys]
     if theirs.windowed != ours.windowed:
-        raise UserError(f"{who} has data.tiles = {theirs.windowed}. {remedy}")
-    for key in _differing(theirs, ours, (*_OF_PIXELS, "scale") if ours.windowed else _OF_PIXELS):
-        raise UserError(f"{who} has data.{key} = {getattr(theirs, key)}. {remedy}")
-    if theirs.dir == ours.dir and (keys := _differing(theirs, ours, _OF_SPLITS)):
-        log.warning(
-            "%s has another data.%s, so it may have learned the student's validation or test examples.", who, keys[0]
-        )
+        flags.append(f"--data.tiles={_as_typed(theirs.windowed)}")
+    if flags:
+        raise UserError(f"{who} reads files in another way. So that both see alike, add {' '.join(flags)}")
+    for key in _differing(theirs, ours, _OF_SPLITS):
+        log.warning("%s has another data.%s, so it may know the student's validation or test examples.", who, key)
 
 
 def _differing(theirs: Source, ours: Source, keys: tuple[str, ...]) -> list[str]:
     shared = (key for key in keys if hasattr(theirs, key) and hasattr(ours, key))
     return [key for key in shared if getattr(theirs, key) != getattr(ours, key)]
+
+
+def _as_typed(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _some(names: tuple[str, ...]) -> str:

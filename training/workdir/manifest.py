@@ -43,6 +43,11 @@ _HARMLESS = (
 )
 # Those that can change the score of given weights.
 _SCORING = ("data.", "task.", "model.", "train.precision", "examples.", "own code")
+# Those of them that earlier releases lacked. Unless they are set, they must not change a stored hash.
+_SCORING_IF_SET = (
+    *("data.labelled", "model.patch_dropout"),
+    *("model.encoder.registers", "model.encoder.swiglu", "model.encoder.antialias"),
+)
 
 
 @functools.cache  # `compare` asks about the same keys for each of its runs.
@@ -144,7 +149,7 @@ class Manifest:
 
     def conditions(self) -> str:
         """Equal for two runs, or two stretches of one, that would give the same weights the same scores."""
-        settings = self.settings()
+        settings = {key: value for key, value in self.settings().items() if value or key not in _SCORING_IF_SET}
         scoring = sorted((key, value) for key, value in settings.items() if _is_among(key, _SCORING))
         mirrored = [settings["augment.flip"]] if settings["train.mirror"] else []
         return digest(scoring, bool(settings["train.ema"]), *mirrored)
