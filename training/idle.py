@@ -63,6 +63,8 @@ def _named_by_the_parts(network: Network) -> dict[str, str]:
     reasons = {f"{part}.{key}": reason for part, keys in by_part.items() for key, reason in keys.items()}
     if not experiment.augment.flip:
         reasons["train.mirror"] = "--augment.flip names no axis"
+    if experiment.train.precision == "tf32" and jax.default_backend() == "cpu":
+        reasons["train.precision"] = "a CPU has no TF32, and computes in float32"
     if experiment.scored_whole:
         reasons["train.eval_batch_size"] = "whole examples are scored one at a time"
     return reasons

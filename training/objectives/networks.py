@@ -96,7 +96,8 @@ class Networks:
         """The average of the trained network's weights. `train.mirror` is for scoring, and does not apply."""
         if not self._ema:
             raise UserError(f"The {self.experiment.objective.kind} objective needs an average. Set --train.ema=0.99.")
-        return self._frozen(Trained(self.experiment, self._ema, "EMA weights").changed({"train.mirror": False}))
+        unmirrored = replace(self.experiment, train=replace(self.experiment.train, mirror=False))
+        return self._frozen(Trained(unmirrored, self._ema, "EMA weights"))
 
     def teacher(self, name: str) -> Frozen:
         """One of those that `Objective.teachers` names."""

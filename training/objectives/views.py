@@ -33,7 +33,6 @@ class View:
 
         An `unlabelled` view has other examples, as many. Its targets are the first class, and none outside the image.
         """
-        augment.check(self.source)
         stream = draw + _UNLABELLED_STREAM * unlabelled
         key = jax.random.fold_in(self.key, stream) if stream else self.key
         return augment(key, self._blank() if unlabelled else self.labelled, self.rows, self.source, self.axis_name)
