@@ -37,7 +37,7 @@ def _findings(options: Options) -> Iterator[Finding]:
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", f"{platforms},cpu")
     devices = runtime.start(runtime.Hardware(options.devices, num_processes=1))
-    trouble = cuda.start_backend()
+    trouble = cuda.trouble()
     yield Finding("Devices", "FAILED" if trouble else "ok", trouble or str(devices))
     yield from numbers.steps(devices)
     yield numbers.fused_attention(devices)

@@ -31,23 +31,32 @@ class _Complaints(logging.Handler):
             self.causes.append(str(error or message).strip())
 
 
+def start_backend() -> None:
+    """Call it once the hosts have joined, and before anything else asks JAX for a device."""
+    if reason := trouble():
+        log.warning("%s", reason)
+
+
+def trouble() -> str | None:
+    """Why JAX uses the CPU, if it should not."""
+    platform, causes = _started()
+    if platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu":
+        return None
+    if causes:
+        return "\n".join(["JAX is using the CPU, since CUDA failed to load:", *causes, _INSTALLS])
+    return f"This machine has an NVIDIA GPU, but JAX is using the CPU. {_INSTALLS}" if has_gpu() else None
+
+
 @functools.cache
-def start_backend() -> str | None:
-    """Call it once the hosts have joined, and before JAX is asked for a device. Gives what it warned of."""
+def _started() -> tuple[str, list[str]]:
+    """JAX's platform, and what it complained of as it started."""
     with _complaints() as causes:
         try:
-            platform = jax.default_backend()
+            return jax.default_backend(), causes
         except (RuntimeError, AssertionError) as error:  # JAX asserts if it is asked for CUDA and sees no GPU.
             reason = str(error) or f"It found no device for JAX_PLATFORMS={os.environ.get('JAX_PLATFORMS')}."
             advice = [_INSTALLS] if "cuda" in reason.lower() else []
             raise UserError("\n".join(["JAX could not start:", *causes, reason, *advice])) from error
-    if platform != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu" or not (causes or has_gpu()):
-        return None
-    cause = (
-        "\n".join(["CUDA failed to load:", *causes]) if causes else "it has no plugin for this machine's NVIDIA GPU."
-    )
-    log.warning("%s", trouble := f"JAX is using the CPU, since {cause}\n{_INSTALLS}")
-    return trouble
 
 
 def has_gpu(devices: str = "/dev") -> bool:

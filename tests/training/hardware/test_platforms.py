@@ -84,7 +84,6 @@ def test_a_float32_residual_stream_keeps_dinov2_as_close_in_bfloat16_as_pytorch_
         with torch.autocast("cpu", torch.bfloat16):
             autocast = theirs(pixels.permute(0, 3, 1, 2)).last_hidden_state[0, 1:].float().numpy()
     our_error, their_error = (np.linalg.norm(found - exact) / np.linalg.norm(exact) for found in (ours, autocast))
-    print(our_error, their_error)
     assert 1e-3 < our_error < 1.25 * their_error
 
 
