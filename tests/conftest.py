@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 
 import kireji  # noqa: F401  It silences XLA, so it comes before JAX.
 from tests import helpers
+
+_MOST_MAPS = 30_000
 
 
 def pytest_addoption(parser):
@@ -67,6 +70,17 @@ def only_loopback(request, monkeypatch):
         return look_up(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Every compiled kernel is mapped into memory, and XLA crashes at Linux's limit of 65,530 maps a process."""
+    import jax
+
+    yield
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
