@@ -16,6 +16,9 @@ from common.errors import brief
 from common.processor import cpu_has_bfloat16
 from models.mode import Mode
 
+_WORTH_TRANSPOSING = 128
+"""The least width at which a kernel gradient is bound by arithmetic, not by memory."""
+
 
 def bfloat16_is_faster() -> bool:
     """True on TPUs, on GPUs since Ampere, and on CPUs with bfloat16 instructions."""
@@ -38,12 +41,21 @@ def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
     return jnp.einsum(formula, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
+def _kernel_gradient(x: jax.Array, g: jax.Array, dtype: Any) -> jax.Array:
+    """`x.T @ g`. The bfloat16 path takes no transposed left side, so the narrower of the two is transposed first."""
+    if dtype != jnp.bfloat16 or min(x.shape[1], g.shape[1]) < _WORTH_TRANSPOSING:
+        return _product("ni,no->io", x, g, dtype)
+    if x.shape[1] > g.shape[1]:
+        return jax.lax.optimization_barrier(_kernel_gradient(g, x, dtype)).T
+    return _product("in,no->io", jax.lax.optimization_barrier(x.astype(dtype).T), g, dtype)
+
+
 # On a CPU, autodiff's kernel gradient costs a slow transposition, and leaves the one fast bfloat16
 # path, which goes from bfloat16 inputs to a float32 output.
 _cpu_matmul = jax.custom_vjp(functools.partial(_product, "ni,io->no"), nondiff_argnums=(2,))
 _cpu_matmul.defvjp(
     lambda x, w, dtype: (_product("ni,io->no", x, w, dtype), (x.astype(dtype), w.astype(dtype))),
-    lambda dtype, saved, g: (_product("no,io->ni", g, saved[1], dtype), _product("ni,no->io", saved[0], g, dtype)),
+    lambda dtype, saved, g: (_product("no,io->ni", g, saved[1], dtype), _kernel_gradient(saved[0], g, dtype)),
 )
 
 

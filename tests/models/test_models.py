@@ -162,6 +162,16 @@ def test_fast_matmul_equals_the_plain_one_and_in_bfloat16_comes_close():
     assert mixed[0].dtype == jnp.float32 and not np.allclose(mixed[0], x @ w, atol=1e-4)
 
 
+@pytest.mark.parametrize("widths", [(128, 160), (160, 128), (128, 128)])
+def test_a_wide_kernel_gradient_in_bfloat16_is_that_of_the_rounded_values(widths):
+    def rounded(x):
+        return np.asarray(x.astype(jnp.bfloat16), np.float64)
+
+    x, w = noise(10, widths[0]), noise(*widths, seed=1)
+    y, (_, gradient) = value_and_gradients(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=True)), x, w)
+    np.testing.assert_allclose(gradient, rounded(x).T @ rounded(noise(*y.shape, seed=9)), atol=1e-4)
+
+
 def test_attention_and_gelu():
     q, k, v = (noise(2, 5, 3, 4, seed=seed) for seed in range(3))
     chex.assert_trees_all_close(
