@@ -24,6 +24,12 @@ def imported(name, **keys):
     return setup.network, setup.first_weights()
 
 
+def test_hub_weights_open_in_float32_whatever_the_hardware(folder, monkeypatch):
+    monkeypatch.setattr("training.inference.loading.bfloat16_is_faster", lambda: True)
+    assert kireji.load(folder[0]).experiment.train.precision == "float32"
+    assert kireji.load(folder[0], changes={"train.precision": "auto"}).experiment.train.precision == "bfloat16"
+
+
 def test_the_weights_decide_the_architecture_and_the_rest_is_adapted(folder, capsys):
     path, tensors = folder
     network, (params, _) = imported(path, **{"data.size": "24,32", "model.encoder.patch": 8, "model.encoder.depth": 1})

@@ -19,7 +19,7 @@ from models.pretrained.hub import SHARDS, WEIGHTS, open_pretrained
 from models.pretrained.transfer import Pretrained, transfer
 from models.vit import ViT
 from training.checks import checked
-from training.experiment import Experiment
+from training.experiment import Experiment, Train
 from training.inference.ensemble import Ensemble
 from training.inference.exports import safetensors
 from training.inference.trained import Trained
@@ -199,7 +199,8 @@ def _from_hub(pretrained: Pretrained, changes: Mapping[str, Any]) -> Trained:
         std=pretrained.std or (0.5,),
     )
     model = ViT(pretrained.name, encoder, pool="token" if encoder.class_token else "mean")
-    experiment = Experiment(data, model, Classification(), name=pretrained.name)
+    as_published = Train(precision="float32")  # With `auto`, the outputs would differ by 1% between machines.
+    experiment = Experiment(data, model, Classification(), train=as_published, name=pretrained.name)
     experiment = with_precision(checked(override(experiment, changes)))
     params, fates = transfer(params, Network(experiment).blank.params, range(count), encoder.antialias)
     has_head = "head" not in fates.fresh  # Theirs may read other features, as DINOv2's classifiers do.
