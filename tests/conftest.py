@@ -24,7 +24,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hub: needs --hub")
     os.environ["JAX_PLATFORMS"] = "cpu"
     # The models here are tiny, so compiling them well would take longer than running them.
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it does not know.
+        flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+    os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     with cpu.xla_flags():
@@ -81,6 +84,12 @@ def room_for_programs():
     if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def tensorflows_xla(monkeypatch):
+    """For tests that run a SavedModel. TensorFlow's own XLA would abort on the flags that are meant for JAX's."""
+    monkeypatch.delenv("XLA_FLAGS")
 
 
 @pytest.fixture(scope="session")

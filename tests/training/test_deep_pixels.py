@@ -58,6 +58,7 @@ def test_tensorflow_makes_the_pixels_that_the_source_makes(values, keys, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tensorflows_xla")
 def test_a_run_on_deep_bands_predicts_alike_in_every_way(tmp_path):
     files, run = write_pairs(tmp_path / "data", radiance), tmp_path / "run"
     model = ["--data.size=16", "--data.tiles=true", "--model.features=4", "--model.encoder.patch=4", "--model.stride=2"]

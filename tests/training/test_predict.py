@@ -94,6 +94,7 @@ def test_safetensors_stands_in_for_the_workdir(segmenter, tmp_path):
     assert run(np.zeros((2, 8, 24, 3), np.uint8)).shape == (2, 8, 24, 3)
 
 
+@pytest.mark.usefixtures("tensorflows_xla")
 def test_saved_models_give_predicts_result_without_this_project(segmenter, classifier, tmp_path):
     files = [
         save(Image.fromarray(x).resize((45, 37)), tmp_path / f"{i}.png")

@@ -80,6 +80,7 @@ def test_a_wrong_layout_shows_the_right_one(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tensorflows_xla")
 def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_path):
     from data.formats.tfds_store import tensorflow
 

@@ -102,6 +102,7 @@ def test_a_test_file_is_predicted_with_its_own_mask(trained, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tensorflows_xla")
 def test_the_saved_model_takes_zero_filled_slices(trained, tmp_path):
     from data.formats.tfds_store import tensorflow
 

@@ -123,6 +123,7 @@ def test_another_orientation_gives_the_same_anatomy_on_its_own_grid(trained, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tensorflows_xla")
 def test_the_saved_model_slides_over_a_volume(trained, tmp_path):
     from data.formats.tfds_store import tensorflow
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.speed import commands, ours, turns
-from tests.helpers import ROOT, UNETR, VIT
+from tests.helpers import ROOT, UNETR, VIT, in_process_of_its_own, record
 from tests.training.test_step import prepared
 from training.hardware import cpu
 from training.network import count
@@ -63,6 +63,16 @@ def test_convolutions_keep_the_fast_layout_under_accumulation():
 @pytest.mark.parametrize("name, peers", [("unetr_small", 6_574_163), ("unetr_base", 87_708_947), ("vit_s", 22_050_280)])
 def test_benchmarked_networks_have_the_parameters_of_monai_and_timm(name, peers):
     assert count(set_up(ours.benchmarked(name, 1), read=False).network.blank.params) == peers
+
+
+def test_the_compiler_as_users_have_it_gives_the_run_of_the_tests_quick_one(segmenter, tmp_path):
+    outcome = in_process_of_its_own(*UNETR, f"--workdir={tmp_path}/run", env=os.environ | {"XLA_FLAGS": ""})
+    assert outcome.status == 0, outcome.err
+    stock, quick = (
+        [row["train/loss"] for row in record(run) if "train/loss" in row] for run in (tmp_path / "run", segmenter)
+    )
+    assert len(stock) == 6
+    np.testing.assert_allclose(stock, quick, rtol=5e-3)
 
 
 @pytest.mark.slow
