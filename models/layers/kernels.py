@@ -2,14 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from common.console import log
 from common.errors import brief
@@ -92,25 +89,6 @@ _cpu_conv = jax.custom_vjp(lambda x, w: plain_conv(x, w))
 _cpu_conv.defvjp(lambda x, w: (plain_conv(x, w), (x, w)), _conv_gradients)
 
 
-def stored(x: jax.Array, mode: Mode) -> jax.Array:
-    """`x`, computed once. On a CPU, XLA would add up all earlier branches again wherever a residual stream is read."""
-    return _cpu_stored(x) if mode.is_on("cpu") else x
-
-
-def _unfusable(x: jax.Array) -> jax.Array:
-    # XLA fuses through its own barrier, but not through a scatter, which works in place.
-    return x.at[(np.zeros(2, int),) * x.ndim].add(0) if x.size else x
-
-
-_cpu_stored = jax.custom_vjp(_unfusable)
-_cpu_stored.defvjp(lambda x: (_unfusable(x), None), lambda _, g: (_unfusable(g),))
-
-
-def lean(layer: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> jax.Array:
-    """`layer(x)`, for cheap work that ends in a matmul. To save memory, a CPU's backward pass repeats that work."""
-    return (hk.remat(layer) if mode.train and mode.is_on("cpu") else layer)(x)
-
-
 def gelu(x: jax.Array, exact: bool) -> jax.Array:
     # `jax.nn.gelu` goes through erfc, which costs far more than erf.
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))) if exact else jax.nn.gelu(x)
@@ -122,7 +100,20 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
     logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
-    return (jax.nn.softmax(logits).astype(v.dtype) @ v).swapaxes(1, 2)
+    softmax = _cpu_softmax if mode.train and mode.is_on("cpu") else jax.nn.softmax
+    return (softmax(logits).astype(v.dtype) @ v).swapaxes(1, 2)
+
+
+@jax.custom_jvp
+def _cpu_softmax(logits: jax.Array) -> jax.Array:
+    """Its slope needs only its result, where autodiff keeps the exponentials too."""
+    return jax.nn.softmax(logits)
+
+
+@_cpu_softmax.defjvp
+def _softmax_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    shares, change = _cpu_softmax(*primals), tangents[0]
+    return shares, shares * (change - (shares * change).sum(-1, keepdims=True))
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from models.layers import kernels
+from models.layers import kernels, schedule
 from models.layers.initialize import ZEROS, Normal
 from models.mode import Mode
 
@@ -22,15 +22,20 @@ def _kernel(name: str, shape: tuple[int, ...], fan_in: int, std: float | None) -
     return hk.get_parameter(name, shape, jnp.float32, Normal((3 * fan_in) ** -0.5 if std is None else std))
 
 
-def _biased(y: jax.Array) -> jax.Array:
-    return y + hk.get_parameter("b", y.shape[-1:], jnp.float32, ZEROS).astype(y.dtype)
+def _mapped(x: jax.Array, w: jax.Array, mode: Mode, bias: bool) -> jax.Array:
+    """`x @ w`, plus the current scope's bias."""
+    parameters = {"w": w}
+    if bias:
+        parameters["b"] = hk.get_parameter("b", w.shape[1:], jnp.float32, ZEROS)
+    x, parameters = schedule.in_turn(x, parameters, mode)
+    y = kernels.matmul(x, parameters["w"], mode)
+    return y + parameters["b"].astype(y.dtype) if bias else y
 
 
 def dense(x: jax.Array, width: int, mode: Mode, name: str, *, bias: bool = True, std: float | None = None) -> jax.Array:
     """A linear map of the last axis, which is also a 1×1 convolution."""
     with hk.name_scope(name):
-        y = kernels.matmul(x, _kernel("w", (x.shape[-1], width), x.shape[-1], std), mode)
-        return _biased(y) if bias else y
+        return _mapped(x, _kernel("w", (x.shape[-1], width), x.shape[-1], std), mode, bias)
 
 
 def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -> jax.Array:
@@ -38,7 +43,8 @@ def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -
     shape = (size,) * (x.ndim - 2) + (x.shape[-1], channels)
     with hk.name_scope(name):
         w = _kernel("w", shape, math.prod(shape[:-1]), None)
-    return kernels.conv(x.astype(mode.dtype), w.astype(mode.dtype), mode)
+    x, parameters = schedule.in_turn(x, {"w": w}, mode)
+    return kernels.conv(x.astype(mode.dtype), parameters["w"].astype(mode.dtype), mode)
 
 
 def upsample(x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
@@ -46,7 +52,7 @@ def upsample(x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
     rank = x.ndim - 2
     with hk.name_scope(name):
         w = _kernel("w", (x.shape[-1], *(2,) * rank, channels), x.shape[-1], None)
-    return unpatchify(kernels.matmul(x, w.reshape(len(w), -1), mode), 2)
+    return unpatchify(_mapped(x, w.reshape(len(w), -1), mode, bias=False), 2)
 
 
 def embed_patches(x: jax.Array, patch: int, width: int, mode: Mode, name: str) -> jax.Array:
@@ -54,7 +60,7 @@ def embed_patches(x: jax.Array, patch: int, width: int, mode: Mode, name: str) -
     shape = (patch,) * (x.ndim - 2) + (x.shape[-1], width)
     with hk.name_scope(name):
         w = _kernel("w", shape, math.prod(shape[:-1]), None)
-        return _biased(kernels.matmul(patchify(x, patch), w.reshape(-1, width), mode))
+        return _mapped(patchify(x, patch), w.reshape(-1, width), mode, bias=True)
 
 
 def patchify(x: jax.Array, patch: int | tuple[int, ...]) -> jax.Array:

@@ -172,10 +172,11 @@ def test_a_wide_kernel_gradient_in_bfloat16_is_that_of_the_rounded_values(widths
     np.testing.assert_allclose(gradient, rounded(x).T @ rounded(noise(*y.shape, seed=9)), atol=1e-4)
 
 
-def test_attention_and_gelu():
+@pytest.mark.parametrize("mode", [Mode(), TRAIN])
+def test_attention_and_gelu(mode):
     q, k, v = (noise(2, 5, 3, 4, seed=seed) for seed in range(3))
     chex.assert_trees_all_close(
-        value_and_gradients(lambda *qkv: kernels.attention(*qkv, Mode()), q, k, v),
+        value_and_gradients(lambda *qkv: kernels.attention(*qkv, mode), q, k, v),
         value_and_gradients(jax.nn.dot_product_attention, q, k, v),
         atol=1e-5,
     )
