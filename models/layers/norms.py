@@ -1,8 +1,10 @@
 """Batch, group, instance and layer norm. Statistics are float32 and taken in two passes."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import haiku as hk
 import jax
@@ -12,28 +14,39 @@ from common.config import Amount, Rate
 from models.layers.initialize import ONES, ZEROS, Normal
 from models.mode import Mode
 
+Average = Callable[[jax.Array], jax.Array]
 
-def _moments(x: jax.Array, axes: tuple[int, ...], axis_name: str | None = None) -> tuple[jax.Array, jax.Array]:
-    """Mean and variance. E[(x − μ)²] survives a large mean, which E[x²] − μ² does not."""
 
-    def mean(values: jax.Array) -> jax.Array:
+def _standardize(
+    x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: str | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x` standardised, its mean and its variance. E[(x − μ)²] survives a large mean, which E[x²] − μ² does not."""
+
+    def average(values: jax.Array) -> jax.Array:
         local = values.mean(axes, keepdims=True)
         return jax.lax.pmean(local, axis_name) if axis_name else local
 
     x = x.astype(jnp.float32)
-    centre = mean(x)
-    # The variance has no slope in the mean, so the backward pass can skip that reduction.
-    return centre, mean(jnp.square(x - jax.lax.stop_gradient(centre)))
+    mean = average(x)
+    variance = average(jnp.square(x - mean))
+    return _by_own_moments(average, x, mean, jax.lax.rsqrt(variance + epsilon)), mean, variance
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_own_moments(average: Average, x: jax.Array, mean: jax.Array, factor: jax.Array) -> jax.Array:
+    return (x - mean) * factor
+
+
+@_by_own_moments.defjvp
+def _whole_slope(average: Average, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """It includes the slope through the moments, and keeps one array of the input's size, where autodiff keeps two."""
+    y, factor, change = _by_own_moments(average, *primals), primals[2], tangents[0]
+    return y, factor * (change - average(change) - y * average(change * y))
 
 
 def _affine(x: jax.Array, scale_init: Normal = ONES) -> jax.Array:
     scale = hk.get_parameter("scale", x.shape[-1:], jnp.float32, scale_init)
     return x * scale + hk.get_parameter("offset", x.shape[-1:], jnp.float32, ZEROS)
-
-
-def _standardize(x: jax.Array, axes: tuple[int, ...], epsilon: float) -> jax.Array:
-    mean, variance = _moments(x, axes)
-    return (x - mean) * jax.lax.rsqrt(variance + epsilon)
 
 
 @dataclass(frozen=True)
@@ -51,29 +64,33 @@ class BatchNorm:
 
     def __call__(self, x: jax.Array, mode: Mode, scale_init: Normal = ONES) -> jax.Array:
         """Normalises `x`, with parameters and state in the current Haiku scope."""
-        mean = hk.get_state("mean", x.shape[-1:], jnp.float32, ZEROS)
-        variance = hk.get_state("variance", x.shape[-1:], jnp.float32, ONES)
-        if mode.train and self.statistics != "frozen":
-            running = {"mean": mean, "variance": variance}
-            mean, variance = _moments(x, tuple(range(x.ndim - 1)), mode.axis_name if self.sync else None)
+        running = {
+            "mean": hk.get_state("mean", x.shape[-1:], jnp.float32, ZEROS),
+            "variance": hk.get_state("variance", x.shape[-1:], jnp.float32, ONES),
+        }
+        if not mode.train or self.statistics == "frozen":
+            y = (x - running["mean"]) * jax.lax.rsqrt(running["variance"] + self.epsilon)
+        else:
+            axis_name = mode.axis_name if self.sync else None
+            y, *moments = _standardize(x, tuple(range(x.ndim - 1)), self.epsilon, axis_name)
             if self.statistics == "update":
-                for (name, old), new in zip(running.items(), (mean, variance), strict=True):
+                for (name, old), new in zip(running.items(), moments, strict=True):
                     hk.set_state(name, self.momentum * old + (1 - self.momentum) * new.ravel())
-        return _affine((x - mean) * jax.lax.rsqrt(variance + self.epsilon), scale_init).astype(x.dtype)
+        return _affine(y, scale_init).astype(x.dtype)
 
 
 def group_norm(x: jax.Array, epsilon: float) -> jax.Array:
     """Group norm (Wu and He, arXiv 1803.08494) with min(32, C) groups, or the most that divide C."""
     groups = max(n for n in range(1, 33) if x.shape[-1] % n == 0)
     grouped = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
-    return _affine(_standardize(grouped, (1, 3), epsilon).reshape(x.shape)).astype(x.dtype)
+    return _affine(_standardize(grouped, (1, 3), epsilon)[0].reshape(x.shape)).astype(x.dtype)
 
 
 def instance_norm(x: jax.Array, epsilon: float) -> jax.Array:
     """Instance norm (Ulyanov et al., arXiv 1607.08022). As in UNETR, it has no parameters."""
-    return _standardize(x, tuple(range(1, x.ndim - 1)), epsilon).astype(x.dtype)
+    return _standardize(x, tuple(range(1, x.ndim - 1)), epsilon)[0].astype(x.dtype)
 
 
 def layer_norm(x: jax.Array, epsilon: float, name: str) -> jax.Array:
     with hk.name_scope(name):
-        return _affine(_standardize(x, (-1,), epsilon)).astype(x.dtype)
+        return _affine(_standardize(x, (-1,), epsilon)[0]).astype(x.dtype)

@@ -102,13 +102,28 @@ def test_batch_norm_across_four_devices(sync):
     )
 
 
-def test_norm_gradient_equals_the_plain_formula():
-    x, g = noise(2, 5, 3) + 1, noise(2, 5, 3, seed=1)
-    ours = jax.jit(jax.grad(lambda x: (norms.instance_norm(x, 1e-5) * g).sum()))(x)
-    plain = jax.jit(
-        jax.grad(lambda x: ((x - x.mean(1, keepdims=True)) / jnp.sqrt(x.var(1, keepdims=True) + 1e-5) * g).sum())
-    )(x)
-    chex.assert_trees_all_close(ours, plain, atol=1e-5)
+def plain_norm(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / jnp.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def test_a_norms_first_and_second_gradients_equal_the_plain_formulas():
+    x, g, direction = noise(2, 5, 3) + 1, noise(2, 5, 3, seed=1), noise(2, 5, 3, seed=2)
+
+    def gradients(norm):
+        first = jax.grad(lambda x: (jnp.sin(norm(x)) * g).sum())
+        second = jax.grad(lambda x: (first(x) * direction).sum())
+        return jax.jit(lambda x: (first(x), second(x)))(x)
+
+    ours = gradients(lambda x: norms.instance_norm(x, 1e-5))
+    chex.assert_trees_all_close(ours, gradients(lambda x: plain_norm(x, 1)), atol=1e-4)
+
+
+def test_batch_norms_gradient_on_four_devices_is_that_of_the_whole_batch():
+    x, g = noise(4, 3, 2) + np.arange(4, dtype=np.float32)[:, None, None], noise(4, 3, 2, seed=1)
+    params, state, _ = build(lambda x: norms.BatchNorm()(x, TRAIN), x[0])
+    apply = hk.transform_with_state(lambda x: norms.BatchNorm()(x, replace(TRAIN, axis_name="i"))).apply
+    ours = jax.pmap(jax.grad(lambda x, g: (apply(params, state, None, x)[0] * g).sum()), "i")(x, g)
+    np.testing.assert_allclose(ours, jax.grad(lambda x: (plain_norm(x, (0, 1)) * g).sum())(x), atol=1e-5)
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(8, 8), (64, 32), (48, 24)])
