@@ -65,8 +65,11 @@ class Setup:
 
     @functools.cached_property
     def teachers(self) -> dict[str, Trained]:
-        places = self.experiment.objective.teachers()
-        return {name: loading.load_teacher(name, place, self.experiment) for name, place in places.items()}
+        experiment, objective = self.experiment, self.experiment.objective
+        teachers = {name: loading.load_teacher(name, place, experiment) for name, place in objective.teachers().items()}
+        for teacher in teachers.values():
+            objective.check_teacher(teacher, experiment.data)
+        return teachers
 
     @property
     def epoch_size(self) -> int:

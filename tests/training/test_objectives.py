@@ -111,6 +111,12 @@ def test_a_teacher_that_does_not_fit_is_refused(classifier, segmenter, tmp_path)
     assert not (tmp_path / "config.json").exists()
 
 
+def test_prepare_refuses_a_teacher_with_other_classes(classifier):
+    student = ["prepare", "--experiment=vit_fake", "--objective.kind=distillation", f"--objective.teacher={classifier}"]
+    assert "Ready" in ok(*student).err
+    assert "this data has a, b, c, d" in refused(*student, "--data.classes=a,b,c,d")
+
+
 def test_a_teacher_that_read_or_split_the_files_in_another_way_is_named(tmp_path):
     for i in range(10):
         save(photo(i), tmp_path / f"data/images/{i}.png")

@@ -8,10 +8,12 @@ import jax
 from common.config import Part
 from data.augment import Augment
 from data.examples import Batch
+from data.source import Source
 from training.objectives.views import View
 from training.tasks.base import Task
 
 if TYPE_CHECKING:
+    from training.inference.trained import Trained
     from training.objectives.networks import Networks
 
 Terms = dict[str, Any]
@@ -44,3 +46,6 @@ class Objective(Part):
 
     def check(self, task: Task) -> None:
         """Raises `UserError` if it cannot work with the task."""
+
+    def check_teacher(self, teacher: "Trained", data: Source) -> None:
+        """Raises `UserError` if one of its `teachers`, just loaded, does not fit the student's `data`."""

@@ -18,6 +18,7 @@ from training.objectives.views import View
 from training.tasks.base import Task
 
 if TYPE_CHECKING:
+    from training.inference.trained import Trained
     from training.objectives.networks import Frozen, Networks
 
 _OF_PIXELS = ("spacing", "modalities", "window", "white", "bands", "bits")
@@ -76,11 +77,18 @@ class Distillation(Objective, kind="distillation"):
         if task.target not in ("label", "mask"):
             raise UserError(f"Distillation needs one class an example or a position, which {task.kind} does not give.")
 
+    def check_teacher(self, teacher: "Trained", data: Source) -> None:
+        teacher.require_head()
+        who, theirs = f"The teacher, the {teacher.origin},", teacher.experiment.data
+        _check_targets(who, theirs, data)
+        _check_reading(who, theirs, data)
+        for key in _differing(theirs, data, _OF_SPLITS):
+            log.warning("%s has another data.%s, so it may know the student's validation or test examples.", who, key)
+
 
 def _logits(teacher: "Frozen", inputs: jax.Array, ours: Source) -> jax.Array:
     """A teacher that was trained on whole images of another size gets them at that size."""
     theirs = teacher.model.experiment.data
-    _check_agree(teacher, theirs, ours)
     if theirs.windowed or ours.windowed or theirs.size == ours.size:
         return teacher(inputs)["main"]
     logits = teacher(_resized(inputs, theirs.size))["main"]
@@ -91,9 +99,7 @@ def _resized(grids: jax.Array, size: tuple[int, ...]) -> jax.Array:
     return jax.image.resize(grids, (len(grids), *size, grids.shape[-1]), "linear")
 
 
-def _check_agree(teacher: "Frozen", theirs: Source, ours: Source) -> None:
-    teacher.model.require_head()
-    who = f"The teacher, the {teacher.model.origin},"
+def _check_targets(who: str, theirs: Source, ours: Source) -> None:
     if theirs.target == "none":
         raise UserError(f"{who} was only pretrained, and knows no classes. Give it as --model.pretrained.")
     if theirs.target != ours.target:
@@ -103,14 +109,15 @@ def _check_agree(teacher: "Frozen", theirs: Source, ours: Source) -> None:
             f"{who} has the classes {_some(theirs.class_names())}, and this data has {_some(ours.class_names())}. "
             "Train a teacher on these classes, in this order."
         )
+
+
+def _check_reading(who: str, theirs: Source, ours: Source) -> None:
     keys = _differing(theirs, ours, (*_OF_PIXELS, "scale") if theirs.windowed else _OF_PIXELS)
     flags = [f"--data.{key}={_as_typed(getattr(theirs, key))}" for key in keys]
     if theirs.windowed != ours.windowed:
         flags.append(f"--data.tiles={_as_typed(theirs.windowed)}")
     if flags:
         raise UserError(f"{who} reads files in another way. So that both see alike, add {' '.join(flags)}")
-    for key in _differing(theirs, ours, _OF_SPLITS):
-        log.warning("%s has another data.%s, so it may know the student's validation or test examples.", who, key)
 
 
 def _differing(theirs: Source, ours: Source, keys: tuple[str, ...]) -> list[str]:
