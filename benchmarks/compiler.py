@@ -2,7 +2,7 @@
 
     python -m benchmarks.compiler vit_imagenet unetr_pets [--target=v5e-8|cpu-8] [--KEY=VALUE ...]
 
-docs/performance.md has the set-up and the figures.
+docs/performance.md has the set-up.
 """
 
 import argparse
