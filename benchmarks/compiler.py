@@ -18,10 +18,10 @@ from jax.experimental import topologies
 from tabulate import tabulate
 
 import kireji
-from training.hardware.devices import Devices
-from training.resolve import Setup, set_up
-from training.sharded_step import ShardedStep, step_of
-from training.step import Controls
+from kireji.training.hardware.devices import Devices
+from kireji.training.resolve import Setup, set_up
+from kireji.training.sharded_step import ShardedStep, step_of
+from kireji.training.step import Controls
 
 _WITHOUT_A_TPU = {
     "JAX_PLATFORMS": "cpu",

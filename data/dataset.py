@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.errors import UserError, suggest
-from data.examples import Batch, Examples
-from data.sampler import Host, InOrder, Plan, Shuffled
-from data.source import Splits
+from kireji.common.errors import UserError, suggest
+from kireji.data.examples import Batch, Examples
+from kireji.data.sampler import Host, InOrder, Plan, Shuffled
+from kireji.data.source import Splits
 
 SPLITS = ("train", "eval_train", "valid", "test")
 _UNLABELLED_SEEDS = 2**31

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from data.sampler import InOrder, Plan, Rows
+from kireji.data.sampler import InOrder, Plan, Rows
 
 Batch = dict[str, Any]
 """`inputs`, `targets`, `weights` (0 marks padding) and `index`, with whatever else a task needs."""

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from common.errors import UserError
+from kireji.common.errors import UserError
 
 _SYSTEM = {
     "__macosx",

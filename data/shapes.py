@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from data.examples import Batch, Generated
-from data.targets import Target
+from kireji.data.examples import Batch, Generated
+from kireji.data.targets import Target
 
 SIZES = {"train": 2048, "valid": 64, "test": 64}
 TRIMAP = ("pet", "background", "border")

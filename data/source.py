@@ -9,17 +9,17 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 
-from common.config import Count, Part, Range, added
-from common.console import log
-from common.errors import UserError, suggest
-from common.parts import is_own
-from data import files
-from data.examples import Examples, InMemory
-from data.formats import images
-from data.preparation import AsGiven, Preparation, Resized
-from data.shapes import generated
-from data.splitting import carve
-from data.targets import TARGETS, Target
+from kireji.common.config import Count, Part, Range, added
+from kireji.common.console import log
+from kireji.common.errors import UserError, suggest
+from kireji.common.parts import is_own
+from kireji.data import files
+from kireji.data.examples import Examples, InMemory
+from kireji.data.formats import images
+from kireji.data.preparation import AsGiven, Preparation, Resized
+from kireji.data.shapes import generated
+from kireji.data.splitting import carve
+from kireji.data.targets import TARGETS, Target
 
 _CARVED = 0.1
 

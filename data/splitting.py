@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from data.examples import Examples
+from kireji.data.examples import Examples
 
 E = TypeVar("E", bound=Examples)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from data.examples import IGNORE
+from kireji.data.examples import IGNORE
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import UserError, suggest
-from common.parts import Part, configs_in
-from experiments import classification, medical, pretraining, segmentation
-from training.experiment import Experiment
-from training.workdir.own_code import run_file
+from kireji.common.errors import UserError, suggest
+from kireji.common.parts import Part, configs_in
+from kireji.experiments import classification, medical, pretraining, segmentation
+from kireji.training.experiment import Experiment
+from kireji.training.workdir.own_code import run_file
 
 REGISTRY: dict[str, Callable[[], Experiment]] = {
     name: function

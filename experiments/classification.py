@@ -2,24 +2,24 @@
 
 from dataclasses import replace
 
-from data.augment import Augment
-from data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
-from data.sources.fake import FakeLabels
-from data.sources.food101 import Food101
-from data.sources.imagenet import ImageNet
-from data.sources.indexed import HuggingFace
-from data.sources.mlperf import MLPerf
-from data.sources.mnist import MNIST
-from data.sources.tfds import TFDS
-from experiments.segmentation import DINOV2
-from models.encoder import Encoder
-from models.resnet import ResNet
-from models.vit import ViT
-from training.experiment import Experiment, Train
-from training.optimizer import Optimizer
-from training.tasks.classification import Classification
-from training.tasks.multi_label import MultiLabelClassification
-from training.tasks.regression import ValueRegression
+from kireji.data.augment import Augment
+from kireji.data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
+from kireji.data.sources.fake import FakeLabels
+from kireji.data.sources.food101 import Food101
+from kireji.data.sources.imagenet import ImageNet
+from kireji.data.sources.indexed import HuggingFace
+from kireji.data.sources.mlperf import MLPerf
+from kireji.data.sources.mnist import MNIST
+from kireji.data.sources.tfds import TFDS
+from kireji.experiments.segmentation import DINOV2
+from kireji.models.encoder import Encoder
+from kireji.models.resnet import ResNet
+from kireji.models.vit import ViT
+from kireji.training.experiment import Experiment, Train
+from kireji.training.optimizer import Optimizer
+from kireji.training.tasks.classification import Classification
+from kireji.training.tasks.multi_label import MultiLabelClassification
+from kireji.training.tasks.regression import ValueRegression
 
 VIT_B16 = "google/vit-base-patch16-224"
 _BY_EPOCHS = Train(epochs=5, batch_size=32)

@@ -1,15 +1,15 @@
 """UNETRs on MRI and CT. docs/experiments.md has what each scores."""
 
-from data.augment import Augment
-from data.sources.decathlon import Decathlon
-from data.sources.fastmri import FastMRI
-from models.encoder import Encoder
-from models.unetr import UNETR
-from training.experiment import Experiment, Train
-from training.optimizer import Optimizer
-from training.tasks.losses import CrossEntropy, Dice
-from training.tasks.reconstruction import Reconstruction
-from training.tasks.segmentation import Segmentation
+from kireji.data.augment import Augment
+from kireji.data.sources.decathlon import Decathlon
+from kireji.data.sources.fastmri import FastMRI
+from kireji.models.encoder import Encoder
+from kireji.models.unetr import UNETR
+from kireji.training.experiment import Experiment, Train
+from kireji.training.optimizer import Optimizer
+from kireji.training.tasks.losses import CrossEntropy, Dice
+from kireji.training.tasks.reconstruction import Reconstruction
+from kireji.training.tasks.segmentation import Segmentation
 
 _BY_DICE = Segmentation(losses=(CrossEntropy(), Dice()))
 

@@ -1,12 +1,12 @@
 """Encoders from inputs without labels. docs/unlabelled.md has what they are worth."""
 
-from data.augment import Augment
-from data.unlabelled.sources import UnlabelledImages
-from models.mae import MaskedAutoencoder
-from training.experiment import Experiment, Train
-from training.objectives.masked import Masked
-from training.optimizer import Optimizer
-from training.tasks.autoencoding import Autoencoding
+from kireji.data.augment import Augment
+from kireji.data.unlabelled.sources import UnlabelledImages
+from kireji.models.mae import MaskedAutoencoder
+from kireji.training.experiment import Experiment, Train
+from kireji.training.objectives.masked import Masked
+from kireji.training.optimizer import Optimizer
+from kireji.training.tasks.autoencoding import Autoencoding
 
 
 def vit_mae() -> Experiment:

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from data.augment import Augment
-from data.folders.masks import MaskFolder
-from data.sources.fake import FakeMasks
-from data.sources.pets import Pets
-from models.encoder import Encoder
-from models.stem_unetr import StemUNETR
-from models.unetr import UNETR
-from training.experiment import Experiment, Plan, Train
-from training.optimizer import Optimizer
-from training.tasks.losses import CrossEntropy, DeepSupervision
-from training.tasks.segmentation import Segmentation
+from kireji.data.augment import Augment
+from kireji.data.folders.masks import MaskFolder
+from kireji.data.sources.fake import FakeMasks
+from kireji.data.sources.pets import Pets
+from kireji.models.encoder import Encoder
+from kireji.models.stem_unetr import StemUNETR
+from kireji.models.unetr import UNETR
+from kireji.training.experiment import Experiment, Plan, Train
+from kireji.training.optimizer import Optimizer
+from kireji.training.tasks.losses import CrossEntropy, DeepSupervision
+from kireji.training.tasks.segmentation import Segmentation
 
 DINOV2 = "facebook/dinov2-small"
 

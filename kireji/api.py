@@ -6,64 +6,64 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from common import stopwatch
-from common.errors import UserError
-from data.augment import Augment
-from data.augment.sample import Sample
-from data.dataset import Dataset
-from data.examples import Computed, InMemory
-from data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
-from data.folders.masks import MaskFolder
-from data.source import Source, Splits
-from data.sources.decathlon import Decathlon
-from data.sources.fake import FakeLabels, FakeMasks
-from data.sources.fastmri import FastMRI
-from data.sources.food101 import Food101
-from data.sources.imagenet import ImageNet
-from data.sources.indexed import HuggingFace, Indexed
-from data.sources.mlperf import MLPerf
-from data.sources.mnist import MNIST
-from data.sources.pets import Pets
-from data.sources.tfds import TFDS
-from data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
-from experiments import get
 from kireji import flags
-from models.base import Model
-from models.decoder import Block, Decoder, Residual, Skips
-from models.encoder import Encoder, Features
-from models.layers.linear import conv, dense, dropout, upsample
-from models.layers.norms import BatchNorm, layer_norm
-from models.mae import MaskedAutoencoder
-from models.mode import Mode
-from models.resnet import ResNet
-from models.stem_unetr import StemUNETR
-from models.unetr import UNETR
-from models.vit import ViT
-from training import run
-from training.checks import checked
-from training.experiment import Experiment, Train
-from training.hardware import runtime
-from training.hardware.signals import Stopped
-from training.inference.loading import load
-from training.inference.trained import Trained
-from training.objectives.base import Objective
-from training.objectives.distillation import Distillation
-from training.objectives.masked import Masked
-from training.objectives.self_training import SelfTraining
-from training.objectives.supervised import Supervised
-from training.optimizer import Optimizer
-from training.planning.planner import planned
-from training.resolve import set_up
-from training.run import Run
-from training.tasks.autoencoding import Autoencoding
-from training.tasks.base import Loss, Picture, Task
-from training.tasks.classification import Classification
-from training.tasks.losses import BatchDice, CrossEntropy, DeepSupervision, Dice, Focal, Jaccard
-from training.tasks.multi_label import MultiLabelClassification, SigmoidCrossEntropy
-from training.tasks.reconstruction import L1, SSIM, Reconstruction
-from training.tasks.regression import ScaledAbsoluteError, ScaledSquaredError, ValueRegression
-from training.tasks.segmentation import Segmentation
-from training.workdir import own_code
+from kireji.common import stopwatch
+from kireji.common.errors import UserError
+from kireji.data.augment import Augment
+from kireji.data.augment.sample import Sample
+from kireji.data.dataset import Dataset
+from kireji.data.examples import Computed, InMemory
+from kireji.data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
+from kireji.data.folders.masks import MaskFolder
+from kireji.data.source import Source, Splits
+from kireji.data.sources.decathlon import Decathlon
+from kireji.data.sources.fake import FakeLabels, FakeMasks
+from kireji.data.sources.fastmri import FastMRI
+from kireji.data.sources.food101 import Food101
+from kireji.data.sources.imagenet import ImageNet
+from kireji.data.sources.indexed import HuggingFace, Indexed
+from kireji.data.sources.mlperf import MLPerf
+from kireji.data.sources.mnist import MNIST
+from kireji.data.sources.pets import Pets
+from kireji.data.sources.tfds import TFDS
+from kireji.data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
+from kireji.experiments import get
+from kireji.models.base import Model
+from kireji.models.decoder import Block, Decoder, Residual, Skips
+from kireji.models.encoder import Encoder, Features
+from kireji.models.layers.linear import conv, dense, dropout, upsample
+from kireji.models.layers.norms import BatchNorm, layer_norm
+from kireji.models.mae import MaskedAutoencoder
+from kireji.models.mode import Mode
+from kireji.models.resnet import ResNet
+from kireji.models.stem_unetr import StemUNETR
+from kireji.models.unetr import UNETR
+from kireji.models.vit import ViT
+from kireji.training import run
+from kireji.training.checks import checked
+from kireji.training.experiment import Experiment, Train
+from kireji.training.hardware import runtime
+from kireji.training.hardware.signals import Stopped
+from kireji.training.inference.loading import load
+from kireji.training.inference.trained import Trained
+from kireji.training.objectives.base import Objective
+from kireji.training.objectives.distillation import Distillation
+from kireji.training.objectives.masked import Masked
+from kireji.training.objectives.self_training import SelfTraining
+from kireji.training.objectives.supervised import Supervised
+from kireji.training.optimizer import Optimizer
+from kireji.training.planning.planner import planned
+from kireji.training.resolve import set_up
+from kireji.training.run import Run
+from kireji.training.tasks.autoencoding import Autoencoding
+from kireji.training.tasks.base import Loss, Picture, Task
+from kireji.training.tasks.classification import Classification
+from kireji.training.tasks.losses import BatchDice, CrossEntropy, DeepSupervision, Dice, Focal, Jaccard
+from kireji.training.tasks.multi_label import MultiLabelClassification, SigmoidCrossEntropy
+from kireji.training.tasks.reconstruction import L1, SSIM, Reconstruction
+from kireji.training.tasks.regression import ScaledAbsoluteError, ScaledSquaredError, ValueRegression
+from kireji.training.tasks.segmentation import Segmentation
+from kireji.training.workdir import own_code
 
 __all__ = [
     "get", "override", "train", "load", "dataset", "Run", "Trained", "UserError",

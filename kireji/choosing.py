@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from common.console import log
-from common.errors import UserError
+from kireji.common.console import log
+from kireji.common.errors import UserError
 from kireji.flags import Repeated
-from training.inference.loading import each_model, load_runs
-from training.inference.trained import Trained
-from training.workdir.layout import Workdir
+from kireji.training.inference.loading import each_model, load_runs
+from kireji.training.inference.trained import Trained
+from kireji.training.workdir.layout import Workdir
 
 
 @dataclass(frozen=True)

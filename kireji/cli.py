@@ -14,12 +14,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from common import stopwatch
-from common.console import command, log
-from common.errors import Fault, UserError, suggest
-from common.wording import command_line
 from kireji import flags
-from training.hardware.signals import Stopped, exit_when_told
+from kireji.common import stopwatch
+from kireji.common.console import command, log
+from kireji.common.errors import Fault, UserError, suggest
+from kireji.common.wording import command_line
+from kireji.training.hardware.signals import Stopped, exit_when_told
 
 VERBS = {
     "train": "train an experiment, or resume a workdir (the default)",
@@ -82,8 +82,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _run_verb(verb: str, arguments: list[str]) -> int:
     with _importing():
-        from experiments import get
-        from training.workdir import own_code
+        from kireji.experiments import get
+        from kireji.training.workdir import own_code
 
         module = importlib.import_module(f"kireji.commands.{verb}")
     classes = [*module.OPTIONS, Trust] if verb in _OPEN_RUNS else list(module.OPTIONS)
@@ -110,7 +110,7 @@ def _run_verb(verb: str, arguments: list[str]) -> int:
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
     """The first imports make many objects that live for ever. The garbage collector need never visit them."""
-    if "experiments" in sys.modules:
+    if "kireji.experiments" in sys.modules:
         yield
         return
     gc.disable()
@@ -136,7 +136,7 @@ class _Results(io.TextIOWrapper):
 
 def main() -> NoReturn:
     exit_when_told()
-    from training.hardware.cpu import keep_freed_memory
+    from kireji.training.hardware.cpu import keep_freed_memory
 
     keep_freed_memory()
     if not sys.warnoptions:

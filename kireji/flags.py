@@ -7,11 +7,11 @@ import typing
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from common.config import flatten, from_dict, override, to_dict
-from common.errors import UserError, suggest
+from kireji.common.config import flatten, from_dict, override, to_dict
+from kireji.common.errors import UserError, suggest
 
 if TYPE_CHECKING:
-    from training.experiment import Experiment
+    from kireji.training.experiment import Experiment
 
 T = TypeVar("T")
 _LENGTHS_THAT_WIN_OVER = {"train.epochs": ("train.steps", "train.minutes"), "train.minutes": ("train.steps",)}
@@ -68,7 +68,7 @@ def refuse_unknown(flags: dict[str, str], options: Sequence[type], keys: bool) -
     known = [field.name for cls in options for field in dataclasses.fields(cls)]
     for key in flags:
         if not (keys and ("." in key or key in ("seed", "name"))):
-            from experiments import get
+            from kireji.experiments import get
 
             known += flatten(to_dict(get("unetr_pets"))) if keys else []
             raise UserError(f"Unknown flag --{key}. {suggest(key, known) or 'Add --help for the options.'}")
@@ -76,7 +76,7 @@ def refuse_unknown(flags: dict[str, str], options: Sequence[type], keys: bool) -
 
 def apply(experiment: "Experiment", flags: dict[str, Any]) -> "Experiment":
     """The experiment with the flags' keys changed."""
-    from training.planning.sources import with_fitting_source
+    from kireji.training.planning.sources import with_fitting_source
 
     experiment = with_fitting_source(experiment, flags)
     current = flatten(to_dict(experiment))

@@ -2,7 +2,7 @@
 
 from tabulate import tabulate
 
-from training.workdir.history import Row
+from kireji.training.workdir.history import Row
 
 
 def score_table(summary: Row, title: str = "") -> str:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from common.config import Part
-from common.errors import UserError
-from models.encoder import Encoder, Features
-from models.mode import Mode
+from kireji.common.config import Part
+from kireji.common.errors import UserError
+from kireji.models.encoder import Encoder, Features
+from kireji.models.mode import Mode
 
 Outputs = dict[str, Any]
 """All that a model gives for a batch. The task reads the entry `main`."""

@@ -8,14 +8,14 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Part
-from common.errors import UserError
-from models.encoder import Features
-from models.layers.linear import conv, dense, patchify, upsample
-from models.mode import Mode
+from kireji.common.config import Part
+from kireji.common.errors import UserError
+from kireji.models.encoder import Features
+from kireji.models.layers.linear import conv, dense, patchify, upsample
+from kireji.models.mode import Mode
 
 if TYPE_CHECKING:
-    from models.unetr import UNETR
+    from kireji.models.unetr import UNETR
 
 Norm = Callable[[jax.Array, str], jax.Array]
 

@@ -9,14 +9,14 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Amount, Count, Natural, Part, Rate
-from common.errors import UserError
-from models.layers import kernels, schedule
-from models.layers.initialize import Normal
-from models.layers.linear import dense, dropout, embed_patches, parameter
-from models.layers.norms import layer_norm
-from models.layers.positions import resize_grid, sincos
-from models.mode import Mode
+from kireji.common.config import Amount, Count, Natural, Part, Rate
+from kireji.common.errors import UserError
+from kireji.models.layers import kernels, schedule
+from kireji.models.layers.initialize import Normal
+from kireji.models.layers.linear import dense, dropout, embed_patches, parameter
+from kireji.models.layers.norms import layer_norm
+from kireji.models.layers.positions import resize_grid, sincos
+from kireji.models.mode import Mode
 
 SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}
 _FIXED_BY_WEIGHTS = (

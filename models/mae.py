@@ -8,14 +8,14 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Count, Range
-from common.errors import UserError
-from models.base import Model, Outputs
-from models.encoder import Encoder
-from models.layers.initialize import Normal
-from models.layers.linear import dense, parameter, patchify, unpatchify
-from models.layers.positions import sincos
-from models.mode import Mode
+from kireji.common.config import Count, Range
+from kireji.common.errors import UserError
+from kireji.models.base import Model, Outputs
+from kireji.models.encoder import Encoder
+from kireji.models.layers.initialize import Normal
+from kireji.models.layers.linear import dense, parameter, patchify, unpatchify
+from kireji.models.layers.positions import sincos
+from kireji.models.mode import Mode
 
 _HEAD_WIDTH = 32
 

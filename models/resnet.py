@@ -7,13 +7,13 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Count
-from common.errors import UserError
-from models.base import Model
-from models.encoder import Features
-from models.layers.initialize import ONES, ZEROS, Normal
-from models.layers.norms import BatchNorm
-from models.mode import Mode
+from kireji.common.config import Count
+from kireji.common.errors import UserError
+from kireji.models.base import Model
+from kireji.models.encoder import Features
+from kireji.models.layers.initialize import ONES, ZEROS, Normal
+from kireji.models.layers.norms import BatchNorm
+from kireji.models.mode import Mode
 
 
 @dataclass(frozen=True)

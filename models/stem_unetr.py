@@ -7,13 +7,13 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Count, Natural
-from common.errors import UserError
-from models.base import Model, Outputs
-from models.encoder import Encoder, Features
-from models.layers.linear import conv, dense, interpolate, patchify
-from models.layers.norms import BatchNorm, layer_norm
-from models.mode import Mode
+from kireji.common.config import Count, Natural
+from kireji.common.errors import UserError
+from kireji.models.base import Model, Outputs
+from kireji.models.encoder import Encoder, Features
+from kireji.models.layers.linear import conv, dense, interpolate, patchify
+from kireji.models.layers.norms import BatchNorm, layer_norm
+from kireji.models.mode import Mode
 
 _WIDEST = 256
 _BLOCKS_READ = 4

@@ -7,13 +7,13 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Count
-from models.base import Model
-from models.decoder import Block, Decoder, Residual, Skips
-from models.encoder import Encoder
-from models.layers.linear import dense
-from models.layers.norms import BatchNorm, group_norm, instance_norm
-from models.mode import Mode
+from kireji.common.config import Count
+from kireji.models.base import Model
+from kireji.models.decoder import Block, Decoder, Residual, Skips
+from kireji.models.encoder import Encoder
+from kireji.models.layers.linear import dense
+from kireji.models.layers.norms import BatchNorm, group_norm, instance_norm
+from kireji.models.mode import Mode
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Literal, Self
 import jax
 import jax.numpy as jnp
 
-from common.config import Rate
-from models.base import Model
-from models.encoder import Encoder, Features
-from models.layers.linear import dense
-from models.mode import Mode
+from kireji.common.config import Rate
+from kireji.models.base import Model
+from kireji.models.encoder import Encoder, Features
+from kireji.models.layers.linear import dense
+from kireji.models.mode import Mode
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     import jax
 
-    from training.hardware import cpu
+    from kireji.training.hardware import cpu
 
     config.addinivalue_line("markers", "hub: needs --hub")
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
     """One cache for all workers and subprocesses, and none of the user's accounts or cluster."""
-    from training.hardware import runtime
+    from kireji.training.hardware import runtime
 
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base

@@ -112,13 +112,13 @@ def record(workdir):
 
 
 def saved_steps(workdir):
-    from training.workdir.layout import Workdir
+    from kireji.training.workdir.layout import Workdir
 
     return Workdir(workdir).saved_steps()
 
 
 def saved_weights(workdir, step):
-    from training.workdir.checkpoints import read_weights
+    from kireji.training.workdir.checkpoints import read_weights
 
     return read_weights(workdir / f"checkpoints/{step}", ema=False)[0]
 
@@ -144,14 +144,14 @@ def contents(folder):
 def source(experiment, /, **keys):
     """The checked source of an experiment, with `data.` keys changed."""
     import kireji
-    from training.checks import checked
+    from kireji.training.checks import checked
 
     return checked(kireji.override(kireji.get(experiment), {f"data.{key}": value for key, value in keys.items()})).data
 
 
 def everything(splits, split, batch_size=7):
     """A split's examples by name, as (inputs, targets)."""
-    from data.dataset import Dataset
+    from kireji.data.dataset import Dataset
 
     found = {}
     for batch in Dataset(splits, batch_size, batch_size, keys=True).evaluation(split):
@@ -175,7 +175,7 @@ def save(image, path, *args, **options):
 
 def write_imagenet(root, classes=(0, 1, 7), each=4):
     """Raw folders with a flat val/. Returns the validation labels by file name."""
-    from data.sources.imagenet import synsets
+    from kireji.data.sources.imagenet import synsets
 
     labels = {}
     for label in classes:
@@ -212,7 +212,7 @@ def prepare_tfds(name, data_dir, downloaded=None, manual_dir=None, **options):
     """Has TFDS's own builder prepare a dataset, handing it `downloaded` in place of a download."""
     from unittest import mock
 
-    from data.formats.tfds_store import tensorflow, tfds
+    from kireji.data.formats.tfds_store import tensorflow, tfds
 
     tensorflow()
     config = tfds().download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 import kireji
-from data.dataset import Dataset
-from data.formats.images import resize_mask
-from data.source import Source
-from training.checks import checked
-from training.planning.fingerprint import first_look
+from kireji.data.dataset import Dataset
+from kireji.data.formats.images import resize_mask
+from kireji.data.source import Source
+from kireji.training.checks import checked
+from kireji.training.planning.fingerprint import first_look
 
 
 @dataclass(frozen=True)

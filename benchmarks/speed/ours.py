@@ -9,31 +9,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import experiments
 from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY, WINDOWED, Net
 from benchmarks.speed.turns import serve
-from common.config import override
-from data.augment import Augment
-from data.folders.masks import MaskFolder
-from data.formats.tfds_store import tensorflow
-from data.sources.decathlon import Decathlon
-from data.sources.fake import FakeLabels, FakeMasks
-from data.sources.imagenet import ImageNet
-from models.encoder import Encoder
-from models.layers.kernels import bfloat16_is_faster
-from models.unetr import UNETR
-from models.vit import ViT
-from training.experiment import Experiment, Train
-from training.hardware import flops, runtime
-from training.hardware.cpu import keep_freed_memory
-from training.hardware.prefetch import prefetch
-from training.inference.predictor import Predictor
-from training.network import count
-from training.optimizer import Optimizer
-from training.resolve import set_up
-from training.step import Controls, Step
-from training.tasks.classification import Classification
-from training.tasks.segmentation import Segmentation
+from kireji import experiments
+from kireji.common.config import override
+from kireji.data.augment import Augment
+from kireji.data.folders.masks import MaskFolder
+from kireji.data.formats.tfds_store import tensorflow
+from kireji.data.sources.decathlon import Decathlon
+from kireji.data.sources.fake import FakeLabels, FakeMasks
+from kireji.data.sources.imagenet import ImageNet
+from kireji.models.encoder import Encoder
+from kireji.models.layers.kernels import bfloat16_is_faster
+from kireji.models.unetr import UNETR
+from kireji.models.vit import ViT
+from kireji.training.experiment import Experiment, Train
+from kireji.training.hardware import flops, runtime
+from kireji.training.hardware.cpu import keep_freed_memory
+from kireji.training.hardware.prefetch import prefetch
+from kireji.training.inference.predictor import Predictor
+from kireji.training.network import count
+from kireji.training.optimizer import Optimizer
+from kireji.training.resolve import set_up
+from kireji.training.step import Controls, Step
+from kireji.training.tasks.classification import Classification
+from kireji.training.tasks.segmentation import Segmentation
 
 
 def hardware() -> None:

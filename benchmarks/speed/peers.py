@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.speed.networks import LEARNING_RATE, NETWORKS, WEIGHT_DECAY, WINDOWED, Net
 from benchmarks.speed.turns import serve
-from training.hardware.cpu import keep_freed_memory
+from kireji.training.hardware.cpu import keep_freed_memory
 
 
 def _network(net: Net) -> tuple[torch.nn.Module, torch.nn.Module, tuple[int, ...]]:

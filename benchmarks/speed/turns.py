@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from training.hardware.cpu import peak_memory
+from kireji.training.hardware.cpu import peak_memory
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 4

@@ -1,6 +1,6 @@
 """Random changes to training examples, made on the device."""
 
-from data.augment.encoding import encode
-from data.augment.pipeline import Augment
+from kireji.data.augment.encoding import encode
+from kireji.data.augment.pipeline import Augment
 
 __all__ = ["Augment", "encode"]

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from common.errors import UserError
-from data.source import Source
+from kireji.common.errors import UserError
+from kireji.data.source import Source
 
 
 def are_pixels(inputs: jax.Array, source: Source) -> bool:

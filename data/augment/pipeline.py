@@ -8,14 +8,14 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from common.config import Amount, Fraction, Natural, Part, Range
-from common.errors import UserError
-from data.augment import colour, geometry, mixing, quality
-from data.augment.encoding import are_pixels, encode, normalize, to_unit
-from data.augment.randaugment import FILL, randaugment
-from data.augment.sample import Sample
-from data.examples import Batch
-from data.source import Source
+from kireji.common.config import Amount, Fraction, Natural, Part, Range
+from kireji.common.errors import UserError
+from kireji.data.augment import colour, geometry, mixing, quality
+from kireji.data.augment.encoding import are_pixels, encode, normalize, to_unit
+from kireji.data.augment.randaugment import FILL, randaugment
+from kireji.data.augment.sample import Sample
+from kireji.data.examples import Batch
+from kireji.data.source import Source
 
 
 class Draws(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
-from data.augment import colour, geometry
+from kireji.data.augment import colour, geometry
 
 FILL = 128 / 255
 _COLOUR_OPERATIONS, _OPERATIONS = 11, 16

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from data.augment import geometry
-from data.targets import Target
+from kireji.data.augment import geometry
+from kireji.data.targets import Target
 
 
 @dataclass(frozen=True)

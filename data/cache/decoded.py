@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common.cache import announce, cached
-from common.console import progress
-from common.errors import UserError, bullets
-from data.formats import buckets
-from data.formats.images import BadFile
+from kireji.common.cache import announce, cached
+from kireji.common.console import progress
+from kireji.common.errors import UserError, bullets
+from kireji.data.formats import buckets
+from kireji.data.formats.images import BadFile
 
 T = TypeVar("T")
 R = TypeVar("R")

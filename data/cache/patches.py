@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from common.cache import announce, cached, digest
-from data.cache.decoded import VERSION, attempt_all, refuse
-from data.examples import IGNORE, Batch, Threaded
-from data.formats.images import BadFile
+from kireji.common.cache import announce, cached, digest
+from kireji.data.cache.decoded import VERSION, attempt_all, refuse
+from kireji.data.examples import IGNORE, Batch, Threaded
+from kireji.data.formats.images import BadFile
 
 T = TypeVar("T")
 _SPOTS = 2000

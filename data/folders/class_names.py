@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from data import files
+from kireji.data import files
 
 
 def values_in_order(classes: Sequence[str], named: Mapping[int, str]) -> tuple[int, ...]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from data import files
-from data.formats import images
+from kireji.data import files
+from kireji.data.formats import images
 
 SPLITS = ("train", "valid", "test")
 ALIASES = {

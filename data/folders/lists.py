@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.errors import UserError, bullets
-from data import files
-from data.folders.entries import Entry
-from data.folders.table import read_table
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.table import read_table
 
 _FILE = ("file", "filename", "filepath", "path", "image", "case", "name", "id")
 _GROUP = ("group", "patient", "patientid", "subject", "subjectid", "person", "slide")

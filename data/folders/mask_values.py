@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data.examples import IGNORE
-from data.folders.segmentation import codes as coding
-from data.folders.segmentation import snapping
-from data.folders.segmentation.codes import COLOUR, WHITE, spell
-from data.folders.segmentation.survey import Survey
+from kireji.data.examples import IGNORE
+from kireji.data.folders.segmentation import codes as coding
+from kireji.data.folders.segmentation import snapping
+from kireji.data.folders.segmentation.codes import COLOUR, WHITE, spell
+from kireji.data.folders.segmentation.survey import Survey
 
 Surveys = Mapping[Path, Survey]
 Problems = dict[Path, str]

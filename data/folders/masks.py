@@ -7,24 +7,24 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from common.cache import digest
-from common.config import Count, Range
-from common.console import log
-from common.errors import UserError
-from data.cache.decoded import stamps
-from data.folders import proposals
-from data.folders.annotations import matching, run_lengths
-from data.folders.entries import Entry
-from data.folders.pixels import PictureFolder
-from data.folders.segmentation import decoding, finding, meanings, stacks
-from data.folders.segmentation.checking import Checked, check_once
-from data.folders.segmentation.finding import Found
-from data.folders.segmentation.layouts import NNUNET_IMAGES
-from data.folders.segmentation.meanings import Meaning
-from data.folders.splitting import Paired, report
-from data.formats import images
-from data.formats.images import intensity
-from data.source import Case, Splits
+from kireji.common.cache import digest
+from kireji.common.config import Count, Range
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.cache.decoded import stamps
+from kireji.data.folders import proposals
+from kireji.data.folders.annotations import matching, run_lengths
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.pixels import PictureFolder
+from kireji.data.folders.segmentation import decoding, finding, meanings, stacks
+from kireji.data.folders.segmentation.checking import Checked, check_once
+from kireji.data.folders.segmentation.finding import Found
+from kireji.data.folders.segmentation.layouts import NNUNET_IMAGES
+from kireji.data.folders.segmentation.meanings import Meaning
+from kireji.data.folders.splitting import Paired, report
+from kireji.data.formats import images
+from kireji.data.formats.images import intensity
+from kireji.data.source import Case, Splits
 
 _ABOUT_VALUES = """If the values are meant, list them in class order with --data.mask_values; smear then snaps to them.
 --data.ignore_values names values with no class, and --data.nonzero_is_foreground=true makes all but 0 one class."""

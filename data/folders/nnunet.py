@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, bullets
-from data import files
-from data.folders.entries import ALIASES, Fold
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.folders.entries import ALIASES, Fold
 
 _MOST_WRAPPERS = 3
 _FORMS = """It takes one of these forms:

@@ -21,10 +21,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError
-from data import files
-from data.folders.entries import ALIASES, Entry
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.entries import ALIASES, Entry
 
 Fields = dict[str, str]
 

@@ -6,9 +6,9 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from common.errors import bullets
-from data import files
-from data.folders.entries import ALIASES
+from kireji.common.errors import bullets
+from kireji.data import files
+from kireji.data.folders.entries import ALIASES
 
 _SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(sorted(ALIASES, key=len, reverse=True))})", re.IGNORECASE)
 _MASK_WORD = re.compile(r"mask|label|seg|ann|manual|truth|(?<![a-z])gt", re.IGNORECASE)

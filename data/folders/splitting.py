@@ -10,18 +10,18 @@ from typing import Annotated, ClassVar
 import numpy as np
 from tabulate import tabulate
 
-from common.config import Fraction, Natural, Range, added
-from common.console import log
-from common.errors import UserError, bullets
-from data import files
-from data.cache.decoded import refuse
-from data.folders import lists
-from data.folders.entries import ALIASES, SPLITS, Entry, Fold
-from data.folders.patterns import Pattern
-from data.folders.table import ENCODING
-from data.formats import images
-from data.source import Source
-from data.splitting import deal, held_out
+from kireji.common.config import Fraction, Natural, Range, added
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.cache.decoded import refuse
+from kireji.data.folders import lists
+from kireji.data.folders.entries import ALIASES, SPLITS, Entry, Fold
+from kireji.data.folders.patterns import Pattern
+from kireji.data.folders.table import ENCODING
+from kireji.data.formats import images
+from kireji.data.source import Source
+from kireji.data.splitting import deal, held_out
 
 _UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".svs", ".psd", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from common.console import log
-from common.errors import UserError, bullets
-from data.formats import workbooks
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.data.formats import workbooks
 
 ENCODING = "utf-8-sig"
 """The default of `data.encoding`: UTF-8, with or without a byte-order mark."""

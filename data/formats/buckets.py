@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from common.errors import brief
+from kireji.common.errors import brief
 
 _VERSION_FIELDS = ("crc32c", "ETag")
 """Where Google's and Amazon's storage say what an object holds."""

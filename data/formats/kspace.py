@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from data.examples import Batch
+from kireji.data.examples import Batch
 
 CLIP = 6.0
 

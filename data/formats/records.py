@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from common.cache import cached
-from common.errors import brief
-from data.cache.decoded import attempt_all, refuse, stamps
-from data.formats import buckets
-from data.formats.images import BadFile
+from kireji.common.cache import cached
+from kireji.common.errors import brief
+from kireji.data.cache.decoded import attempt_all, refuse, stamps
+from kireji.data.formats import buckets
+from kireji.data.formats.images import BadFile
 
 _HEADER, _FOOTER = 12, 4
 _NAME_KEYS = ("file_name", "image/filename", "id")

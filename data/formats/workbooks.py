@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import IO
 from xml.etree import ElementTree
 
-from common.console import log
-from common.errors import UserError, brief
+from kireji.common.console import log
+from kireji.common.errors import UserError, brief
 
 Sheet = list[list[object]]
 """Rows of values, each row as long as it needs to be."""

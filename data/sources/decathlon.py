@@ -9,29 +9,29 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from common.config import Range, added
-from common.console import log
-from common.errors import UserError, bullets
-from data import files
-from data.cache.decoded import hashed, stamps
-from data.cache.patches import Store
-from data.examples import Batch
-from data.folders import nnunet
-from data.folders.class_names import values_in_order
-from data.folders.entries import Entry
-from data.folders.patterns import folders_of
-from data.folders.splitting import Folder, report
-from data.folders.volumes import findings, legend, listing
-from data.folders.volumes.findings import Surveys
-from data.folders.volumes.legend import Legend
-from data.folders.volumes.listing import Listing
-from data.folders.volumes.reading import AFFINE_HINT, VolumeFolder
-from data.folders.volumes.survey import Survey, open_case, survey_all
-from data.formats import volumes
-from data.formats.images import resize_mask
-from data.shapes import generated
-from data.source import Splits
-from data.splitting import held_out
+from kireji.common.config import Range, added
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.cache.decoded import hashed, stamps
+from kireji.data.cache.patches import Store
+from kireji.data.examples import Batch
+from kireji.data.folders import nnunet
+from kireji.data.folders.class_names import values_in_order
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.patterns import folders_of
+from kireji.data.folders.splitting import Folder, report
+from kireji.data.folders.volumes import findings, legend, listing
+from kireji.data.folders.volumes.findings import Surveys
+from kireji.data.folders.volumes.legend import Legend
+from kireji.data.folders.volumes.listing import Listing
+from kireji.data.folders.volumes.reading import AFFINE_HINT, VolumeFolder
+from kireji.data.folders.volumes.survey import Survey, open_case, survey_all
+from kireji.data.formats import volumes
+from kireji.data.formats.images import resize_mask
+from kireji.data.shapes import generated
+from kireji.data.source import Splits
+from kireji.data.splitting import held_out
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from common.config import Count
-from data.shapes import TRIMAP
-from data.source import Source, Splits
+from kireji.common.config import Count
+from kireji.data.shapes import TRIMAP
+from kireji.data.source import Source, Splits
 
 
 @dataclass(frozen=True)

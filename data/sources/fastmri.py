@@ -12,18 +12,18 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from common.cache import cached, digest
-from common.config import Count, Fraction, Range
-from common.console import log
-from common.errors import UserError, brief
-from data import files, shapes
-from data.cache.decoded import attempt_all, refuse, stamps
-from data.examples import Batch, Generated, Threaded
-from data.formats import kspace
-from data.formats.images import BadFile
-from data.preparation import Preparation, Slices
-from data.source import Case, Source, Splits
-from data.splitting import held_out
+from kireji.common.cache import cached, digest
+from kireji.common.config import Count, Fraction, Range
+from kireji.common.console import log
+from kireji.common.errors import UserError, brief
+from kireji.data import files, shapes
+from kireji.data.cache.decoded import attempt_all, refuse, stamps
+from kireji.data.examples import Batch, Generated, Threaded
+from kireji.data.formats import kspace
+from kireji.data.formats.images import BadFile
+from kireji.data.preparation import Preparation, Slices
+from kireji.data.source import Case, Source, Splits
+from kireji.data.splitting import held_out
 
 _LAYOUT = "It must hold singlecoil_train/ and singlecoil_val/, or their multicoil_ twins, with fastMRI's .h5 files."
 _LONGEST_SIDE = 4096

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from common.errors import UserError
-from data.cache.decoded import stamps
-from data.formats import tfds_store
-from data.source import Splits
-from data.sources.streamed import Encoded, Streamed
+from kireji.common.errors import UserError
+from kireji.data.cache.decoded import stamps
+from kireji.data.formats import tfds_store
+from kireji.data.source import Splits
+from kireji.data.sources.streamed import Encoded, Streamed
 
 _LAYOUT = "It must hold images/ and meta/, or be a TFDS directory with food101."
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-from common.errors import UserError, bullets
-from data import files
-from data.cache.decoded import stamps
-from data.formats import images, tfds_store
-from data.source import Splits
-from data.sources.streamed import Encoded, Streamed
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.cache.decoded import stamps
+from kireji.data.formats import images, tfds_store
+from kireji.data.source import Splits
+from kireji.data.sources.streamed import Encoded, Streamed
 
 LAYOUT = (
     "ImageNet needs a manual download, from image-net.org. The folder must hold train/<wnid>/ and val/, or be a "

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from common.config import Natural
-from common.errors import Fault, UserError, brief
-from data.examples import Batch, Computed
-from data.formats import images
-from data.formats.images import intensity
-from data.sampler import Plan
-from data.source import Splits
-from data.sources.labelled import Labelled
+from kireji.common.config import Natural
+from kireji.common.errors import Fault, UserError, brief
+from kireji.data.examples import Batch, Computed
+from kireji.data.formats import images
+from kireji.data.formats.images import intensity
+from kireji.data.sampler import Plan
+from kireji.data.source import Splits
+from kireji.data.sources.labelled import Labelled
 
 _SPLITS = (("train",), ("valid", "validation", "val"), ("test",))
 _WORTH_WORKERS = 64  # Batches. Starting the workers takes seconds.

@@ -5,14 +5,14 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from common.config import Range
-from common.errors import UserError, suggest
-from data.examples import Examples
-from data.formats import images
-from data.formats.resample import resample
-from data.preparation import AsGiven, Preparation, Resized
-from data.source import Source, Splits
-from data.splitting import carve
+from kireji.common.config import Range
+from kireji.common.errors import UserError, suggest
+from kireji.data.examples import Examples
+from kireji.data.formats import images
+from kireji.data.formats.resample import resample
+from kireji.data.preparation import AsGiven, Preparation, Resized
+from kireji.data.source import Source, Splits
+from kireji.data.splitting import carve
 
 
 @dataclass(frozen=True)

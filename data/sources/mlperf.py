@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from common.console import progress
-from common.errors import UserError, bullets
-from data.formats import images, tfds_store
-from data.formats.records import Records
-from data.source import Splits
-from data.sources.imagenet import ImageNet, synsets
-from data.sources.streamed import Encoded
+from kireji.common.console import progress
+from kireji.common.errors import UserError, bullets
+from kireji.data.formats import images, tfds_store
+from kireji.data.formats.records import Records
+from kireji.data.source import Splits
+from kireji.data.sources.imagenet import ImageNet, synsets
+from kireji.data.sources.streamed import Encoded
 
 SHARDS = {"train": 1024, "validation": 128}
 _LAYOUT = (

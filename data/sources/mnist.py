@@ -9,15 +9,15 @@ from typing import Annotated
 
 import numpy as np
 
-from common.config import Count, Range
-from common.errors import UserError, brief
-from data import files
-from data.cache.decoded import decode_once, hashed
-from data.examples import InMemory
-from data.formats import images, tfds_store
-from data.source import Splits
-from data.sources.labelled import Labelled
-from data.splitting import carve
+from kireji.common.config import Count, Range
+from kireji.common.errors import UserError, brief
+from kireji.data import files
+from kireji.data.cache.decoded import decode_once, hashed
+from kireji.data.examples import InMemory
+from kireji.data.formats import images, tfds_store
+from kireji.data.source import Splits
+from kireji.data.sources.labelled import Labelled
+from kireji.data.splitting import carve
 
 _LAYOUT = "It must hold IDX files such as train-images-idx3-ubyte.gz, or be a TFDS directory with mnist."
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from common.cache import digest
-from common.config import Count
-from common.errors import UserError
-from data.cache.decoded import decode_once, hashed, stamps
-from data.examples import InMemory
-from data.formats import images, tfds_store
-from data.shapes import TRIMAP
-from data.source import Source, Splits
-from data.splitting import carve
+from kireji.common.cache import digest
+from kireji.common.config import Count
+from kireji.common.errors import UserError
+from kireji.data.cache.decoded import decode_once, hashed, stamps
+from kireji.data.examples import InMemory
+from kireji.data.formats import images, tfds_store
+from kireji.data.shapes import TRIMAP
+from kireji.data.source import Source, Splits
+from kireji.data.splitting import carve
 
 SCORED_AT = (256, 256)
 _LAYOUT = "It must hold images/ and annotations/, or be a TFDS directory with oxford_iiit_pet."

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from common.cache import cached
-from common.config import Range
-from common.errors import brief
-from data.examples import Batch, Examples
-from data.formats import images
-from data.formats.records import Records
-from data.formats.tfds_store import open_split, tensorflow
-from data.sampler import Plan, Shuffled
-from data.sources.labelled import Labelled
+from kireji.common.cache import cached
+from kireji.common.config import Range
+from kireji.common.errors import brief
+from kireji.data.examples import Batch, Examples
+from kireji.data.formats import images
+from kireji.data.formats.records import Records
+from kireji.data.formats.tfds_store import open_split, tensorflow
+from kireji.data.sampler import Plan, Shuffled
+from kireji.data.sources.labelled import Labelled
 
 
 @dataclass(frozen=True)

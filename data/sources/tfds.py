@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from common.errors import UserError
-from data.formats import tfds_store
-from data.source import Splits
-from data.sources.streamed import Encoded, Streamed
+from kireji.common.errors import UserError
+from kireji.data.formats import tfds_store
+from kireji.data.source import Splits
+from kireji.data.sources.streamed import Encoded, Streamed
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from common.config import to_dict
-from common.console import log
-from common.errors import UserError, bullets
-from data import files
-from data.cache.decoded import attempt_all, hashed, refuse, stamps
-from data.cache.patches import Store
-from data.examples import Batch, Examples, Threaded
-from data.formats import volumes
-from data.formats.images import BadFile
-from data.source import Source
-from data.unlabelled.likeness import signature
+from kireji.common.config import to_dict
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.cache.decoded import attempt_all, hashed, refuse, stamps
+from kireji.data.cache.patches import Store
+from kireji.data.examples import Batch, Examples, Threaded
+from kireji.data.formats import volumes
+from kireji.data.formats.images import BadFile
+from kireji.data.source import Source
+from kireji.data.unlabelled.likeness import signature
 
 _FOLDER_OF_MASKS = re.compile(
     r"(masks?|labels?(tr|ts|va)?|annot(ations?)?|trimaps?|ground[ _-]?truths?|_manual)(?![a-z])"

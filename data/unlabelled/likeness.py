@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from data.examples import Examples
-from data.sampler import InOrder
+from kireji.data.examples import Examples
+from kireji.data.sampler import InOrder
 
 _CELLS = {2: 16, 3: 8}
 _ALIKE = 0.999

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from common.cache import digest
-from common.console import log
-from common.errors import UserError
-from data.examples import Batch, Examples
-from data.sampler import Plan, Rows, Shuffled
-from data.source import Source, Splits
-from data.unlabelled import folder, likeness
+from kireji.common.cache import digest
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.examples import Batch, Examples
+from kireji.data.sampler import Plan, Rows, Shuffled
+from kireji.data.source import Source, Splits
+from kireji.data.unlabelled import folder, likeness
 
 
 @dataclass(frozen=True)

@@ -7,23 +7,23 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from common.config import Range
-from common.errors import UserError
-from data.cache.decoded import stamps
-from data.cache.patches import centre_of
-from data.examples import Batch, Threaded
-from data.folders import nnunet
-from data.folders.entries import Entry, split_by_folder
-from data.folders.pixels import PictureFolder
-from data.folders.splitting import Folder
-from data.folders.volumes import findings
-from data.folders.volumes.channels import ChannelFiles
-from data.folders.volumes.reading import VolumeFolder
-from data.folders.volumes.survey import Survey, survey_all
-from data.formats import volumes
-from data.shapes import generated
-from data.source import Splits
-from data.unlabelled import folder
+from kireji.common.config import Range
+from kireji.common.errors import UserError
+from kireji.data.cache.decoded import stamps
+from kireji.data.cache.patches import centre_of
+from kireji.data.examples import Batch, Threaded
+from kireji.data.folders import nnunet
+from kireji.data.folders.entries import Entry, split_by_folder
+from kireji.data.folders.pixels import PictureFolder
+from kireji.data.folders.splitting import Folder
+from kireji.data.folders.volumes import findings
+from kireji.data.folders.volumes.channels import ChannelFiles
+from kireji.data.folders.volumes.reading import VolumeFolder
+from kireji.data.folders.volumes.survey import Survey, survey_all
+from kireji.data.formats import volumes
+from kireji.data.shapes import generated
+from kireji.data.source import Splits
+from kireji.data.unlabelled import folder
 
 _LAYOUT = "It may hold either images or volumes, at any depth."
 _NO_TARGET = np.float32(0)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from common.console import log
-from common.errors import UserError
-from data.examples import IGNORE, Examples
-from data.sampler import InOrder
-from data.source import Splits
-from data.splitting import first_few
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.examples import IGNORE, Examples
+from kireji.data.sampler import InOrder
+from kireji.data.source import Splits
+from kireji.data.splitting import first_few
 
 
 def with_few_labels(splits: Splits, count: int | None, at_most: bool = False) -> Splits:

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import experiments
-from common.config import override
+from kireji import experiments
 from kireji.checkup import Finding
-from models.layers import kernels
-from models.mode import Mode
-from training.experiment import Experiment
-from training.hardware.devices import Devices
-from training.optimizer import Optimizer
-from training.resolve import set_up
-from training.sharded_step import step_of
-from training.step import Controls
+from kireji.common.config import override
+from kireji.models.layers import kernels
+from kireji.models.mode import Mode
+from kireji.training.experiment import Experiment
+from kireji.training.hardware.devices import Devices
+from kireji.training.optimizer import Optimizer
+from kireji.training.resolve import set_up
+from kireji.training.sharded_step import step_of
+from kireji.training.step import Controls
 
 LIMITS = {"float32": 2e-3, "tf32": 5e-2, "bfloat16": 2e-1}
 """Of a gradient's relative error. Rounding that flips a ReLU counts far more than its size."""

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import kireji
 from kireji.checkup import Finding
-from training.workdir.history import History
-from training.workdir.layout import Workdir
+from kireji.training.workdir.history import History
+from kireji.training.workdir.layout import Workdir
 
 _ROOT = Path(kireji.__file__).parents[1]
 _RUN = [

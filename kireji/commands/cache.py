@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from humanize import naturalsize
 from tabulate import tabulate
 
-from common.cache import DOWNLOADS, cache_root, entries
-from common.cache.entry import Entry
-from common.config import Amount
-from common.console import command, log
-from common.errors import UserError, suggest
-from common.locks import Busy
+from kireji.common.cache import DOWNLOADS, cache_root, entries
+from kireji.common.cache.entry import Entry
+from kireji.common.config import Amount
+from kireji.common.console import command, log
+from kireji.common.errors import UserError, suggest
+from kireji.common.locks import Busy
 
 
 @dataclass(frozen=True)

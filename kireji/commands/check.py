@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import jax
 
-from common.config import Count
-from common.console import log
 from kireji.checkup import Finding, numbers, processes
-from training.hardware import cuda, runtime
+from kireji.common.config import Count
+from kireji.common.console import log
+from kireji.training.hardware import cuda, runtime
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError, suggest
+from kireji.common.console import log
+from kireji.common.errors import UserError, suggest
 from kireji.comparison.page import page
 from kireji.comparison.runs import group, read_runs
 from kireji.comparison.table import Table

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError
-from data.sources.mlperf import convert
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.sources.mlperf import convert
 
 
 @dataclass(frozen=True)

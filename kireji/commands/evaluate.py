@@ -5,21 +5,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import experiments
-from common.console import log
-from common.errors import UserError
-from kireji import flags
+from kireji import experiments, flags
 from kireji.choosing import Chosen
+from kireji.common.console import log
+from kireji.common.errors import UserError
 from kireji.score_table import score_table
-from training.checks import checked
-from training.evaluation import Evaluator, Scores
-from training.hardware import runtime
-from training.hardware.devices import Devices
-from training.inference.trained import Trained
-from training.resolve import Setup, set_up
-from training.workdir.layout import local_path
-from training.workdir.manifest import Manifest
-from training.workdir.resume import comparable
+from kireji.training.checks import checked
+from kireji.training.evaluation import Evaluator, Scores
+from kireji.training.hardware import runtime
+from kireji.training.hardware.devices import Devices
+from kireji.training.inference.trained import Trained
+from kireji.training.resolve import Setup, set_up
+from kireji.training.workdir.layout import local_path
+from kireji.training.workdir.manifest import Manifest
+from kireji.training.workdir.resume import comparable
 
 
 @dataclass(frozen=True)

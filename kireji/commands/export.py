@@ -14,18 +14,18 @@ from typing import Literal
 
 import numpy as np
 
-from common.console import log
-from common.errors import UserError
-from data.preparation import AsGiven
 from kireji.choosing import Chosen
-from training.hardware import runtime
-from training.inference.ensemble import Ensemble
-from training.inference.exports import safetensors, saved_model, trial
-from training.inference.loading import load_run
-from training.inference.trained import Trained
-from training.workdir import own_code
-from training.workdir.layout import Workdir, local_path
-from training.workdir.manifest import Manifest
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.preparation import AsGiven
+from kireji.training.hardware import runtime
+from kireji.training.inference.ensemble import Ensemble
+from kireji.training.inference.exports import safetensors, saved_model, trial
+from kireji.training.inference.loading import load_run
+from kireji.training.inference.trained import Trained
+from kireji.training.workdir import own_code
+from kireji.training.workdir.layout import Workdir, local_path
+from kireji.training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _served_format(name: str) -> ModuleType:
     if name == "saved_model":
         return saved_model
     try:
-        return importlib.import_module("training.inference.exports.onnx_model")
+        return importlib.import_module("kireji.training.inference.exports.onnx_model")
     except ModuleNotFoundError as error:
         remedy = 'In a clone, run: pip install ".[onnx]"'
         raise UserError(f"--format=onnx needs the extra kireji[onnx]: {error.name} is missing. {remedy}") from error

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import experiments
-from common.config import Count
-from common.console import command, log
-from common.errors import UserError
-from data.folders.splitting import Folder
-from kireji import flags
+from kireji import experiments, flags
+from kireji.common.config import Count
+from kireji.common.console import command, log
+from kireji.common.errors import UserError
+from kireji.data.folders.splitting import Folder
 from kireji.score_table import score_table
 from kireji.search.trials import Trial, run_all
-from training.evidence.record import Evidence
-from training.planning.planner import spelled
-from training.workdir.layout import Workdir
-from training.workdir.manifest import Manifest
+from kireji.training.evidence.record import Evidence
+from kireji.training.planning.planner import spelled
+from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)

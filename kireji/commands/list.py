@@ -1,6 +1,6 @@
 """Lists the experiments."""
 
-from experiments import REGISTRY
+from kireji.experiments import REGISTRY
 
 OPTIONS = ()
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.console import log, progress
-from common.errors import UserError, bullets
-from data import files
-from data.formats.images import BadFile
-from data.source import Source
 from kireji.choosing import Chosen
-from training.hardware import runtime
-from training.workdir.layout import local_path
+from kireji.common.console import log, progress
+from kireji.common.errors import UserError, bullets
+from kireji.data import files
+from kireji.data.formats.images import BadFile
+from kireji.data.source import Source
+from kireji.training.hardware import runtime
+from kireji.training.workdir.layout import local_path
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import experiments
-from common.cache import cache_root
-from common.console import log
-from kireji import flags
-from training.resolve import set_up
+from kireji import experiments, flags
+from kireji.common.cache import cache_root
+from kireji.common.console import log
+from kireji.training.resolve import set_up
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,20 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-import experiments
-from common.config import flatten, to_dict
-from common.console import log
-from common.errors import UserError
-from kireji import flags
-from training.checks import checked
-from training.evaluation import Evaluator
-from training.hardware import runtime
-from training.idle import warn_of_idle_keys
-from training.inference.predictor import Predictor
-from training.network import count
-from training.planning import clock
-from training.reporting.preview import draw_batch
-from training.resolve import Setup, set_up
-from training.sharded_step import step_of
+from kireji import experiments, flags
+from kireji.common.config import flatten, to_dict
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.training.checks import checked
+from kireji.training.evaluation import Evaluator
+from kireji.training.hardware import runtime
+from kireji.training.idle import warn_of_idle_keys
+from kireji.training.inference.predictor import Predictor
+from kireji.training.network import count
+from kireji.training.planning import clock
+from kireji.training.reporting.preview import draw_batch
+from kireji.training.resolve import Setup, set_up
+from kireji.training.sharded_step import step_of
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import experiments
-from common.cache import digest
-from common.config import Count, Natural, flatten, to_dict
-from common.console import command, log
-from common.errors import UserError
-from kireji import flags
+from kireji import experiments, flags
+from kireji.common.cache import digest
+from kireji.common.config import Count, Natural, flatten, to_dict
+from kireji.common.console import command, log
+from kireji.common.errors import UserError
 from kireji.search.sweep_file import Sweep, read_sweep
 from kireji.search.trials import Trial, run_all
-from training.workdir.layout import Workdir
+from kireji.training.workdir.layout import Workdir
 
 
 @dataclass(frozen=True)

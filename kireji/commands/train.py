@@ -3,19 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import experiments
-from common.config import from_dict
-from common.console import command, log
-from common.errors import UserError
-from kireji import flags
+from kireji import experiments, flags
+from kireji.common.config import from_dict
+from kireji.common.console import command, log
+from kireji.common.errors import UserError
 from kireji.score_table import score_table
-from training.checks import checked
-from training.experiment import Experiment
-from training.hardware import runtime
-from training.run import train
-from training.tasks.autoencoding import Autoencoding
-from training.workdir.layout import Workdir
-from training.workdir.manifest import Manifest
+from kireji.training.checks import checked
+from kireji.training.experiment import Experiment
+from kireji.training.hardware import runtime
+from kireji.training.run import train
+from kireji.training.tasks.autoencoding import Autoencoding
+from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kireji.comparison.runs import Result
-from training.evidence.record import Evidence
+from kireji.training.evidence.record import Evidence
 
 _SHOWN = 6
 

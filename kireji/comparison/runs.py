@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.config import completed, flatten
-from common.console import log
-from common.errors import UserError, suggest
-from data import files
-from training.evidence import bootstrap
-from training.evidence.record import Evidence
-from training.experiment import Experiment
-from training.workdir.history import History, Row, validation
-from training.workdir.layout import Damaged, Workdir
-from training.workdir.manifest import Manifest, is_harmless
-from training.workdir.ranking import Aim, Ranking
+from kireji.common.config import completed, flatten
+from kireji.common.console import log
+from kireji.common.errors import UserError, suggest
+from kireji.data import files
+from kireji.training.evidence import bootstrap
+from kireji.training.evidence.record import Evidence
+from kireji.training.experiment import Experiment
+from kireji.training.workdir.history import History, Row, validation
+from kireji.training.workdir.layout import Damaged, Workdir
+from kireji.training.workdir.manifest import Manifest, is_harmless
+from kireji.training.workdir.ranking import Aim, Ranking
 
 SPEED = "examples/s"
 # A limit on evaluation leaves the weights alone, but not the scores.

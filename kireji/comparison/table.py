@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from common.text import csv_text
+from kireji.common.text import csv_text
 from kireji.comparison import columns
 from kireji.comparison.runs import SPEED, Group
 from kireji.comparison.verdicts import Verdict, find_baseline, verdicts

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import UserError
+from kireji.common.errors import UserError
 from kireji.comparison.runs import Group
-from training.evidence.bootstrap import Variance, over_examples, p_value
+from kireji.training.evidence.bootstrap import Variance, over_examples, p_value
 
 _LEVEL = 0.05
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import UserError, suggest
+from kireji.common.errors import UserError, suggest
 
 Draw = Callable[[np.random.Generator], str]
 """Gives a value as flag text."""

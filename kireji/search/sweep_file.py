@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from common.config import Count, from_dict
-from common.console import log
-from common.errors import UserError, brief
+from kireji.common.config import Count, from_dict
+from kireji.common.console import log
+from kireji.common.errors import UserError, brief
 from kireji.search import distributions
 from kireji.search.distributions import Draw
 

@@ -15,15 +15,14 @@ from typing import Any
 
 import numpy as np
 
-import experiments
-from common.console import log
-from common.errors import UserError, bullets
-from kireji import flags
-from training.checks import checked
-from training.hardware.signals import SIGNALS, Stopped
-from training.workdir.layout import Workdir
-from training.workdir.manifest import Manifest
-from training.workdir.resume import OtherSettings, reconcile
+from kireji import experiments, flags
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.training.checks import checked
+from kireji.training.hardware.signals import SIGNALS, Stopped
+from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest
+from kireji.training.workdir.resume import OtherSettings, reconcile
 
 
 @dataclass(frozen=True)

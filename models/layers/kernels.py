@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from common.console import log
-from common.errors import brief
-from common.processor import cpu_has_bfloat16
-from models.mode import Mode
+from kireji.common.console import log
+from kireji.common.errors import brief
+from kireji.common.processor import cpu_has_bfloat16
+from kireji.models.mode import Mode
 
 _WORTH_TRANSPOSING = 128
 """The least width at which a kernel gradient is bound by arithmetic, not by memory."""

@@ -7,9 +7,9 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from models.layers import kernels, schedule
-from models.layers.initialize import ZEROS, Normal
-from models.mode import Mode
+from kireji.models.layers import kernels, schedule
+from kireji.models.layers.initialize import ZEROS, Normal
+from kireji.models.mode import Mode
 
 
 def parameter(scope: str, name: str, shape: tuple[int, ...], init: Any) -> jax.Array:

@@ -10,9 +10,9 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from common.config import Amount, Rate
-from models.layers.initialize import ONES, ZEROS, Normal
-from models.mode import Mode
+from kireji.common.config import Amount, Rate
+from kireji.models.layers.initialize import ONES, ZEROS, Normal
+from kireji.models.mode import Mode
 
 Average = Callable[[jax.Array], jax.Array]
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from models.mode import Mode
+from kireji.models.mode import Mode
 
 Parameters = dict[str, jax.Array]
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from common.errors import UserError
-from models.encoder import Encoder
-from models.layers.initialize import Tree
-from models.pretrained.tensors import Tensors
+from kireji.common.errors import UserError
+from kireji.models.encoder import Encoder
+from kireji.models.layers.initialize import Tree
+from kireji.models.pretrained.tensors import Tensors
 
 _GELUS: dict[str, Literal["exact", "tanh"]] = {
     "gelu": "exact",

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError, brief
+from kireji.common.console import log
+from kireji.common.errors import UserError, brief
 
 REVISIONS = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",

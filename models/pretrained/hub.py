@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError
-from models.pretrained.converters import CONVERTERS
-from models.pretrained.fetching import fetch, local_folder
-from models.pretrained.tensors import Tensors
-from models.pretrained.transfer import Pretrained
+from kireji.common.errors import UserError
+from kireji.models.pretrained.converters import CONVERTERS
+from kireji.models.pretrained.fetching import fetch, local_folder
+from kireji.models.pretrained.tensors import Tensors
+from kireji.models.pretrained.transfer import Pretrained
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from common.errors import UserError, bullets
+from kireji.common.errors import UserError, bullets
 
 
 class Tensors:

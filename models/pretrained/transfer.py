@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from common.errors import UserError, bullets
-from models.encoder import Encoder
-from models.layers.initialize import Tree
-from models.layers.positions import along, cubic_matrix, resize_grid
+from kireji.common.errors import UserError, bullets
+from kireji.models.encoder import Encoder
+from kireji.models.layers.initialize import Tree
+from kireji.models.layers.positions import along, cubic_matrix, resize_grid
 
 _HEADS = ("head", "pre_head", "logits")
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import kireji
-from common.cache import announce, cached, digest, entry, seal
-from data.cache.decoded import decode_once, hashed
-from data.cache.patches import Store
+from kireji.common.cache import announce, cached, digest, entry, seal
+from kireji.data.cache.decoded import decode_once, hashed
+from kireji.data.cache.patches import Store
 from tests.helpers import ROOT, finish, ok, refused, spawned
 
 CONTENT = bytes(range(256)) * 40
@@ -137,7 +137,7 @@ def test_a_failed_build_publishes_nothing(root):
 def test_several_processes_fill_one_cache_once():
     script = """if True:
         import time
-        from common.cache import cached
+        from kireji.common.cache import cached
 
         def build(folder):
             print("built")

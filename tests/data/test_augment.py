@@ -6,9 +6,9 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 from scipy import ndimage
 
-from data.augment import Augment, colour, geometry, mixing
-from data.augment.randaugment import randaugment
-from data.sources.fake import FakeLabels, FakeMasks
+from kireji.data.augment import Augment, colour, geometry, mixing
+from kireji.data.augment.randaugment import randaugment
+from kireji.data.sources.fake import FakeLabels, FakeMasks
 from tests.helpers import photo
 
 KEY = jax.random.key(0)

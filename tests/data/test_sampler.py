@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from data.dataset import Dataset
-from data.examples import Computed, InMemory
-from data.sampler import Host, Shuffled
-from data.source import Splits
-from data.splitting import deal, held_out
+from kireji.data.dataset import Dataset
+from kireji.data.examples import Computed, InMemory
+from kireji.data.sampler import Host, Shuffled
+from kireji.data.source import Splits
+from kireji.data.splitting import deal, held_out
 
 CASES = [
     (int(size), int(rows * hosts), int(hosts))

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 import kireji
-from data.unlabelled.folder import is_named_like_a_mask
+from kireji.data.unlabelled.folder import is_named_like_a_mask
+from kireji.training.resolve import set_up
 from tests.folders import mask
 from tests.helpers import photo, save
 from tests.medical import write_nifti, write_pairs
-from training.resolve import set_up
 
 
 def prepared(name, **keys):

@@ -2,9 +2,9 @@ import jax.numpy as jnp
 import pytest
 
 from kireji.checkup import numbers
-from models.layers import kernels
+from kireji.models.layers import kernels
+from kireji.training.hardware.devices import Devices
 from tests.helpers import ok
-from training.hardware.devices import Devices
 
 pytestmark = pytest.mark.slow
 

@@ -13,9 +13,9 @@ import pytest
 from scipy import stats
 
 import kireji
+from kireji.training.evidence.record import Evidence
+from kireji.training.workdir.layout import Workdir
 from tests.helpers import ROOT, VIT, cli, ok, refused
-from training.evidence.record import Evidence
-from training.workdir.layout import Workdir
 
 
 def write_sweep(path, rates):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import pytest
 
 import kireji
-from common.config import from_dict, to_dict
-from experiments import REGISTRY
 from kireji import flags
+from kireji.common.config import from_dict, to_dict
+from kireji.experiments import REGISTRY
 from tests.helpers import ROOT, in_process_of_its_own, ok, refused
 
 

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 import optax
 import pytest
+from kireji.common.moved import MOVED
 
 import kireji
-from common.config import from_dict, to_dict
-from common.moved import MOVED
-from common.parts import Part
+from kireji.common.config import from_dict, to_dict
+from kireji.common.parts import Part
+from kireji.training.reporting.pictures import save_sheet
+from kireji.training.resolve import set_up
 from tests.helpers import ok, photo, refused, save, tiny
-from training.reporting.pictures import save_sheet
-from training.resolve import set_up
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def test_every_built_in_part_has_a_public_name_and_old_paths_still_import():
     parts = {cls for base in Part.__subclasses__() for cls in base.family.values()}
     assert {cls for cls in parts if cls.__module__.startswith(("data.", "models.", "training."))} <= public
     assert all(importlib.import_module(old).__name__ == old for old in MOVED)
-    assert importlib.import_module("training.tasks.classes").Dice is kireji.Dice
+    assert importlib.import_module("kireji.training.tasks.classes").Dice is kireji.Dice
     assert importlib.import_module("models.vit").Encoder is kireji.Encoder
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import kireji
-from common.config import completed, flatten, from_dict, to_dict
-from data.augment.encoding import network_inputs
-from experiments import REGISTRY
+from kireji.common.config import completed, flatten, from_dict, to_dict
+from kireji.data.augment.encoding import network_inputs
+from kireji.experiments import REGISTRY
 from tests.helpers import EXACT, ROOT, TINY, UNETR, ok, public_surface, record, refused
 
 FIXTURES = ROOT / "tests/fixtures"

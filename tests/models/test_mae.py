@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from models.mae import MaskedAutoencoder
+from kireji.models.mae import MaskedAutoencoder
 from tests.models.test_models import SMALL, TRAIN, build, noise
 
 pytestmark = pytest.mark.slow

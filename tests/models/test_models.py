@@ -10,16 +10,16 @@ from absl.testing import parameterized
 from scipy import ndimage, special
 
 import kireji
-from models.base import Mode
-from models.layers import kernels, norms
-from models.layers import linear as layers
-from models.layers.initialize import blanks, draw
-from models.layers.positions import sincos
-from models.resnet import ResNet
-from models.stem_unetr import StemUNETR
-from models.unetr import UNETR
-from models.vit import Encoder, ViT
-from training.network import count
+from kireji.models.base import Mode
+from kireji.models.layers import kernels, norms
+from kireji.models.layers import linear as layers
+from kireji.models.layers.initialize import blanks, draw
+from kireji.models.layers.positions import sincos
+from kireji.models.resnet import ResNet
+from kireji.models.stem_unetr import StemUNETR
+from kireji.models.unetr import UNETR
+from kireji.models.vit import Encoder, ViT
+from kireji.training.network import count
 
 SMALL = Encoder(patch=4, width=8, depth=2, heads=2, mlp=8)
 TRAIN = Mode(train=True)

@@ -6,11 +6,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import kireji
-from data.sources.imagenet import synsets
-from models.layers.positions import cubic_matrix
-from models.pretrained.fetching import REVISIONS
+from kireji.data.sources.imagenet import synsets
+from kireji.models.layers.positions import cubic_matrix
+from kireji.models.pretrained.fetching import REVISIONS
+from kireji.training.resolve import set_up
 from tests.helpers import UNETR, ok, refused, write_hub_folder, write_imagenet
-from training.resolve import set_up
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def imported(name, **keys):
 
 
 def test_hub_weights_open_in_float32_whatever_the_hardware(folder, monkeypatch):
-    monkeypatch.setattr("training.inference.loading.bfloat16_is_faster", lambda: True)
+    monkeypatch.setattr("kireji.training.inference.loading.bfloat16_is_faster", lambda: True)
     assert kireji.load(folder[0]).experiment.train.precision == "float32"
     assert kireji.load(folder[0], changes={"train.precision": "auto"}).experiment.train.precision == "bfloat16"
 

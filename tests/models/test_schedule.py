@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from models.layers import schedule
-from models.layers.linear import dense
-from models.mode import Mode
+from kireji.models.layers import schedule
+from kireji.models.layers.linear import dense
+from kireji.models.mode import Mode
 
 STEERED, PLAIN = Mode(train=True), Mode(train=True, platform="plain")
 DEPTH = 8

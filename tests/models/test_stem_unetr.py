@@ -9,10 +9,10 @@ import pytest
 from scipy import ndimage
 
 import kireji
-from data.augment import colour, quality
-from data.targets import TARGETS
-from models.layers.linear import interpolate
-from training.hardware.devices import AXIS
+from kireji.data.augment import colour, quality
+from kireji.data.targets import TARGETS
+from kireji.models.layers.linear import interpolate
+from kireji.training.hardware.devices import AXIS
 
 SMALL = kireji.Encoder(width=8, depth=1, heads=2, mlp=8)
 RNG = np.random.default_rng(0)

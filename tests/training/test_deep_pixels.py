@@ -10,10 +10,10 @@ import tifffile
 from PIL import Image
 
 import kireji
-from data.formats.tfds_store import tensorflow
+from kireji.data.formats.tfds_store import tensorflow
+from kireji.training.inference.exports import serving
 from tests.helpers import EXACT, TINY, everything, ok, refused, source
 from tests.rasters import HEIGHT, WIDTH, scene, write_pairs, write_tiff
-from training.inference.exports import serving
 
 SHORT = [*TINY, EXACT, "--model.pretrained=none", "--train.steps=2", "--train.batch_size=4", "--devices=1"]
 

@@ -9,11 +9,11 @@ from PIL import Image
 from scipy import stats
 
 import kireji
+from kireji.training.evidence import bootstrap
+from kireji.training.evidence.gallery import Gallery
+from kireji.training.evidence.record import Evidence
+from kireji.training.tasks.metrics import calibration_error
 from tests.helpers import everything, ok, refused
-from training.evidence import bootstrap
-from training.evidence.gallery import Gallery
-from training.evidence.record import Evidence
-from training.tasks.metrics import calibration_error
 
 
 def mean(rows):

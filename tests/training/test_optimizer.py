@@ -11,8 +11,8 @@ import pytest
 
 import kireji
 from kireji import Optimizer
+from kireji.training.updates import Updater, rates_by_step
 from tests.helpers import checksums, record, tiny
-from training.updates import Updater, rates_by_step
 
 RNG = np.random.default_rng(0)
 PARAMS = {

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kireji
-from data.sources.fake import FakeLabels
+from kireji.data.sources.fake import FakeLabels
 from tests.helpers import UNETR, contents, everything, in_process_of_its_own, ok, photo, refused, save
 
 

@@ -9,11 +9,11 @@ import termios
 import numpy as np
 import pytest
 
+from kireji.training.hardware import cuda, runtime
+from kireji.training.workdir import lock as workdir
+from kireji.training.workdir.history import History
+from kireji.training.workdir.layout import Workdir
 from tests.helpers import ROOT, TINY, VIT, contents, ok, record, refused, saved_steps, write_idx, write_imagenet
-from training.hardware import cuda, runtime
-from training.workdir import lock as workdir
-from training.workdir.history import History
-from training.workdir.layout import Workdir
 
 
 def test_a_workdir_holds_the_whole_run(segmenter):

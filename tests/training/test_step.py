@@ -5,12 +5,12 @@ import pytest
 
 import kireji
 from kireji import flags
+from kireji.training.hardware import flops
+from kireji.training.hardware.devices import Devices
+from kireji.training.resolve import set_up
+from kireji.training.sharded_step import step_of
+from kireji.training.step import Controls
 from tests.helpers import UNETR, VIT
-from training.hardware import flops
-from training.hardware.devices import Devices
-from training.resolve import set_up
-from training.sharded_step import step_of
-from training.step import Controls
 
 
 def prepared(arguments, count=1, base=None, **keys):

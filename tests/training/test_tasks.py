@@ -9,14 +9,14 @@ from scipy import ndimage, special
 from sklearn import metrics
 
 import kireji
-from data.examples import InMemory
-from data.formats.resample import best_class, resample
-from data.source import Splits
-from data.sources.fake import FakeLabels, FakeMasks
-from training.inference.windows import sliding_window
-from training.tasks.classification import Classification
-from training.tasks.losses import CrossEntropy, Dice, Focal, Jaccard
-from training.tasks.segmentation import Segmentation
+from kireji.data.examples import InMemory
+from kireji.data.formats.resample import best_class, resample
+from kireji.data.source import Splits
+from kireji.data.sources.fake import FakeLabels, FakeMasks
+from kireji.training.inference.windows import sliding_window
+from kireji.training.tasks.classification import Classification
+from kireji.training.tasks.losses import CrossEntropy, Dice, Focal, Jaccard
+from kireji.training.tasks.segmentation import Segmentation
 
 RNG = np.random.default_rng(0)
 LOGITS, MASKS = RNG.normal(size=(3, 6, 7, 3)).astype(np.float32), RNG.choice(np.uint8([0, 1, 2, 255]), (3, 6, 7))

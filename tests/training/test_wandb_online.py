@@ -14,12 +14,12 @@ from PIL import Image
 from scipy import sparse
 
 import kireji
+from kireji.training.evaluation import Scores
+from kireji.training.reporting import wandb_run
+from kireji.training.reporting.tracker import Tracker
+from kireji.training.tasks.base import Picture
 from tests.helpers import ROOT, VIT, finish, in_process_of_its_own, ok, record, spawned, wait_for
 from tests.training.wandb_server import KEY, Server
-from training.evaluation import Scores
-from training.reporting import wandb_run
-from training.reporting.tracker import Tracker
-from training.tasks.base import Picture
 
 pytestmark = pytest.mark.slow
 SCAN = Picture(np.full((8, 8, 3), 9, np.uint8), "scan", maps={"attention": np.eye(4, dtype=np.float32)})

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from common.console import log
-from data.folders.annotations.drawing import (
+from kireji.common.console import log
+from kireji.data.folders.annotations.drawing import (
     UNKNOWN,
     CompressedRuns,
     Drawing,
@@ -17,7 +17,7 @@ from data.folders.annotations.drawing import (
     blamed_on,
     box,
 )
-from data.formats.images import BadFile
+from kireji.data.formats.images import BadFile
 
 
 def is_coco(content: Any) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from common.errors import brief
-from data.examples import IGNORE
-from data.formats.images import BadFile
+from kireji.common.errors import brief
+from kireji.data.examples import IGNORE
+from kireji.data.formats.images import BadFile
 
 UNKNOWN = "__ignore__"
 """The label of a region that counts for neither loss nor score. LabelMe spells it so."""

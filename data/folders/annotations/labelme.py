@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.folders.annotations.drawing import Drawing, Polygons, Region, Shape, blamed_on, box
+from kireji.data.folders.annotations.drawing import Drawing, Polygons, Region, Shape, blamed_on, box
 
 _PEN_RADIUS = 5
 """LabelMe's own export draws lines and points 10 pixels wide."""

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError
-from data import files
-from data.folders.annotations import coco, labelme, run_lengths
-from data.folders.annotations.drawing import UNKNOWN, Drawing, read_json
-from data.folders.entries import ALIASES, Entry
-from data.folders.lists import Index
-from data.folders.patterns import Pairing, Pattern, names_below
-from data.folders.table import TEXT, NoHeader
-from data.formats import images
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.annotations import coco, labelme, run_lengths
+from kireji.data.folders.annotations.drawing import UNKNOWN, Drawing, read_json
+from kireji.data.folders.entries import ALIASES, Entry
+from kireji.data.folders.lists import Index
+from kireji.data.folders.patterns import Pairing, Pattern, names_below
+from kireji.data.folders.table import TEXT, NoHeader
+from kireji.data.formats import images
 
 SUFFIXES = (".json", *TEXT)
 

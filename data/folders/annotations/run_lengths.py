@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from data.folders.annotations.drawing import Drawing, Runs, Shape, blamed_on
-from data.folders.table import read_table
+from kireji.data.folders.annotations.drawing import Drawing, Runs, Shape, blamed_on
+from kireji.data.folders.table import read_table
 
 _IMAGE = ("ImageId", "image", "img", "file", "filename", "image_name", "path", "id", "name")
 _IMAGE_AND_CLASS = ("ImageId_ClassId", "Image_Label")

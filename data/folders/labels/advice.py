@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError
-from data import files
-from data.folders.labels.tables import numbers, spelling
-from data.folders.splitting import split_folders
-from data.formats import images
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.labels.tables import numbers, spelling
+from kireji.data.folders.splitting import split_folders
+from kireji.data.formats import images
 
 REGRESSION = "To predict a number, use --experiment=vit_regression."
 MULTI_LABEL = "For several labels an image, use --experiment=vit_multilabel."

@@ -7,19 +7,19 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from common.console import log
-from common.errors import UserError
-from data.cache.decoded import decode_once, hashed, stamps
-from data.examples import InMemory
-from data.folders.entries import Entry
-from data.folders.labels.listing import Listing
-from data.folders.labels.tables import choosing, records, spelling
-from data.folders.labels.tables.records import Record, Records
-from data.folders.pixels import PictureFolder
-from data.folders.splitting import pictures_in
-from data.folders.table import NoHeader, Table
-from data.formats import images
-from data.source import Splits
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.cache.decoded import decode_once, hashed, stamps
+from kireji.data.examples import InMemory
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.labels.listing import Listing
+from kireji.data.folders.labels.tables import choosing, records, spelling
+from kireji.data.folders.labels.tables.records import Record, Records
+from kireji.data.folders.pixels import PictureFolder
+from kireji.data.folders.splitting import pictures_in
+from kireji.data.folders.table import NoHeader, Table
+from kireji.data.formats import images
+from kireji.data.source import Splits
 
 _UNLABELLED = "has no label"
 

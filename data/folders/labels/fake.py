@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from data.examples import Batch, Computed
-from data.shapes import SIZES, draw
-from data.source import Splits
+from kireji.data.examples import Batch, Computed
+from kireji.data.shapes import SIZES, draw
+from kireji.data.source import Splits
 
 
 def labelled_shapes(size: tuple[int, ...], channels: int, classes: tuple[str, ...]) -> Splits:

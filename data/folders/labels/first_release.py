@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError
-from data import files
-from data.folders.labels.listing import Listing, from_folders
-from data.folders.labels.tables import choosing, records
-from data.folders.table import TEXT, NoHeader, Row, Table
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.labels.listing import Listing, from_folders
+from kireji.data.folders.labels.tables import choosing, records
+from kireji.data.folders.table import TEXT, NoHeader, Row, Table
 
 _FILE = choosing.FILE[: choosing.FILE.index("name") + 1]
 

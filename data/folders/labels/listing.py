@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from common.console import log
-from common.errors import UserError
-from data import files
-from data.folders.entries import ALIASES, Entry
-from data.folders.splitting import split_folders
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.entries import ALIASES, Entry
+from kireji.data.folders.splitting import split_folders
 
 LAYOUT = """It must be laid out in one of these ways:
   DIR/cat/1.jpg          DIR/train/cat/1.jpg       DIR/labels.csv or .xlsx, with the columns

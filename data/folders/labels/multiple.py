@@ -7,17 +7,17 @@ from typing import ClassVar, Literal
 import numpy as np
 from tabulate import tabulate
 
-from common.console import log
-from common.errors import UserError, bullets, suggest
-from data.folders.entries import Entry
-from data.folders.labels import fake
-from data.folders.labels.base import TableFolder
-from data.folders.labels.listing import Listing
-from data.folders.labels.tables import choosing, spelling
-from data.folders.labels.tables.marks import columns_of_marks, read_marks
-from data.folders.labels.tables.records import Records
-from data.folders.table import NoHeader, Table, plain
-from data.source import Splits
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets, suggest
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.labels import fake
+from kireji.data.folders.labels.base import TableFolder
+from kireji.data.folders.labels.listing import Listing
+from kireji.data.folders.labels.tables import choosing, spelling
+from kireji.data.folders.labels.tables.marks import columns_of_marks, read_marks
+from kireji.data.folders.labels.tables.records import Records
+from kireji.data.folders.table import NoHeader, Table, plain
+from kireji.data.source import Splits
 
 _NO_LABEL = ("none", "no finding", "no findings", "-")
 

@@ -6,21 +6,21 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from common.config import Range, added
-from common.console import log
-from common.errors import UserError, bullets, suggest
-from data import files
-from data.folders import splitting
-from data.folders.entries import Entry
-from data.folders.labels import advice, first_release
-from data.folders.labels.base import LabelledFolder
-from data.folders.labels.listing import LAYOUT, Listing, from_folders
-from data.folders.labels.tables import choosing, spelling
-from data.folders.labels.tables.marks import columns_of_marks, read_marks
-from data.folders.labels.tables.records import Records
-from data.folders.labels.values import numeric_columns
-from data.folders.table import NoHeader, Table
-from data.source import Splits
+from kireji.common.config import Range, added
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets, suggest
+from kireji.data import files
+from kireji.data.folders import splitting
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.labels import advice, first_release
+from kireji.data.folders.labels.base import LabelledFolder
+from kireji.data.folders.labels.listing import LAYOUT, Listing, from_folders
+from kireji.data.folders.labels.tables import choosing, spelling
+from kireji.data.folders.labels.tables.marks import columns_of_marks, read_marks
+from kireji.data.folders.labels.tables.records import Records
+from kireji.data.folders.labels.values import numeric_columns
+from kireji.data.folders.table import NoHeader, Table
+from kireji.data.source import Splits
 
 
 @dataclass(frozen=True)

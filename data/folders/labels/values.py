@@ -8,17 +8,17 @@ from typing import ClassVar, Literal
 import numpy as np
 from tabulate import tabulate
 
-from common.console import log
-from common.errors import UserError
-from data.folders.entries import Entry
-from data.folders.labels import fake
-from data.folders.labels.base import TableFolder
-from data.folders.labels.listing import Listing
-from data.folders.labels.tables import choosing, numbers, spelling
-from data.folders.labels.tables.numbers import Number
-from data.folders.labels.tables.records import Record, Records
-from data.folders.table import NoHeader, Table, plain
-from data.source import Splits
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.labels import fake
+from kireji.data.folders.labels.base import TableFolder
+from kireji.data.folders.labels.listing import Listing
+from kireji.data.folders.labels.tables import choosing, numbers, spelling
+from kireji.data.folders.labels.tables.numbers import Number
+from kireji.data.folders.labels.tables.records import Record, Records
+from kireji.data.folders.table import NoHeader, Table, plain
+from kireji.data.source import Splits
 
 _LARGEST = float(np.finfo(np.float32).max)
 _IDENTIFIER = re.compile(r"[a-z](ID|Id)$|(?i:[\W_]id$|^(patient|subject|index|fold|kfold)$)")

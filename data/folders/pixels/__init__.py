@@ -1,5 +1,5 @@
 """How a folder's files become pixels: decided once from all of them, said, and stored with the run."""
 
-from data.folders.pixels.folder import PictureFolder
+from kireji.data.folders.pixels.folder import PictureFolder
 
 __all__ = ["PictureFolder"]

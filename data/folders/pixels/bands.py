@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from common.console import log
-from common.errors import UserError
-from data.formats.images import Layout
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.formats.images import Layout
 
 _DEFAULT_CHANNELS = 3
 

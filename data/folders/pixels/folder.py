@@ -8,17 +8,17 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 
-from common.config import Count, Range, added
-from common.console import log
-from common.errors import UserError
-from data.folders.pixels import window as windows
-from data.folders.pixels.bands import Bands
-from data.folders.pixels.survey import Look, survey
-from data.folders.splitting import Folder
-from data.formats import images
-from data.formats.images import earlier, intensity
-from data.preparation import FromValues, Preparation
-from data.source import Case, Source
+from kireji.common.config import Count, Range, added
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.folders.pixels import window as windows
+from kireji.data.folders.pixels.bands import Bands
+from kireji.data.folders.pixels.survey import Look, survey
+from kireji.data.folders.splitting import Folder
+from kireji.data.formats import images
+from kireji.data.formats.images import earlier, intensity
+from kireji.data.preparation import FromValues, Preparation
+from kireji.data.source import Case, Source
 
 _DECIDED = ("bands", "file_bands", "channels", "window", "bits")
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.cache import cached
-from data.cache.decoded import VERSION, attempt_all, stamps
-from data.formats.images import BadFile, Layout, pillow, reading
+from kireji.common.cache import cached
+from kireji.data.cache.decoded import VERSION, attempt_all, stamps
+from kireji.data.formats.images import BadFile, Layout, pillow, reading
 
 # These mark gaps by custom, with no tag to say so. Where one is a real value, so are its neighbours.
 _FILL_VALUES = (-(2**31), -99999, -32768, -32767, -9999, 32767, 65535, 2**31 - 1, 2**32 - 1)

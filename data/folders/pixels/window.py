@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.console import log
-from data.folders.pixels.survey import Spread
+from kireji.common.console import log
+from kireji.data.folders.pixels.survey import Spread
 
 Window = tuple[float, ...]
 """LOW, HIGH for all bands, or such a pair for each."""

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from common.cache import cached
-from data.cache.decoded import VERSION, attempt_all, hashed
-from data.folders.annotations.drawing import Drawing
-from data.folders.entries import Entry
-from data.folders.segmentation.survey import Survey, survey
-from data.formats.images import BadFile
+from kireji.common.cache import cached
+from kireji.data.cache.decoded import VERSION, attempt_all, hashed
+from kireji.data.folders.annotations.drawing import Drawing
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.segmentation.survey import Survey, survey
+from kireji.data.formats.images import BadFile
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError
-from data.formats import images
+from kireji.common.errors import UserError
+from kireji.data.formats import images
 
 COLOUR = 1 << 24
 NO_DATA = -COLOUR

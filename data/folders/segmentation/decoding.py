@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.console import log
-from common.errors import bullets
-from data.cache.decoded import decode_once, hashed
-from data.cache.patches import Store
-from data.examples import Batch, Examples, InMemory, Threaded
-from data.folders.entries import Entry
-from data.folders.segmentation.checking import Checked
-from data.formats import images
+from kireji.common.console import log
+from kireji.common.errors import bullets
+from kireji.data.cache.decoded import decode_once, hashed
+from kireji.data.cache.patches import Store
+from kireji.data.examples import Batch, Examples, InMemory, Threaded
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.segmentation.checking import Checked
+from kireji.data.formats import images
 
 if TYPE_CHECKING:
-    from data.folders.masks import MaskFolder
+    from kireji.data.folders.masks import MaskFolder
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError, bullets, suggest
-from data import files
-from data.folders import nnunet, patterns, proposals, table
-from data.folders.annotations import matching
-from data.folders.annotations.drawing import Drawing
-from data.folders.entries import Entry, Fold
-from data.folders.patterns import Pairing, Pattern, folders_of
-from data.folders.segmentation import label_maps, layouts
-from data.folders.segmentation.layouts import ANY_IMAGE, LAYOUTS, Layout
-from data.folders.segmentation.survey import survey
-from data.folders.splitting import pictures_in
-from data.formats.images import SUFFIXES, BadFile
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets, suggest
+from kireji.data import files
+from kireji.data.folders import nnunet, patterns, proposals, table
+from kireji.data.folders.annotations import matching
+from kireji.data.folders.annotations.drawing import Drawing
+from kireji.data.folders.entries import Entry, Fold
+from kireji.data.folders.patterns import Pairing, Pattern, folders_of
+from kireji.data.folders.segmentation import label_maps, layouts
+from kireji.data.folders.segmentation.layouts import ANY_IMAGE, LAYOUTS, Layout
+from kireji.data.folders.segmentation.survey import survey
+from kireji.data.folders.splitting import pictures_in
+from kireji.data.formats.images import SUFFIXES, BadFile
 
 EXPECTED = """Without patterns, it must be laid out in one of these ways:
   DIR/images/1.jpg       DIR/train/images/1.jpg      DIR/images/train/1.jpg

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import UserError
-from data import files
-from data.folders import nnunet
-from data.folders.annotations.drawing import UNKNOWN, blamed_on
-from data.folders.segmentation.codes import WHITE, of_colour, spell
-from data.folders.splitting import split_folders
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders import nnunet
+from kireji.data.folders.annotations.drawing import UNKNOWN, blamed_on
+from kireji.data.folders.segmentation.codes import WHITE, of_colour, spell
+from kireji.data.folders.splitting import split_folders
 
 VOC_OUTLINE = of_colour((224, 224, 192))
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from data import files
-from data.folders import patterns
-from data.folders.annotations.matching import split_in
-from data.folders.entries import ALIASES, Entry, split_by_folder
-from data.folders.lists import Index
-from data.folders.patterns import Pairing, Pattern
-from data.folders.segmentation.label_maps import CITYSCAPES_IDS, CITYSCAPES_TRAIN_IDS, LabelMap
-from data.folders.splitting import split_folders
-from data.formats.images import SUFFIXES
+from kireji.data import files
+from kireji.data.folders import patterns
+from kireji.data.folders.annotations.matching import split_in
+from kireji.data.folders.entries import ALIASES, Entry, split_by_folder
+from kireji.data.folders.lists import Index
+from kireji.data.folders.patterns import Pairing, Pattern
+from kireji.data.folders.segmentation.label_maps import CITYSCAPES_IDS, CITYSCAPES_TRAIN_IDS, LabelMap
+from kireji.data.folders.splitting import split_folders
+from kireji.data.formats.images import SUFFIXES
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.console import log
-from common.errors import UserError, suggest
-from data import files
-from data.examples import IGNORE
-from data.folders import mask_values
-from data.folders.class_names import values_in_order
-from data.folders.mask_values import Fit, Legend, Surveys
-from data.folders.segmentation.codes import COLOUR, WHITE, parse, spell
-from data.folders.segmentation.label_maps import VOC_OUTLINE, LabelMap
+from kireji.common.console import log
+from kireji.common.errors import UserError, suggest
+from kireji.data import files
+from kireji.data.examples import IGNORE
+from kireji.data.folders import mask_values
+from kireji.data.folders.class_names import values_in_order
+from kireji.data.folders.mask_values import Fit, Legend, Surveys
+from kireji.data.folders.segmentation.codes import COLOUR, WHITE, parse, spell
+from kireji.data.folders.segmentation.label_maps import VOC_OUTLINE, LabelMap
 
 _BACKGROUND = "background"
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from data.folders.segmentation.codes import WHITE, as_colours
-from data.folders.segmentation.survey import Survey
+from kireji.data.folders.segmentation.codes import WHITE, as_colours
+from kireji.data.folders.segmentation.survey import Survey
 
 _LEAST_CONTRAST = 32
 """Two levels that are closer are not told from noise."""

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.cache import cached
-from data.cache.decoded import VERSION, attempt_all, stamps
-from data.folders.entries import Entry
-from data.folders.patterns import Pattern
-from data.formats import images
+from kireji.common.cache import cached
+from kireji.data.cache.decoded import VERSION, attempt_all, stamps
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.patterns import Pattern
+from kireji.data.formats import images
 
 
 def stacked(files: Sequence[Path], upright: bool) -> np.ndarray:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from data.folders.segmentation import codes as coding
-from data.folders.segmentation.codes import COLOUR, WHITE
+from kireji.data.folders.segmentation import codes as coding
+from kireji.data.folders.segmentation.codes import COLOUR, WHITE
 
 _MOST_CODES = 300
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.console import log
-from data import files
-from data.folders.patterns import Pattern
-from data.formats import volumes
-from data.formats.images import BadFile
+from kireji.common.console import log
+from kireji.data import files
+from kireji.data.folders.patterns import Pattern
+from kireji.data.formats import volumes
+from kireji.data.formats.images import BadFile
 
 
 class Member(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from common.console import log
-from common.errors import bullets
-from data.folders.entries import Entry
-from data.folders.volumes.legend import Legend
-from data.folders.volumes.survey import Survey
+from kireji.common.console import log
+from kireji.common.errors import bullets
+from kireji.data.folders.entries import Entry
+from kireji.data.folders.volumes.legend import Legend
+from kireji.data.folders.volumes.survey import Survey
 
 Window = tuple[float, float]
 Surveys = dict[Entry, Survey]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.errors import UserError
-from data import files
-from data.examples import IGNORE
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.examples import IGNORE
 
 HINT = (
     "If such labels are meant, list the classes' values with --data.mask_values, leave some out with "

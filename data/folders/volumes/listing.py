@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from common.console import log
-from common.errors import UserError
-from data import files
-from data.folders import nnunet, proposals
-from data.folders.entries import Entry, Fold, split_by_folder
-from data.folders.lists import Index
-from data.folders.patterns import Pairing, Pattern, pair
-from data.folders.volumes import channels
-from data.formats import images as pictures
-from data.formats import volumes
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders import nnunet, proposals
+from kireji.data.folders.entries import Entry, Fold, split_by_folder
+from kireji.data.folders.lists import Index
+from kireji.data.folders.patterns import Pairing, Pattern, pair
+from kireji.data.folders.volumes import channels
+from kireji.data.formats import images as pictures
+from kireji.data.formats import volumes
 
 LAYOUT = """It must be laid out in one of these ways:
   DIR/dataset.json               DIR/dataset.json                    DIR/images/a.nii.gz

@@ -9,18 +9,18 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from common.config import Count, Range
-from common.console import log
-from common.errors import UserError
-from data.folders.splitting import Paired
-from data.folders.volumes import findings, legend
-from data.folders.volumes.channels import ChannelFiles
-from data.folders.volumes.survey import Opened, open_case
-from data.formats import volumes
-from data.formats.images import BadFile
-from data.formats.resample import resample
-from data.preparation import Preparation, Standardized
-from data.source import Case
+from kireji.common.config import Count, Range
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.folders.splitting import Paired
+from kireji.data.folders.volumes import findings, legend
+from kireji.data.folders.volumes.channels import ChannelFiles
+from kireji.data.folders.volumes.survey import Opened, open_case
+from kireji.data.formats import volumes
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.resample import resample
+from kireji.data.preparation import Preparation, Standardized
+from kireji.data.source import Case
 
 AFFINE_HINT = "If files that differ in their affine do line up voxel for voxel, add --data.ignore_affines=true."
 _WRONG_UNIT = 100

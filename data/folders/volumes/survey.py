@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from common.cache import cached
-from data.cache.decoded import VERSION, attempt_all
-from data.folders.entries import Entry
-from data.formats import volumes
-from data.formats.images import BadFile
-from data.formats.volumes import Scan
+from kireji.common.cache import cached
+from kireji.data.cache.decoded import VERSION, attempt_all
+from kireji.data.folders.entries import Entry
+from kireji.data.formats import volumes
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.volumes import Scan
 
 _MOST_VALUES = 300
 _MOST_SAMPLES = 100_000

@@ -1,10 +1,10 @@
 """Image files, whatever their name says: from bytes to values, from values to pixels, and masks back to files."""
 
-from data.formats.images.palette import PALETTE, is_saved_mask, overlay, save_mask
-from data.formats.images.pillow import opened
-from data.formats.images.raster import MAX_PIXELS, BadFile, Layout, Raster
-from data.formats.images.reading import SUFFIXES, displayed_size, read_image, read_raster, to_array
-from data.formats.images.resizing import centre_box, resize, resize_mask
+from kireji.data.formats.images.palette import PALETTE, is_saved_mask, overlay, save_mask
+from kireji.data.formats.images.pillow import opened
+from kireji.data.formats.images.raster import MAX_PIXELS, BadFile, Layout, Raster
+from kireji.data.formats.images.reading import SUFFIXES, displayed_size, read_image, read_raster, to_array
+from kireji.data.formats.images.resizing import centre_box, resize, resize_mask
 
 __all__ = [
     "MAX_PIXELS",

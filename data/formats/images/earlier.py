@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from data.formats.images import intensity
-from data.formats.images.pillow import opened
-from data.formats.images.reading import read_raster, to_array
+from kireji.data.formats.images import intensity
+from kireji.data.formats.images.pillow import opened
+from kireji.data.formats.images.reading import read_raster, to_array
 
 
 def read_image(file: Path, channels: int, white: float | None) -> np.ndarray:

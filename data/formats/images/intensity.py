@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from common.errors import UserError
+from kireji.common.errors import UserError
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 

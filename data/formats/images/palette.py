@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data.formats.images.intensity import viewable
-from data.formats.images.pillow import opened
-from data.formats.images.raster import BadFile
+from kireji.data.formats.images.intensity import viewable
+from kireji.data.formats.images.pillow import opened
+from kireji.data.formats.images.raster import BadFile
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, then golden-ratio hues.
 _FIRST = ["000000", "e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7"]

@@ -8,7 +8,16 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from data.formats.images.raster import MAX_PIXELS, BadFile, File, Raster, blamed, name_of, several_pages, too_large
+from kireji.data.formats.images.raster import (
+    MAX_PIXELS,
+    BadFile,
+    File,
+    Raster,
+    blamed,
+    name_of,
+    several_pages,
+    too_large,
+)
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 _COLOUR_SPACES = ("CMYK", "YCbCr", "LAB")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import UserError, brief
+from kireji.common.errors import UserError, brief
 
 MAX_PIXELS = 100_000_000
 File = Path | bytes

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from data.formats.images import intensity, pillow, tiff
-from data.formats.images.raster import BadFile, File, Raster, blamed, name_of, turned
+from kireji.data.formats.images import intensity, pillow, tiff
+from kireji.data.formats.images.raster import BadFile, File, Raster, blamed, name_of, turned
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 _HEAD = 26  # Bytes, which reach to a PNG's bit depth and colour type.

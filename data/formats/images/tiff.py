@@ -10,8 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from data.formats.images import pillow
-from data.formats.images.raster import MAX_PIXELS, BadFile, File, Raster, blamed, several_pages, too_large, turned
+from kireji.data.formats.images import pillow
+from kireji.data.formats.images.raster import (
+    MAX_PIXELS,
+    BadFile,
+    File,
+    Raster,
+    blamed,
+    several_pages,
+    too_large,
+    turned,
+)
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MAX_VALUES = 16 * MAX_PIXELS

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from data import files
-from data.formats.images import BadFile
-from data.formats.volumes import dicom, itk, nifti
-from data.formats.volumes.scan import MAX_VOXELS, Scan
+from kireji.data import files
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.volumes import dicom, itk, nifti
+from kireji.data.formats.volumes.scan import MAX_VOXELS, Scan
 
 __all__ = ["MAX_VOXELS", "SUFFIXES", "Scan", "files_of", "is_prediction", "open_volume", "output_suffix", "walk"]
 

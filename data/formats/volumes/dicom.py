@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from data import files
-from data.formats.images import BadFile
-from data.formats.volumes import itk
-from data.formats.volumes.scan import Scan
+from kireji.data import files
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.volumes import itk
+from kireji.data.formats.volumes.scan import Scan
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _SERIES, _POSITION = "0020|000e", "0020|0032"

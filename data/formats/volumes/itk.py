@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data.formats.images import BadFile
-from data.formats.volumes.scan import SIGNATURE, Scan
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.volumes.scan import SIGNATURE, Scan
 
 WRITTEN_AS = {".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 SUFFIXES = tuple(WRITTEN_AS)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import brief
-from data.formats.images import BadFile
-from data.formats.volumes.scan import SIGNATURE, Scan
+from kireji.common.errors import brief
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.volumes.scan import SIGNATURE, Scan
 
 _FORMATS = {".nii.gz": "NIfTI", ".nii": "NIfTI", ".mgz": "MGZ", ".mgh": "MGH", ".mnc": "MINC", ".img": "Analyze"}
 SUFFIXES = tuple(_FORMATS)

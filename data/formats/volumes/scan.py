@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from data.formats.images import BadFile
+from kireji.data.formats.images import BadFile
 
 MAX_VOXELS = 2**29
 SIGNATURE = "Predicted by Kireji"

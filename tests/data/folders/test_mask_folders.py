@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import kireji
-from data.formats import images
+from kireji.data.formats import images
 from tests.folders import COLOURS, classes_folder, loaded, mask, masks_folder, message, with_palette
 from tests.helpers import EXACT, TINY, everything, ok, photo, refused, save, source
 
@@ -82,7 +82,7 @@ def test_a_wrong_layout_shows_the_right_one(tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("tensorflows_xla")
 def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_path):
-    from data.formats.tfds_store import tensorflow
+    from kireji.data.formats.tfds_store import tensorflow
 
     for i in range(5):
         labels = np.zeros((60 + i, 70), np.uint8)

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import kireji
-from data.folders.patterns import Pattern, pair
-from data.folders.proposals import advice, propose
+from kireji.data.folders.patterns import Pattern, pair
+from kireji.data.folders.proposals import advice, propose
 
 SUFFIXES = (".png", ".jpg", ".tif", ".gif", ".nii", ".nii.gz")
 ROOT = Path("root")

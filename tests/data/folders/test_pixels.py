@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import kireji
-from common.errors import UserError
-from data.augment.encoding import to_unit
-from data.formats.images import BadFile
+from kireji.common.errors import UserError
+from kireji.data.augment.encoding import to_unit
+from kireji.data.formats.images import BadFile
 from tests.helpers import everything, photo, save, source
 from tests.rasters import COUNT, HEIGHT, WIDTH, scene, write_pairs, write_tiff
 

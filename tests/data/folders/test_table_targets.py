@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from data.folders.labels.tables import numbers
+from kireji.data.folders.labels.tables import numbers
 from tests.folders import message
 from tests.helpers import source
 from tests.tables import COUNT, load, names, pictures, tabled, targets, workbook

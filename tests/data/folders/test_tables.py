@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 import kireji
-from data.folders.table import ENCODING, read_table
+from kireji.data.folders.table import ENCODING, read_table
 from tests.folders import message
 from tests.helpers import photo, save
 from tests.tables import COUNT, labels, load, names, pictures, tabled, workbook

@@ -14,8 +14,8 @@ import pytest
 from etils import epath
 from gcsfs.core import GCSFileSystem
 
-from data.formats.images import BadFile
-from data.formats.records import Records
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.records import Records
 
 
 class Storage(http.server.BaseHTTPRequestHandler):

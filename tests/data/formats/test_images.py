@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from data.formats import images
+from kireji.data.formats import images
 from tests.folders import turned
 from tests.helpers import photo, save
 

@@ -6,8 +6,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from data.formats import images
-from data.formats.images import earlier
+from kireji.data.formats import images
+from kireji.data.formats.images import earlier
 from tests.helpers import photo, save
 from tests.rasters import HEIGHT, WIDTH, scene, write_tiff
 

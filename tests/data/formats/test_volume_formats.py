@@ -6,8 +6,8 @@ import pytest
 import SimpleITK
 from scipy.spatial.transform import Rotation
 
-from data.formats import volumes
-from data.formats.images import BadFile
+from kireji.data.formats import volumes
+from kireji.data.formats.images import BadFile
 from tests.helpers import everything, source
 from tests.medical import box, write_nifti, write_series
 

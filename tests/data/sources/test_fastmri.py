@@ -6,9 +6,9 @@ import pytest
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import kireji
-from data.dataset import Dataset
-from data.formats import kspace
-from data.sources import fastmri
+from kireji.data.dataset import Dataset
+from kireji.data.formats import kspace
+from kireji.data.sources import fastmri
 from tests.helpers import EXACT, TINY, everything, ok, source
 from tests.medical import centred, crop, write_fastmri, write_scan
 
@@ -104,7 +104,7 @@ def test_a_test_file_is_predicted_with_its_own_mask(trained, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("tensorflows_xla")
 def test_the_saved_model_takes_zero_filled_slices(trained, tmp_path):
-    from data.formats.tfds_store import tensorflow
+    from kireji.data.formats.tfds_store import tensorflow
 
     root, scans = trained
     ok("export", f"--workdir={root}/run", f"--output={tmp_path}", "--format=saved_model")

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kireji
-from data.formats import images, tfds_store
+from kireji.data.formats import images, tfds_store
 from tests.helpers import everything, photo, prepare_tfds, refused, save, source
 
 

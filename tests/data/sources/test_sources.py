@@ -12,12 +12,12 @@ import pytest
 from PIL import Image
 
 import kireji
-from data.dataset import Dataset
-from data.formats import images, records
-from data.formats.tfds_store import tensorflow, tfds
-from data.sampler import Host
-from data.sources import imagenet
-from data.sources.imagenet import synsets
+from kireji.data.dataset import Dataset
+from kireji.data.formats import images, records
+from kireji.data.formats.tfds_store import tensorflow, tfds
+from kireji.data.sampler import Host
+from kireji.data.sources import imagenet
+from kireji.data.sources.imagenet import synsets
 from tests import helpers
 from tests.helpers import everything, ok, photo, prepare_tfds, save, source, write_imagenet
 

@@ -7,8 +7,8 @@ import pytest
 from sklearn.metrics import f1_score
 
 import kireji
-from data.dataset import Dataset
-from data.sources.decathlon import Decathlon
+from kireji.data.dataset import Dataset
+from kireji.data.sources.decathlon import Decathlon
 from tests.helpers import EXACT, TINY, everything, ok, source
 from tests.medical import write_decathlon, write_nifti
 
@@ -125,7 +125,7 @@ def test_another_orientation_gives_the_same_anatomy_on_its_own_grid(trained, tmp
 @pytest.mark.slow
 @pytest.mark.usefixtures("tensorflows_xla")
 def test_the_saved_model_slides_over_a_volume(trained, tmp_path):
-    from data.formats.tfds_store import tensorflow
+    from kireji.data.formats.tfds_store import tensorflow
 
     ok("export", f"--workdir={trained}/run", f"--output={tmp_path}", "--format=saved_model")
     voxels = nibabel.load(path := trained / "data/imagesTr/case_7.nii.gz").get_fdata(dtype=np.float32)

@@ -14,9 +14,9 @@ import pytest
 from jax._src.clusters import ClusterEnv
 
 import kireji
+from kireji.training.hardware import launchers
+from kireji.training.hardware.runtime import Hardware, cluster_options
 from tests.helpers import ROOT, VIT, finish, spawned
-from training.hardware import launchers
-from training.hardware.runtime import Hardware, cluster_options
 
 EIGHT = "0,1,2,3,4,5,6,7"
 SHELL = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "a", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}
@@ -128,7 +128,7 @@ def test_the_steps_of_a_job_meet_on_different_ports(monkeypatch):
 
 HOST = """if True:
     import sys
-    from training.hardware import programs, runtime
+    from kireji.training.hardware import programs, runtime
 
     devices = runtime.start()
     own = f"{sys.argv[1]}/{devices.host.number}"

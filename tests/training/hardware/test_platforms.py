@@ -9,10 +9,10 @@ import pytest
 
 import kireji
 from benchmarks.compiler import augmentation_shapes, step_shapes
+from kireji.training.hardware import cuda, flops
+from kireji.training.hardware.devices import Devices
+from kireji.training.resolve import set_up
 from tests.helpers import TINY, in_process_of_its_own
-from training.hardware import cuda, flops
-from training.hardware.devices import Devices
-from training.resolve import set_up
 
 SMALL = dict(flag[2:].split("=") for flag in TINY) | {"data.size": 16, "train.batch_size": 8}
 DENSE = SMALL | {"model.encoder.patch": 4, "model.stride": 2, "model.features": 2}
@@ -71,8 +71,8 @@ def test_a_float32_residual_stream_keeps_dinov2_as_close_in_bfloat16_as_pytorch_
     import torch
     import transformers
 
-    from data.shapes import draw
-    from models.pretrained.fetching import REVISIONS
+    from kireji.data.shapes import draw
+    from kireji.models.pretrained.fetching import REVISIONS
 
     name = "facebook/dinov2-small"
     model = kireji.load(name, changes={"train.precision": "bfloat16"})

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from benchmarks.speed import commands, ours, turns
+from kireji.training.hardware import cpu
+from kireji.training.network import count
+from kireji.training.resolve import set_up
+from kireji.training.step import Step
 from tests.helpers import ROOT, UNETR, VIT, in_process_of_its_own, record
 from tests.training.test_step import prepared
-from training.hardware import cpu
-from training.network import count
-from training.resolve import set_up
-from training.step import Step
 
 HOLES = """
 import ctypes, time, psutil
-from training.hardware.cpu import keep_freed_memory
+from kireji.training.hardware.cpu import keep_freed_memory
 keep_freed_memory()
 libc, sizes = ctypes.CDLL(None), []
 libc.malloc.restype = ctypes.c_void_p

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import kireji
-from common.errors import Fault
+from kireji.common.errors import Fault
+from kireji.training.inference.exports import safetensors, trial
 from tests import medical
 from tests.helpers import EXACT, ROOT, TINY, cli, documented, in_process_of_its_own, ok, photo, refused, save
-from training.inference.exports import safetensors, trial
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +69,7 @@ print(json.dumps([x.tolist() for x in results] + [names]))
     ids=lambda source: type(source.preparation()).__name__,
 )
 def test_each_preparation_gives_in_onnx_what_it_gives_in_python(source, tmp_path):
-    from training.inference.exports import onnx_model
+    from kireji.training.inference.exports import onnx_model
 
     noise = np.random.default_rng(0).random((*source.size, source.channels))
     sample = (noise * np.iinfo(source.pixel_type).max).astype(source.pixel_type) if source.pixels else noise
@@ -100,6 +100,6 @@ def test_a_mask_that_loses_a_small_object_disagrees():
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    monkeypatch.delitem(sys.modules, "training.inference.exports.onnx_model", raising=False)
+    monkeypatch.delitem(sys.modules, "kireji.training.inference.exports.onnx_model", raising=False)
     export = ROOT / "tests/fixtures/format_1_export"
     assert "kireji[onnx]" in refused("export", f"--workdir={export}", f"--output={tmp_path}", "--format=onnx")

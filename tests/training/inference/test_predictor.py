@@ -9,9 +9,9 @@ from scipy import ndimage
 from skimage import measure
 
 import kireji
+from kireji.training.inference.ensemble import Ensemble
+from kireji.training.tasks import regions
 from tests.helpers import ok, refused
-from training.inference.ensemble import Ensemble
-from training.tasks import regions
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
 

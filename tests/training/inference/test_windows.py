@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from training.hardware.devices import Devices
-from training.inference import windows
-from training.inference.forward import Forward, batch_size
+from kireji.training.hardware.devices import Devices
+from kireji.training.inference import windows
+from kireji.training.inference.forward import Forward, batch_size
 
 
 def by_its_window(batch):

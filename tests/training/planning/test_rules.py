@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import kireji
+from kireji.training.checks import check_batches, checked
+from kireji.training.planning import clock, fingerprint, planner
+from kireji.training.planning.fingerprint import Fingerprint, Shape
+from kireji.training.planning.means import Means
 from tests import medical
 from tests.folders import masks_folder
-from training.checks import check_batches, checked
-from training.planning import clock, fingerprint, planner
-from training.planning.fingerprint import Fingerprint, Shape
-from training.planning.means import Means
 
 LAPTOP = Means(1.2e14, 1, 16e9)
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import kireji
-from common.config import flatten, to_dict
+from kireji.common.config import flatten, to_dict
+from kireji.training.planning import clock
 from tests.folders import classes_folder, masks_folder
 from tests.helpers import EXACT, TINY, VIT, checksums, ok, photo, record, refused, save, saved_steps
-from training.planning import clock
 
 pytestmark = pytest.mark.slow
 SMALL = [*TINY, EXACT, "--model.pretrained=none", "--model.features=2", "--optimizer.name=adamw", "--devices=1"]

@@ -10,6 +10,11 @@ import numpy as np
 import pytest
 
 import kireji
+from kireji.training.inference.trained import Trained
+from kireji.training.workdir import checkpoints, keeper
+from kireji.training.workdir.history import History
+from kireji.training.workdir.layout import Damaged, Workdir
+from kireji.training.workdir.ranking import Aim, Note, Ranking, Score
 from tests.helpers import (
     ROOT,
     VIT,
@@ -24,11 +29,6 @@ from tests.helpers import (
     saved_steps,
     spawned,
 )  # fmt: skip
-from training.inference.trained import Trained
-from training.workdir import checkpoints, keeper
-from training.workdir.history import History
-from training.workdir.layout import Damaged, Workdir
-from training.workdir.ranking import Aim, Note, Ranking, Score
 
 pytestmark = pytest.mark.slow
 # The rate rises until it does harm, so the best step is an early one.

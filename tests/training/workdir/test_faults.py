@@ -7,6 +7,8 @@ import threading
 import chex
 import pytest
 
+from kireji.training.reporting.report import Report
+from kireji.training.workdir import checkpoints
 from tests.helpers import (
     ROOT,
     UNETR,
@@ -22,8 +24,6 @@ from tests.helpers import (
     saved_weights,
     spawned,
 )
-from training.reporting.report import Report
-from training.workdir import checkpoints
 
 
 def test_a_full_disk_spares_earlier_checkpoints(segmenter, tmp_path):

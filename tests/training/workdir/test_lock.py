@@ -10,18 +10,18 @@ from pathlib import Path
 import pytest
 
 import kireji
-from common import locks
-from common.config import to_dict
+from kireji.common import locks
+from kireji.common.config import to_dict
+from kireji.training.workdir.identity import is_run_of
+from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.lock import claim
+from kireji.training.workdir.manifest import Manifest
 from tests.helpers import ROOT, UNETR, ok, spawned
-from training.workdir.identity import is_run_of
-from training.workdir.layout import Workdir
-from training.workdir.lock import claim
-from training.workdir.manifest import Manifest
 
 HOLDER = """if True:
     import errno, fcntl, socket, sys, time
     from pathlib import Path
-    from common import locks
+    from kireji.common import locks
 
     def unsupported(*_):
         raise OSError(int(sys.argv[2]), "No locks here")

@@ -212,7 +212,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(damage, unfinished, segmen
 def test_running_ahead_as_on_an_accelerator_changes_nothing(segmenter, tmp_path, monkeypatch):
     diverging = [*VIT, "--optimizer.learning_rate=3e38"]
     error = helpers.cli(*diverging, f"--workdir={tmp_path}/a").err.split("Error: ")[1].splitlines()[0]
-    monkeypatch.setattr("training.hardware.devices.Devices.lag", 2)
+    monkeypatch.setattr("kireji.training.hardware.devices.Devices.lag", 2)
     ok(*UNETR, f"--workdir={tmp_path}/run")
     assert_same_run(tmp_path / "run", segmenter)
     assert error in helpers.cli(*diverging, f"--workdir={tmp_path}/b").err and not saved_steps(tmp_path / "b")

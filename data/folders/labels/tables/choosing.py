@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError
-from data import files
-from data.folders.labels.listing import split_in
-from data.folders.labels.tables.records import Columns
-from data.folders.splitting import split_folders
-from data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_tables
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.labels.listing import split_in
+from kireji.data.folders.labels.tables.records import Columns
+from kireji.data.folders.splitting import split_folders
+from kireji.data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_tables
 
 FILE = (
     "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imagefile", "imageid", "img", "id",

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from data import files
-from data.folders.entries import ALIASES
-from data.folders.labels.tables import numbers
-from data.formats import images
+from kireji.data import files
+from kireji.data.folders.entries import ALIASES
+from kireji.data.folders.labels.tables import numbers
+from kireji.data.formats import images
 
 
 class Finder:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from data.folders.labels.tables import spelling
-from data.folders.labels.tables.records import Records
-from data.folders.table import Table
+from kireji.data.folders.labels.tables import spelling
+from kireji.data.folders.labels.tables.records import Records
+from kireji.data.folders.table import Table
 
 
 def columns_of_marks(table: Table, spare: list[int]) -> list[int]:

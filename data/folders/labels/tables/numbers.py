@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
-from data.folders.table import StoredNumber
+from kireji.data.folders.table import StoredNumber
 
 MARKS = (".", ",")
 """The decimal marks. Whichever is not the decimal mark may group digits."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from common.console import log
-from common.errors import UserError
-from data.folders.entries import ALIASES, Entry
-from data.folders.labels.listing import split_in
-from data.folders.labels.tables import spelling
-from data.folders.labels.tables.finder import Finder, path_parts
-from data.folders.table import Row, Table
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.folders.entries import ALIASES, Entry
+from kireji.data.folders.labels.listing import split_in
+from kireji.data.folders.labels.tables import spelling
+from kireji.data.folders.labels.tables.finder import Finder, path_parts
+from kireji.data.folders.table import Row, Table
 
 
 class Columns(NamedTuple):

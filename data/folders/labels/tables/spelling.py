@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from data.folders.labels.tables import numbers
-from data.formats.workbooks import UNSAVED
+from kireji.data.folders.labels.tables import numbers
+from kireji.data.formats.workbooks import UNSAVED
 
 MOST = 0.75
 """A column is of one kind if over this share of its cells are. The rest are then faults, to be reported."""

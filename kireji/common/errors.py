@@ -1,0 +1,45 @@
+"""The error for wrong input, and helpers that word it."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from kireji.common.wording import worded
+
+
+class Explained(Exception):
+    """An error whose message is meant for the user."""
+
+    def __str__(self) -> str:
+        return worded(super().__str__())
+
+
+class UserError(Explained):
+    """The user's input is wrong. The message names cause and remedy; the exit status is 2."""
+
+
+class Fault(Explained):
+    """The run cannot go on, for a known reason such as a full disk. The message says what to do."""
+
+    status = 1
+
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """A sentence that points from a mistyped `word` to the nearest of `options`."""
+    options = sorted(options)
+    same_ending = [o for o in options if o.endswith("." + word.rpartition(".")[2])]
+    if close := same_ending[:3] or difflib.get_close_matches(word, options, n=1):
+        return f"Did you mean {' or '.join(close)}?"
+    if len(options) <= 24:
+        return f"Choose from: {', '.join(options)}."
+    return ""
+
+
+def bullets(lines: Sequence[str], most: int = 20) -> str:
+    """An indented list to end a message with."""
+    rest = [f"... and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in [*lines[:most], *rest])
+
+
+def brief(error: BaseException) -> str:
+    """The first line of a library's error, to quote as a cause."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]

@@ -1,0 +1,136 @@
+"""An experiment is a value: everything that decides a run, and nothing that does work."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from kireji.common.config import Amount, Count, Natural, Range, Rate
+from kireji.data.augment import Augment
+from kireji.data.source import Source
+from kireji.models.base import Model
+from kireji.training.objectives.base import Objective
+from kireji.training.objectives.supervised import Supervised
+from kireji.training.optimizer import Optimizer
+from kireji.training.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Train:
+    """How long to train, and how often to look. Batch sizes are global, over all hosts."""
+
+    epochs: Amount = 10
+    steps: Count | None = None
+    """Wins over epochs."""
+    batch_size: Count = 32
+    eval_batch_size: Count | None = None
+    """By default the batch size."""
+    accumulate: Count = 1
+    """Split each batch into this many micro-batches, to save memory."""
+    balanced: bool = False
+    """Draw every class equally often."""
+    ema: Rate = 0.0
+    """The decay of an average of weights and norm statistics. If set, every score and export uses it."""
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
+    """`auto` takes bfloat16 on hardware that has it. `tf32` is float32 with faster matmuls on an accelerator."""
+    log_every: Count = 20
+    eval_every: Count | None = None
+    """In steps; by default five times a run. The last step is always evaluated."""
+    eval_batches: Count | None = None
+    """Score at most this many batches of a split. Without it only eval_train is limited, to 16."""
+    eval_train: bool = False
+    """Also score training examples at each evaluation."""
+    best_metric: str | None = None
+    """The validation metric that picks the best checkpoint; by default the task's first."""
+    checkpoint_every: Count | None = None
+    """In steps. Each evaluation saves a checkpoint too."""
+    checkpoint_minutes: Amount = 10.0
+    """Save when this long has passed since the last checkpoint; 0 for never."""
+    keep_latest: Annotated[int, Range(2)] = 2
+    keep_best: Count = 1
+    profile: tuple[Count, Count] | None = None
+    """The first and last step of a JAX profiler trace, written to the workdir's profile/."""
+    minutes: Annotated[float, Range(0.001, 1e6)] | None = None
+    """A budget of wall time for the whole command. It becomes `steps` once, and so wins over epochs."""
+    patience: Count | None = None
+    """End the run after this many evaluations without a better score."""
+    mirror: bool = False
+    """Average every prediction over flips of the axes in `augment.flip`."""
+    shard_state: bool = False
+    """Give each device a share of the optimizer's state and the EMA, in place of a copy. The run stays the same."""
+
+    def total_steps(self, examples: int) -> int:
+        return self.steps or max(math.ceil(self.epochs * examples / self.batch_size), 1)
+
+
+@dataclass(frozen=True)
+class Wandb:
+    """Weights & Biases."""
+
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` is online with an API key and offline without."""
+    project: str = "kireji"
+    entity: str | None = None
+    name: str | None = None
+    """By default the experiment's name and the workdir's."""
+    group: str | None = None
+    """By default the experiment's name."""
+    tags: tuple[str, ...] = ()
+    job_type: str = "train"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Settings that are chosen from the data and the device."""
+
+    auto: bool = False
+    """Choose every key of a `stem_unetr` that is at its default and not in `fixed`."""
+    fixed: tuple[str, ...] = ()
+    """The keys to leave alone. Each flag joins them."""
+    chosen: tuple[str, ...] = ()
+    """The keys that were chosen. It is filled in."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    data: Source
+    model: Model
+    task: Task
+    augment: Augment = Augment()
+    optimizer: Optimizer = Optimizer()
+    train: Train = Train()
+    wandb: Wandb = Wandb()
+    seed: Natural = 0
+    """Decides first weights, the order of examples and augmentation, but never the splits."""
+    name: str = "custom"
+    """Names the default workdir and the W&B group."""
+    code: str | None = None
+    """A Python file that defines the experiment's own parts. It is copied into the workdir."""
+    objective: Objective = Supervised()
+    plan: Plan = Plan()
+
+    @property
+    def scored_whole(self) -> bool:
+        """Whether evaluation predicts one example at a time, on the grid of its own targets."""
+        return self.data.scored_whole or self.task.scored_whole
+
+    @property
+    def is_unplanned(self) -> bool:
+        return self.plan.auto and not self.plan.chosen
+
+    @property
+    def mirrored_axes(self) -> tuple[int, ...]:
+        return self.augment.flip if self.train.mirror else ()
+
+    @property
+    def best_metric(self) -> str:
+        return "valid/" + (self.train.best_metric or self.task.scores[0]).removeprefix("valid/")
+
+    def ranking(self, value: float | None) -> float:
+        """A sort key for values of the best metric: the best first, a missing one last."""
+        if value is None:
+            return math.inf
+        return value if self.goal == "minimize" else -value
+
+    @property
+    def goal(self) -> Literal["minimize", "maximize"]:
+        return "minimize" if self.best_metric.removeprefix("valid/") in self.task.lower_is_better else "maximize"

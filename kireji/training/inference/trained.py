@@ -1,0 +1,124 @@
+"""A trained model, as Python uses it."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kireji.common.config import override
+from kireji.common.errors import UserError
+from kireji.data.augment.encoding import network_inputs, normalize
+from kireji.data.source import Case
+from kireji.training.experiment import Experiment
+from kireji.training.hardware.devices import Devices
+from kireji.training.inference.predictor import Predictor
+from kireji.training.network import Network, Weights
+
+_FAR_OUTSIDE = 10
+"""A float this many times beyond the range of normalised pixels has not been normalised."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Its functions take `[batch, *space, channels]`: pixels as whole numbers, or floats that are normalised."""
+
+    experiment: Experiment
+    weights: Weights
+    origin: str
+    """Which weights these are, in words."""
+    has_head: bool = True
+
+    @functools.cached_property
+    def predictor(self) -> Predictor:
+        return self.predictor_on(Devices())
+
+    def predictor_on(self, devices: Devices) -> Predictor:
+        return Predictor(Network(self.experiment), devices)
+
+    def changed(self, keys: Mapping[str, Any]) -> Self:
+        """The same weights under other settings."""
+        return replace(self, experiment=override(self.experiment, keys))
+
+    @functools.cached_property
+    def _on_device(self) -> Weights:
+        with jax.ensure_compile_time_eval():  # The first call may come from inside `jit`.
+            return jax.tree.map(jnp.asarray, self.weights)
+
+    @functools.cached_property
+    def _placed(self) -> Weights:
+        return self.predictor.placed(self._on_device)
+
+    @functools.cached_property
+    def _features(self) -> Any:
+        return jax.jit(self.predictor.features)
+
+    def __call__(self, inputs: Any) -> np.ndarray:
+        """The raw outputs, as a NumPy array."""
+        return np.asarray(self.apply(inputs))
+
+    def apply(self, inputs: Any) -> jax.Array:
+        """The raw outputs. It is a pure function, for `jit`, `grad` and `vmap`."""
+        self.require_head()
+        return self.predictor.compiled(self._on_device, self._checked(inputs))
+
+    def outputs(self, inputs: Any) -> dict[str, jax.Array]:
+        """All that the model gives, with the raw outputs under `main`."""
+        self.require_head()
+        return self.predictor.outputs(self._on_device, self._checked(inputs))
+
+    def features(self, inputs: Any, *, grid: bool = False) -> jax.Array:
+        """`[batch, width]` before the head or decoder, or with `grid`, `[batch, *grid, width]`. It is pure too."""
+        features = self._features(self._on_device, self._checked(inputs))
+        return features.final if grid else features.pooled
+
+    def normalize(self, pixels: Any) -> jax.Array:
+        """Pixels of any type as the floats that the network takes, which `grad` can differentiate by."""
+        data, pixels = self.experiment.data, jnp.asarray(pixels)
+        is_whole = jnp.issubdtype(pixels.dtype, jnp.integer)
+        return (
+            network_inputs(pixels, data)
+            if is_whole or not data.pixels
+            else normalize(pixels / np.iinfo(data.pixel_type).max, data)
+        )
+
+    def predict(self, file: str | Path) -> np.ndarray:
+        """One file's class probabilities, mask or reconstruction."""
+        return self.infer(self.experiment.data.read_case(Path(file)))
+
+    def infer(self, case: Case) -> np.ndarray:
+        self.require_head()
+        return case.restore(self.predictor.whole(self._placed, case.inputs, case.shape))
+
+    def require_head(self) -> None:
+        if not self.has_head:
+            raise UserError(f"The {self.origin} have no head, so they give only `features`.")
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        data = self.experiment.data
+        if len(shape) != data.rank + 2 or shape[-1] != data.channels:
+            raise UserError(
+                f"The {self.origin} take a batch shaped like {(1, *data.size, data.channels)}, not {shape}."
+            )
+        self.experiment.model.check(shape[1:-1])
+
+    def _checked(self, inputs: Any) -> Any:
+        inputs = inputs if isinstance(inputs, jax.Array) else np.asarray(inputs)
+        self.check_shape(inputs.shape)
+        values = inputs.to_concrete_value() if isinstance(inputs, jax.core.Tracer) else inputs
+        if self.experiment.data.pixels and values is not None and jnp.issubdtype(inputs.dtype, jnp.floating):
+            self._refuse_raw_floats(np.asarray(values, np.float32))
+        return inputs
+
+    def _refuse_raw_floats(self, values: np.ndarray) -> None:
+        mean, std = np.array(self.experiment.data.mean), np.array(self.experiment.data.std)
+        whitest = np.max(np.maximum(np.abs(1 - mean), np.abs(mean)) / std)
+        if values.size and values.max() > _FAR_OUTSIDE * whitest:
+            raise UserError(
+                f"Floats are taken as normalised, but these reach {values.max():g}. "
+                "Pass pixels as whole numbers, or through the model's `normalize`."
+            )

@@ -1,0 +1,181 @@
+"""The training loop: step, save, evaluate, log. It knows no task and no dataset."""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from kireji.common.console import log
+from kireji.data.examples import Batch
+from kireji.data.sampler import Host
+from kireji.training.evaluation import Evaluator, Scores
+from kireji.training.hardware import flops
+from kireji.training.hardware.prefetch import prefetch
+from kireji.training.hardware.profiler import Profiler
+from kireji.training.hardware.signals import Signals, Stopped
+from kireji.training.reporting.meter import Meter, memory
+from kireji.training.reporting.report import Listener
+from kireji.training.resolve import Setup
+from kireji.training.stages.endings import Diverged
+from kireji.training.stages.selection import Last
+from kireji.training.state import State
+from kireji.training.step import Controls, Requests, Results, Step
+from kireji.training.updates import rates_by_step
+from kireji.training.workdir.history import Row
+from kireji.training.workdir.layout import Workdir
+
+
+class Loop:
+    def __init__(
+        self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, state: State, meter: Meter
+    ) -> None:
+        """`state` comes from the host. The loop places it, and each step donates it."""
+        self._step, self._evaluator, self._dataset, self._signals = step, evaluator, setup.training_data, signals
+        self._train, self._total, self._devices = setup.experiment.train, setup.total_steps, step.devices
+        self._state, self._meter, self._epoch_size = step.place(state), meter, setup.epoch_size
+        self._rates = rates_by_step(step.experiment.optimizer, self._total)
+        self._peak_speed = flops.examples_per_second_at_peak(step.network, self._devices)
+        self._start = self._done = self._saved = int(state.step)
+        self._saved_at = time.monotonic()
+        self._running: deque[tuple[int, Results]] = deque()
+        self._pictures: dict[str, Any] = {}
+        self._stop_agreed = self._save_agreed = False
+        self._listener = Listener()
+        self._scores: Scores | None = None
+
+    def rehearse_step(self) -> None:
+        """Traces it, so that whatever it would refuse is refused now. JAX keeps the trace for the real one."""
+        with contextlib.closing(prefetch(self._dataset.train(self._done))) as batches:
+            self._step.lower(self._state, self._devices.shard(next(batches)))
+
+    def rehearse_evaluation(self) -> None:
+        self._evaluator.rehearse(self._step.scored(self._state))
+
+    def run(self, listener: Listener, workdir: Workdir) -> Last:
+        self._listener = listener
+        # A checkpoint is taken before its step is evaluated and logged, so that may still be due.
+        if self._meter.steps:
+            self._do_what_is_due()
+        sharded = (self._devices.shard(batch) for batch in self._dataset.train(self._done))
+        profiler = Profiler(self._train.profile, workdir.profile, wait=self._catch_up)
+        with contextlib.closing(prefetch(sharded, self._stopping_alone)) as batches, contextlib.closing(profiler):
+            is_stale = self._is_out_of_patience()
+            while self._done < self._total and not is_stale:
+                with profiler.around(self._done + 1):
+                    self._advance(self._next(batches))
+                self._do_what_is_due()
+                is_stale = self._scores is not None and self._is_out_of_patience()
+        del self._state  # The final scoring needs its memory.
+        return Last(self._done, self._scores)
+
+    def _is_out_of_patience(self) -> bool:
+        """The history tells, so that a resumed run ends where an undisturbed one would."""
+        patience = self._train.patience
+        if not patience or self._devices.from_lead(self._listener.evaluations_since_best) < patience:
+            return False
+        log.info("Ending at step %d: %d evaluations have brought no better score.", self._done, patience)
+        return True
+
+    def _next(self, batches: Iterator[Batch]) -> Batch:
+        began = time.perf_counter()
+        try:
+            return next(batches)
+        except Exception:
+            if self._step.saves_alone:
+                self._save()  # Bad data or a dead worker should not cost the steps before it.
+            if self._stopping_alone():
+                raise Stopped(self._signals.received) from None
+            raise
+        finally:
+            self._meter.waited(time.perf_counter() - began)
+
+    def _advance(self, batch: Batch) -> None:
+        taken_here = self._done - self._start
+        if taken_here <= 1:
+            self._meter.restart_clock()  # The first step's time is compilation.
+        requests = Requests(stop=bool(self._signals.received), save=self._devices.lead and self._save_is_overdue())
+        controls = Controls(self._rates(self._done), self._done / self._total, requests)
+        self._state, results = self._step(self._state, batch, controls)
+        self._done, self._scores, self._pictures = self._done + 1, None, results.pictures
+        self._running.append((self._done, results))
+        self._catch_up(self._devices.lag if taken_here else 0)
+
+    def _catch_up(self, lag: int = 0) -> None:
+        """Reads the results of all but the last `lag` steps, waiting for them if need be."""
+        while len(self._running) > lag:
+            number, results = self._running.popleft()
+            arrays, agreed = self._devices.first((results.metrics, results.requests))
+            self._stop_agreed |= bool(agreed.stop)
+            self._save_agreed |= bool(agreed.save)
+            metrics = {name: float(value) for name, value in arrays.items()}
+            for name in ("loss", *metrics):
+                if not math.isfinite(metrics[name]):
+                    raise self._diverged(number, name.removesuffix("_norm"))
+            self._meter.add(metrics)
+            self._listener.advance(number, metrics["loss"])
+
+    def _do_what_is_due(self) -> None:
+        """Every host takes the same branches."""
+        evaluate = self._is_due(self._train.eval_every or math.ceil(self._total / 5))
+        stop = self._stop_agreed or self._stopping_alone()
+        if evaluate or stop or self._save_agreed or self._is_due(self._train.checkpoint_every):
+            self._save()
+        if stop:
+            raise Stopped(self._signals.received)
+        if evaluate or self._is_due(self._train.log_every):
+            self._log(evaluate)
+
+    def _is_due(self, every: int | None) -> bool:
+        return self._done == self._total or bool(every and self._done % every == 0)
+
+    def _save_is_overdue(self) -> bool:
+        seconds = 60 * self._train.checkpoint_minutes
+        return bool(seconds) and time.monotonic() - self._saved_at > seconds
+
+    def _stopping_alone(self) -> bool:
+        """A single host has no one to agree with, so it need not wait for its request to come back."""
+        return self._devices.host.total == 1 and bool(self._signals.received)
+
+    def _save(self) -> None:
+        self._catch_up()
+        self._save_agreed, self._saved_at = False, time.monotonic()
+        if self._done == self._saved:
+            return
+        self._saved = self._done
+        if not self._step.is_finite(self._state):
+            raise self._diverged(self._done, "state")
+        self._listener.save(self._step.fetch(self._state), self._meter.save())
+
+    def _log(self, evaluate: bool) -> None:
+        self._catch_up()
+        row = self._training_row()
+        if evaluate and self._train.eval_train:
+            row |= self._evaluator(self._step.scored(self._state), "eval_train").metrics
+        if evaluate:
+            is_last = self._done == self._total
+            self._scores = self._evaluator(self._step.scored(self._state), "valid", thorough=is_last)
+            row |= self._scores.metrics
+        if evaluate and self._pictures:
+            self._listener.draw(self._done, self._devices.first(self._pictures))
+        self._listener.write(row, self._scores)
+        self._meter = Meter()
+
+    def _training_row(self) -> Row:
+        batch_size = self._dataset.batch_size
+        rate, encoder_rate = self._rates(self._done - 1).tolist()
+        row = {"step": self._done, "epoch": self._done * batch_size / self._epoch_size}
+        row |= self._meter.row(batch_size) | memory(self._devices.local[0])
+        row["train/learning_rate"] = rate
+        if self._step.experiment.optimizer.encoder_learning_rate is not None:
+            row["train/encoder_learning_rate"] = encoder_rate
+        if self._peak_speed and "train/examples_per_second" in row:
+            row["train/mfu"] = row["train/examples_per_second"] / self._peak_speed
+        return row
+
+    def _diverged(self, step: int, what: str) -> Diverged:
+        whole_batch = self._dataset.train_plan(host=Host())[step - 1]
+        names = [self._dataset.examples("train").name(index) for index in whole_batch.indices]
+        log.debug("The whole batch of step %d: %s", step, ", ".join(names))
+        return Diverged(what, step, names)

@@ -1,0 +1,51 @@
+"""What the train step asks of an objective, and what it offers in return."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import jax
+
+from kireji.common.config import Part
+from kireji.data.augment import Augment
+from kireji.data.examples import Batch
+from kireji.data.source import Source
+from kireji.training.objectives.views import View
+from kireji.training.tasks.base import Task
+
+if TYPE_CHECKING:
+    from kireji.training.inference.trained import Trained
+    from kireji.training.objectives.networks import Networks
+
+Terms = dict[str, Any]
+"""`loss`, which is minimised, and whatever else is to be logged as `train/<name>`: each one value an example.
+
+`pictures` may hold arrays to draw at each evaluation: an `image`, and classes or maps beside it.
+"""
+
+
+@dataclass(frozen=True)
+class Objective(Part):
+    unlabelled_data: ClassVar[Literal["unused", "optional", "needed", "all"]] = "unused"
+    """Whether `views` asks for unlabelled examples. With `all`, the training examples are among them."""
+    ema_decay: ClassVar[float] = 0.0
+    """What `train.ema` becomes if it is 0."""
+    cost: ClassVar[float] = 1.0
+    """About how many supervised steps one of its own costs, for the plan."""
+
+    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+        """`batch` is what `views` made, with the run's `progress` from 0 to 1. `keys` has a random key an example."""
+        raise NotImplementedError
+
+    def views(self, view: View, augment: Augment) -> Batch:
+        """The batch to learn from. `augment` is the experiment's. Every entry must have a row for each example."""
+        return view(augment)
+
+    def teachers(self) -> dict[str, str]:
+        """The frozen networks that it calls: for each name a workdir, an export or hub weights."""
+        return {}
+
+    def check(self, task: Task) -> None:
+        """Raises `UserError` if it cannot work with the task."""
+
+    def check_teacher(self, teacher: "Trained", data: Source) -> None:
+        """Raises `UserError` if one of its `teachers`, just loaded, does not fit the student's `data`."""

@@ -1,0 +1,26 @@
+"""The task's own loss on one augmented view."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import jax
+
+from kireji.common.errors import UserError
+from kireji.data.examples import Batch
+from kireji.training.objectives.base import Objective, Terms
+from kireji.training.tasks.base import Task
+
+if TYPE_CHECKING:
+    from kireji.training.objectives.networks import Networks
+
+
+@dataclass(frozen=True)
+class Supervised(Objective, kind="supervised"):
+    """Learn the targets."""
+
+    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+        return networks.task_loss(networks.trained(batch["inputs"]), batch)
+
+    def check(self, task: Task) -> None:
+        if not any(term.weight for term in task.losses):
+            raise UserError("Every loss term has the weight 0. Raise one, with --task.losses.KIND.weight.")

@@ -1,0 +1,158 @@
+"""From a request to a complete experiment, through one entry point: `set_up`."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from kireji.common.config import override
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data.dataset import Dataset
+from kireji.data.sampler import Host
+from kireji.data.source import Source, Splits, splits_of
+from kireji.data.unlabelled import pool
+from kireji.data.unlabelled.withholding import with_few_labels
+from kireji.models.pretrained.transfer import Pretrained
+from kireji.training.checks import LIMITS, checked, devices_for
+from kireji.training.experiment import Experiment
+from kireji.training.hardware.devices import Devices
+from kireji.training.inference import loading
+from kireji.training.inference.trained import Trained
+from kireji.training.network import Network, Weights
+from kireji.training.planning.planner import planned
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An experiment with everything written out that its weights, its data and the hardware decide."""
+
+    experiment: Experiment
+    splits: Splits
+    pretrained: Pretrained | None
+    devices: Devices | None
+
+    @functools.cached_property
+    def network(self) -> Network:
+        return Network(self.experiment)
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        train = self.experiment.train
+        host, devices = (self.devices.host, self.devices.count) if self.devices else (Host(), 1)
+        eval_batch_size = train.eval_batch_size or math.ceil(train.batch_size / train.accumulate)
+        if self.experiment.scored_whole:  # They are large and differ in shape, so a host takes one at a time.
+            eval_batch_size, devices = host.total, 1
+        sizes = train.batch_size, eval_batch_size
+        return Dataset(self.splits, *sizes, self.experiment.seed, host, train.balanced, eval_multiple=devices)
+
+    @functools.cached_property
+    def unlabelled(self) -> pool.Pool | None:
+        """Only training reads them, and only for an objective that learns from them."""
+        objective = self.experiment.objective
+        if objective.unlabelled_data == "unused":
+            return None
+        found = pool.gather(self.experiment.data, self.splits, objective.unlabelled_data)
+        if not found and objective.unlabelled_data == "needed":
+            raise UserError(
+                f"The {objective.kind} objective needs unlabelled examples. "
+                "Give --data.unlabelled=FOLDER, or withhold some labels with --data.labelled=N."
+            )
+        return found
+
+    @functools.cached_property
+    def training_data(self) -> Dataset:
+        return replace(self.dataset, unlabelled=self.unlabelled.examples) if self.unlabelled else self.dataset
+
+    @functools.cached_property
+    def teachers(self) -> dict[str, Trained]:
+        experiment, objective = self.experiment, self.experiment.objective
+        teachers = {name: loading.load_teacher(name, place, experiment) for name, place in objective.teachers().items()}
+        for teacher in teachers.values():
+            objective.check_teacher(teacher, experiment.data)
+        return teachers
+
+    @property
+    def epoch_size(self) -> int:
+        """The training examples, or the unlabelled ones if those are used and are more."""
+        return max(self.dataset.train_plan().size, len(self.training_data.unlabelled or ()))
+
+    @property
+    def total_steps(self) -> int:
+        steps = self.experiment.train.total_steps(self.epoch_size)
+        if steps > LIMITS["train.steps"]:
+            raise UserError(f"--train.epochs makes {steps:,} steps, over the limit of {LIMITS['train.steps']:,}.")
+        return steps
+
+    def for_training(self) -> "Setup":
+        """On as many of its devices as the batch allows. It says how to use the rest."""
+        assert self.devices
+        train, offered, used = self.experiment.train, self.devices, devices_for(self.experiment, self.devices)
+        if used.count < offered.count:
+            parts = offered.count * train.accumulate
+            log.warning(
+                "Using %d of the %d devices, since the batch of %d does not divide over more. "
+                "--train.batch_size=%d would use all, as another run, which may want a higher learning rate.",
+                *(used.count, offered.count, train.batch_size, math.ceil(train.batch_size / parts) * parts),
+            )
+        return replace(self, devices=used)
+
+    def lasting(self, keys: dict[str, int]) -> "Setup":
+        """With other lengths and intervals. No network, dataset or teacher depends on those, so they are kept."""
+        changed = replace(self, experiment=override(self.experiment, keys))
+        vars(changed).update(
+            network=self.network, dataset=self.dataset, teachers=self.teachers, unlabelled=self.unlabelled
+        )
+        return changed
+
+    def sizes(self) -> str:
+        return self.splits.sizes() + (f", unlabelled {len(self.unlabelled.examples):,}" if self.unlabelled else "")
+
+    def first_weights(self) -> Weights:
+        return self.network.initial(self.pretrained or loading.find_pretrained(self.experiment.model.pretrained))
+
+
+def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bool = False, read: bool = True) -> Setup:
+    """Checks the experiment, then lets the plan, the pretrained weights, the data and the devices fill it in.
+
+    A `stored` one has what the weights decide already. Without `read`, no data is touched and the splits are empty.
+    """
+    experiment = checked(experiment)
+    if experiment.is_unplanned:
+        experiment = checked(planned(experiment, devices or Devices()))
+    requested = experiment
+    pretrained = None if stored else loading.find_pretrained(experiment.model.pretrained)
+    if not stored:
+        model = experiment.model.resolve(experiment.data.size, pretrained and pretrained.encoder)
+        experiment = replace(experiment, model=model)
+    data = _with_input_range(experiment.data, requested.data, pretrained)
+    splits = splits_of(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
+    splits = with_few_labels(splits, data.labelled, at_most=stored)  # It may be scored on another folder.
+    data = replace(data, classes=splits.classes or data.classes, **(splits.inferred or {}))  # type: ignore[arg-type]
+    if data.channels != requested.data.channels:
+        data = _with_input_range(data, requested.data, pretrained)
+    if pretrained:
+        data = data.named_by(pretrained.class_names)
+    _check_resolved(data)
+    task = experiment.task.resolve(replace(splits, classes=data.classes)) if read else experiment.task
+    train = replace(experiment.train, ema=experiment.train.ema or experiment.objective.ema_decay)
+    experiment = replace(experiment, data=data, task=task, train=train)
+    return Setup(loading.with_precision(experiment) if devices else experiment, splits, pretrained, devices)
+
+
+def _with_input_range(data: Source, requested: Source, pretrained: Pretrained | None) -> Source:
+    """The mean and std that were asked for, or else those that the weights expect."""
+
+    def for_our_channels(theirs: tuple[float, ...]) -> tuple[float, ...]:
+        return theirs if len(theirs) in (0, data.channels) else (sum(theirs) / len(theirs),)
+
+    mean, std = (pretrained.mean, pretrained.std) if pretrained else ((), ())
+    mean, std = requested.mean or for_our_channels(mean), requested.std or for_our_channels(std)
+    return replace(data, mean=mean or (0.5,), std=std or (0.5,))
+
+
+def _check_resolved(data: Source) -> None:
+    if data.has_classes and len(data.classes) < 2:
+        raise UserError(f"Training needs at least two classes, but this data has {list(data.classes)}.")
+    for name, values in {"mean": data.mean, "std": data.std}.items():
+        if len(values) not in (1, data.channels):
+            raise UserError(f"--data.{name} takes one value, or one for each of the {data.channels} channels.")

@@ -1,0 +1,116 @@
+"""A run from start to end: claim the workdir, begin or resume, train, score the best checkpoint."""
+
+import contextlib
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from kireji.common.parts import has_own_parts
+from kireji.training import idle
+from kireji.training.checks import checked, devices_for
+from kireji.training.evaluation import Evaluator
+from kireji.training.experiment import Experiment
+from kireji.training.hardware.devices import Devices
+from kireji.training.hardware.signals import Signals
+from kireji.training.inference.exports import trial
+from kireji.training.inference.predictor import Predictor
+from kireji.training.loop import Loop
+from kireji.training.planning import clock
+from kireji.training.reporting.report import Listener, Report
+from kireji.training.resolve import set_up
+from kireji.training.sharded_step import step_of
+from kireji.training.stages import beginning, endings
+from kireji.training.stages.beginning import Past
+from kireji.training.stages.selection import score_the_best
+from kireji.training.workdir import manifest, resume
+from kireji.training.workdir.history import History, Row
+from kireji.training.workdir.identity import is_run_of
+from kireji.training.workdir.keeper import Keeper
+from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.lock import claim
+from kireji.training.workdir.logbook import Logbook
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    workdir: Path
+    summary: Row
+    """The content of `summary.json`."""
+
+    @property
+    def history(self) -> list[Row]:
+        """The rows of `metrics.jsonl`."""
+        return History(Workdir(self.workdir)).warn().rows
+
+
+def train(
+    requested: Experiment, folder: str | os.PathLike | None, devices: Devices, accept_changes: bool = False
+) -> Run:
+    """Trains, or resumes the run in `folder`. Only host 0 touches it."""
+    requested = checked(requested)
+    if not requested.is_unplanned:
+        devices_for(requested, devices)  # A batch that cannot work is refused before a workdir is made.
+    path = Workdir.for_training(folder).path if folder else None
+    with Signals().installed() as signals, contextlib.ExitStack() as stack:
+        claimed = claim(path, requested.name, functools.partial(is_run_of, requested))
+        workdir = Workdir(Path(devices.from_lead(lambda: str(stack.enter_context(claimed)))))
+        with Logbook() as logbook, endings.explained(workdir, devices):
+            summary = _train(requested, workdir, devices, accept_changes, signals, logbook)
+    return Run(workdir.path, summary)
+
+
+def _train(
+    requested: Experiment, workdir: Workdir, devices: Devices, accept: bool, signals: Signals, logbook: Logbook
+) -> Row:
+    # Decide what to run. A finished run that is asked for nothing new only says so.
+    past = Past.read(workdir, devices)
+    accept = accept or not past.has_trained
+    experiment, changed_keys = past.continued(requested, accept)
+    finished = past.is_finished and not changed_keys
+    if finished and not accept and past.has_same_data_folder(experiment):
+        return past.say_finished(workdir, experiment)
+
+    setup = set_up(experiment, devices, stored=experiment is not requested).for_training()
+    now = manifest.describe(setup, requested, past.manifest)
+    beginning.check_hosts_agree(now, devices)
+    other_data = past.manifest and past.has_trained and resume.compare_origins(past.manifest, now, accept)
+    if finished and not other_data:
+        return past.say_finished(workdir, setup.experiment)
+
+    # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
+    beginning.check(setup, requested)
+    step = step_of(setup)
+    predictor = Predictor(setup.network, step.devices)
+    evaluator = Evaluator(predictor, setup.dataset, should_stop=lambda: bool(signals.received))
+    is_timed = clock.is_needed(setup.experiment, is_new=experiment is requested)
+    if is_timed:
+        with idle.watching_the_step(requested, setup.network):
+            setup = clock.timed(setup, step, evaluator)
+        now = manifest.describe(setup, requested, past.manifest)
+    beginning.introduce(setup, workdir)
+    keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
+    loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
+    may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
+    if may_be_refused and not is_timed:
+        with idle.watching_the_step(requested, setup.network):
+            loop.rehearse_step()
+        loop.rehearse_evaluation()
+
+    # Train. From here on a signal lets the loop save first.
+    signals.deferred = True
+    listener = Listener()
+    if keeper:
+        keeper.begin(setup.experiment, changed_keys)
+        logbook.open(workdir)
+        listener = Report(setup.experiment, keeper)
+    with endings.closing(listener, signals, devices):
+        last = loop.run(listener, workdir)
+        listener.settle()
+        summary, scores = score_the_best(setup, evaluator, keeper, last)
+        if keeper:
+            trial.keep_sample(setup.dataset, setup.experiment.data, workdir)
+        listener.conclude(summary, scores)
+    return summary

@@ -1,0 +1,27 @@
+"""All that a step changes, and so all that a checkpoint holds."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from kireji.training.network import Weights
+
+
+class State(NamedTuple):
+    step: Any
+    weights: Weights
+    optimizer: dict[str, Any]
+    ema: Weights | None
+
+    @property
+    def scored(self) -> Weights:
+        """The weights that selection, `evaluate`, `predict` and `export` use."""
+        return self.ema or self.weights
+
+    def is_finite(self) -> jax.Array:
+        """A single number of the optimizer may be infinite, as a best loss so far is at first."""
+        numbers = [leaf for leaf in self.optimizer.values() if not leaf.ndim]
+        arrays = jax.tree.leaves((self.weights, self.ema)) + [leaf for leaf in self.optimizer.values() if leaf.ndim]
+        verdicts = [jnp.isfinite(leaf).all() for leaf in arrays] + [~jnp.isnan(number) for number in numbers]
+        return jnp.stack(verdicts).all()

@@ -1,0 +1,201 @@
+"""What the loop asks of a task."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kireji.common.config import Amount, Part
+from kireji.common.errors import UserError
+from kireji.data.examples import Batch
+from kireji.data.formats.images.intensity import viewable
+from kireji.data.source import Source, Splits
+from kireji.training.tasks import writing
+from kireji.training.tasks.writing import Write
+
+Stats = dict[str, np.ndarray]
+"""Statistics with one row for each example of a split."""
+Forward = Callable[[np.ndarray], np.ndarray]
+"""The trained network, from a batch of inputs as the source gives them to its outputs."""
+
+
+@dataclass(frozen=True)
+class Loss(Part):
+    """One term of the loss. It is logged as `train/<kind>`."""
+
+    weight: Amount = 1.0
+
+    def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+        """One value for each example. `outputs` are the model's main ones.
+
+        `batch["targets"]` holds class probabilities or the target, and `batch["outputs"]` all that the model gave.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One example as people see it: a uint8 image, with masks or other images beside it."""
+
+    image: np.ndarray
+    caption: str = ""
+    masks: dict[str, np.ndarray] = field(default_factory=dict)
+    """Class indices, each drawn over the image."""
+    maps: dict[str, np.ndarray] = field(default_factory=dict)
+    """Other arrays of any size and range. RGB ones are shown as they are, and the rest as heat over the image."""
+
+    def __post_init__(self) -> None:
+        # An array that holds no classes is an image or a map, wherever it was put.
+        others = {name: array for name, array in self.masks.items() if not _is_mask(np.asarray(array))}
+        object.__setattr__(self, "image", displayed(np.atleast_3d(self.image)))
+        object.__setattr__(self, "masks", {name: mask for name, mask in self.masks.items() if name not in others})
+        object.__setattr__(self, "maps", self.maps | others)
+
+    def of(self, name: str) -> "Picture":
+        """With the example's name added to the caption."""
+        return replace(self, caption=f"{self.caption}\n{name}".strip())
+
+
+@dataclass(frozen=True)
+class Task(Part):
+    losses: tuple[Loss, ...] = ()
+    """The loss is their weighted sum."""
+
+    target: ClassVar[str]
+    """The `Source.target` that it learns from, or `any`."""
+    scores: ClassVar[tuple[str, ...]]
+    """The metrics that can pick the best checkpoint, the default first."""
+    lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
+    file_each: ClassVar[bool] = True
+    """Whether `predict` writes a file for each input."""
+    served_as: ClassVar[Literal["outputs", "label", "mask"]] = "outputs"
+    """What an export makes of `exported`: nothing more, the likeliest class's name, or a mask at the input's size."""
+
+    @property
+    def scored_whole(self) -> bool:
+        """Whether its scores need each example's whole prediction on the host, whatever the source."""
+        return False
+
+    def outputs(self, source: Source) -> int:
+        return len(source.classes)
+
+    def is_dense(self, source: Source) -> bool:
+        """Whether it takes its outputs for each position of the input, not for the whole."""
+        return source.target_type.dense
+
+    def resolve(self, splits: Splits) -> Self:
+        """Fills in what the data decides."""
+        return self
+
+    def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        """`loss` and each of its terms, for each example."""
+        used = [term for term in self.losses if term.weight]
+        terms = {term.kind: term(outputs, batch) for term in used}
+        for kind, values in terms.items():
+            assert_one_each(values, len(outputs), f"The loss term {kind}")
+        return {"loss": sum((term.weight * terms[term.kind] for term in used), 0 * batch["weights"]), **terms}
+
+    def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
+        """Small statistics for each example of an evaluation batch. It runs on the device."""
+        raise NotImplementedError
+
+    def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
+        """`measure` of one example that `infer` predicted by sliding window."""
+        raise NotImplementedError
+
+    def measure_example(self, prediction: np.ndarray, example: Batch, source: Source) -> Stats:
+        """`measure_whole`, for a task that reads more of the example than its targets."""
+        return self.measure_whole(prediction, example["targets"], source)
+
+    def tuned(self, stats: Stats, source: Source) -> dict[str, Any]:
+        """The keys to change for the best checkpoint's predictions, given its validation statistics."""
+        return {}
+
+    def condense(self, stats: Stats) -> tuple[Stats, Stats]:
+        """Splits a batch's statistics into rows to keep, and sums, which reach `finish` as one row a host."""
+        return stats, {}
+
+    def finish(self, stats: Stats, source: Source) -> dict[str, float]:
+        """A split's metrics, from the statistics of all its examples."""
+        raise NotImplementedError
+
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        """The columns of the table of examples, the most telling first. By default each statistic that is a number."""
+        return {name: values for name, values in stats.items() if values.ndim == 1}
+
+    def shortfall(self, scores: Stats) -> np.ndarray | float:
+        """From `by_example`, how badly each example went. The highest are pictured, and NaN never is."""
+        return scores.get("loss", np.nan)
+
+    def confusion(self, stats: Stats, source: Source) -> np.ndarray | None:
+        """Counts by true class (rows) and predicted class, for a task with classes."""
+        return None
+
+    def decide(self, outputs: jax.Array) -> jax.Array:
+        """A batch's predictions, in the form that `infer` gives for one example."""
+        return outputs
+
+    def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
+        """`example["outputs"]` holds the model's other outputs. `show` has no model, so it gives no prediction."""
+        raise NotImplementedError
+
+    def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
+        """The prediction for a whole `Case`."""
+        if source.windowed:
+            raise UserError(f"The {self.kind} task cannot predict by sliding window: it has no `infer` method.")
+        return np.asarray(self.decide(jnp.asarray(forward(inputs))))[0]
+
+    def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
+        """What an export gives for a batch's outputs, by name."""
+        return {"outputs": outputs}
+
+    def idle_keys(self, source: Source) -> dict[str, str]:
+        """The keys that can have no effect, each with the reason."""
+        return {}
+
+    @contextlib.contextmanager
+    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+        """Masks become PNGs, other images NumPy files, and values a table, unless the source has its own format."""
+        if source.target == "mask" or type(source).read_case is not Source.read_case:
+            yield writing.own_format(output)
+        elif source.target_type.dense:
+            yield writing.arrays(output)
+        else:
+            with writing.values_table(output) as write:
+                yield write
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    return array.ndim == 2 and array.dtype.kind in "iub"
+
+
+def assert_one_each(values: jax.Array, examples: int, what: str) -> None:
+    try:
+        chex.assert_shape(values, (examples,))
+    except AssertionError:
+        raise UserError(f"{what} must give one value an example, not the shape {jnp.shape(values)}.") from None
+
+
+def assert_row_each(arrays: dict[str, jax.Array], examples: int, what: str) -> None:
+    for name, array in arrays.items():
+        try:
+            chex.assert_axis_dimension(array, 0, examples)
+        except (AssertionError, AttributeError):
+            raise UserError(
+                f"{what} must give a row an example, but {name} has the shape {jnp.shape(array)}."
+            ) from None
+
+
+def displayed(image: np.ndarray) -> np.ndarray:
+    """RGB uint8 from an image of any channel count, stretching standardised values to the full range."""
+    if image.dtype in (np.uint8, np.uint16):
+        return viewable(image)
+    image = image if image.shape[-1] == 3 else np.repeat(image[..., :1], 3, -1)
+    low, high = np.percentile(image.astype(np.float32), [0.5, 99.5])
+    return (255 * np.clip((image - low) / max(high - low, 1e-12), 0, 1)).astype(np.uint8)

@@ -1,0 +1,97 @@
+"""A class for each image."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kireji.data.augment import encode
+from kireji.data.examples import Batch
+from kireji.data.source import Case, Source
+from kireji.training.tasks import writing
+from kireji.training.tasks.base import Picture, Stats, displayed
+from kireji.training.tasks.by_class import ClassTask
+from kireji.training.tasks.metrics import calibration_error, mean_of_present, ratio
+from kireji.training.tasks.writing import Write
+
+_MOST_DENSE_CLASSES = 2000
+
+
+@dataclass(frozen=True)
+class Classification(ClassTask, kind="classification"):
+    """Cross-entropy on soft targets; top-1, top-5 and balanced accuracy, and calibration."""
+
+    target: ClassVar = "label"
+    scores: ClassVar = ("accuracy", "balanced_accuracy", "top5_accuracy", "loss")
+    file_each: ClassVar = False
+    served_as: ClassVar = "label"
+
+    def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
+        labels, (_, top) = batch["targets"], jax.lax.top_k(outputs, min(5, outputs.shape[-1]))
+        loss = self.loss(outputs, batch | {"targets": encode(labels, source)})["loss"]
+        guesses = {"prediction": top[:, 0], "in_top5": (top == labels[:, None]).any(-1)}
+        return {"label": labels, **guesses, "confidence": jax.nn.softmax(outputs).max(-1), "loss": loss}
+
+    def confusion(self, stats: Stats, source: Source) -> Any:
+        from scipy import sparse
+
+        classes, ones = len(source.classes), np.ones(len(stats["label"]), np.int32)
+        counts = sparse.csr_array((ones, (stats["label"], stats["prediction"])), (classes, classes))
+        return counts.toarray() if classes <= _MOST_DENSE_CLASSES else counts
+
+    def finish(self, stats: Stats, source: Source) -> dict[str, float]:
+        labels, is_right = stats["label"], stats["label"] == stats["prediction"]
+        metrics = {
+            "accuracy": float(is_right.mean()),
+            "top5_accuracy": float(stats["in_top5"].mean()),
+            "balanced_accuracy": float(mean_of_present(ratio(np.bincount(labels, is_right), np.bincount(labels)))),
+        }
+        if "confidence" in stats:  # A subclass's own `measure` may not give it.
+            metrics["calibration_error"] = calibration_error(stats["confidence"], is_right)
+        return metrics
+
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        numbers = super().by_example(stats, source)
+        if not {"label", "prediction"} <= numbers.keys():
+            return numbers
+        names, is_right = np.array(source.class_names()), stats["label"] == stats["prediction"]
+        answers = {"label": names[stats["label"]], "prediction": names[stats["prediction"]]}
+        return {"accuracy": is_right.astype(int)} | numbers | answers
+
+    def shortfall(self, scores: Stats) -> np.ndarray | float:
+        """Confident mistakes come first, and then right answers that were close."""
+        if not {"accuracy", "confidence"} <= scores.keys():
+            return super().shortfall(scores)
+        return np.where(scores["accuracy"], -scores["confidence"], scores["confidence"])
+
+    def decide(self, outputs: jax.Array) -> jax.Array:
+        return jax.nn.softmax(jnp.asarray(outputs))
+
+    def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
+        names = source.class_names()
+        caption = f"true: {names[example['targets']]}"
+        if prediction is not None:
+            caption += f"\npredicted: {names[prediction.argmax()]} ({prediction.max():.0%})"
+        return Picture(displayed(example["inputs"]), caption)
+
+    def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
+        return {"probabilities": jax.nn.softmax(outputs)}
+
+    @contextlib.contextmanager
+    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+        names = source.class_names()
+        later_ranks = range(2, min(5, len(names)) + 1)
+        later_columns = [f"{column}_{rank}" for rank in later_ranks for column in ("label", "probability")]
+        with writing.table(output) as add_row:
+            add_row(["file", "label", "probability", *later_columns])
+
+            def write(case: Case, probabilities: np.ndarray, name: Path, saved: Path) -> None:
+                top = np.argsort(-probabilities, kind="stable")[:5]
+                add_row([name.as_posix(), *(cell for i in top for cell in (names[i], f"{probabilities[i]:.6f}"))])
+
+            yield write

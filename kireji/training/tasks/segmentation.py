@@ -1,0 +1,223 @@
+"""A class for each pixel or voxel."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from kireji.common.config import Amount, Natural, Range
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.common.files import drafted
+from kireji.data.augment import encode
+from kireji.data.examples import IGNORE, Batch
+from kireji.data.formats import images
+from kireji.data.formats.resample import best_class
+from kireji.data.source import Case, Source, Splits
+from kireji.training.inference.windows import sliding_window
+from kireji.training.tasks import regions, writing
+from kireji.training.tasks.base import Forward, Loss, Picture, Stats, displayed
+from kireji.training.tasks.by_class import ClassTask
+from kireji.training.tasks.losses import CrossEntropy, Jaccard
+from kireji.training.tasks.metrics import margins, mean_of_present, ratio, scores_from
+from kireji.training.tasks.slices import fullest_slice
+from kireji.training.tasks.writing import Write
+
+_LEAST_GAIN = 1e-3
+
+
+@dataclass(frozen=True)
+class Segmentation(ClassTask, kind="segmentation"):
+    """IoU comes from one confusion matrix over the split. Dice is taken by case, then averaged."""
+
+    losses: tuple[Loss, ...] = (CrossEntropy(), Jaccard())
+    background: Natural | None = None
+    """The class that the mean Dice leaves out. By default the one named background, or else the first."""
+    overlap: Annotated[float, Range(0, 0.9)] = 0.5
+    """The share by which sliding windows overlap."""
+    largest_component: tuple[Natural, ...] = field(default=(), kw_only=True)
+    """The classes of which a prediction keeps only the largest component. The rest becomes background."""
+    try_largest_component: tuple[Natural, ...] = field(default=(), kw_only=True)
+    """At the end of the run, each of these joins `largest_component` if that raises its validation Dice."""
+    surface: bool = field(default=False, kw_only=True)
+    """Also score surface Dice and HD95, in mm for volumes and in pixels for images."""
+    surface_tolerance: Amount = field(default=2.0, kw_only=True)
+    """The distance up to which surface Dice counts a point as right."""
+
+    target: ClassVar = "mask"
+    scores: ClassVar = ("mean_iou", "dice", "pixel_accuracy", "balanced_accuracy", "loss")
+    served_as: ClassVar = "mask"
+
+    @property
+    def scored_whole(self) -> bool:
+        return bool(self.surface or self.largest_component or self.try_largest_component)
+
+    def resolve(self, splits: Splits) -> Self:
+        for key in ("background", "largest_component", "try_largest_component"):
+            if (label := np.max(getattr(self, key) or 0)) >= len(splits.classes):
+                names = ", ".join(f"{number} is {name}" for number, name in enumerate(splits.classes[:20]))
+                raise UserError(f"--task.{key}={label} is not a class: {names}.")
+        return super().resolve(splits)
+
+    def idle_keys(self, source: Source) -> dict[str, str]:
+        windows = {} if source.windowed else {"overlap": "this data is not predicted by sliding window"}
+        surfaces = {} if self.surface else {"surface_tolerance": "surfaces are scored only with --task.surface=true"}
+        return super().idle_keys(source) | windows | surfaces
+
+    def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
+        targets, classes = batch["targets"], outputs.shape[-1]
+        outputs = jax.image.resize(outputs, (*targets.shape, classes), "linear", antialias=False)
+        cells = jnp.where(targets == IGNORE, classes**2, targets.astype(int) * classes + outputs.argmax(-1))
+        counts = jax.vmap(lambda cell: jnp.bincount(cell.ravel(), length=classes**2))(cells)
+        loss = self.loss(outputs, batch | {"targets": encode(targets, source)})["loss"]
+        return {"confusion": counts.reshape(-1, classes, classes), "loss": loss}
+
+    def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
+        classes = len(source.classes)
+        cells = (targets.astype(np.uint16) * classes + prediction)[targets != IGNORE]
+        chunks = np.array_split(cells, 1 + len(cells) // 2**22)  # `bincount` widens its input to 64 bits.
+        return {"confusion": np.sum([np.bincount(c, minlength=classes**2) for c in chunks], 0).reshape(classes, -1)}
+
+    def measure_example(self, prediction: np.ndarray, example: Batch, source: Source) -> Stats:
+        targets = example["targets"]
+        stats = self.measure_whole(prediction, targets, source)
+        if self.try_largest_component:
+            tidied = self._tidied(prediction, self.try_largest_component, source)
+            stats["tidied"] = margins(Segmentation.measure_whole(self, tidied, targets, source)["confusion"])
+        if self.surface:
+            stats["surface"] = self._surface_scores(prediction, example, source)
+        return stats
+
+    def _surface_scores(self, prediction: np.ndarray, example: Batch, source: Source) -> np.ndarray:
+        """`[classes, 2]`, with NaN for the background."""
+        targets, spacing = example["targets"], example.get("spacing", np.ones(source.rank))
+        scores, counted = np.full((len(source.classes), 2), np.nan), targets != IGNORE
+        for label in self._foreground(source):
+            pair = (prediction == label) & counted, targets == label
+            scores[label] = regions.surface_scores(*pair, spacing, self.surface_tolerance)
+        return scores
+
+    def tuned(self, stats: Stats, source: Source) -> dict[str, Any]:
+        if not (self.try_largest_component and "tidied" in stats):
+            return {}
+        before, after = (mean_of_present(scores_from(m)["dice"], axis=0) for m in (_margins(stats), stats["tidied"]))
+        gaining = [label for label in self.try_largest_component if after[label] > before[label] + _LEAST_GAIN]
+        for label in self.try_largest_component:
+            verdict = "so it is kept alone" if label in gaining else "so all components stay"
+            change = f"from {before[label]:.4f} to {after[label]:.4f}"
+            log.info(
+                "The largest component of %s takes its validation Dice %s, %s.", source.classes[label], change, verdict
+            )
+        if not gaining:
+            return {}
+        return {"largest_component": sorted({*self.largest_component, *gaining}), "try_largest_component": []}
+
+    def condense(self, stats: Stats) -> tuple[Stats, Stats]:
+        """A matrix an example would take classes² numbers, where Dice needs only its margins."""
+        if (type(self).finish, type(self).confusion) != (Segmentation.finish, Segmentation.confusion):
+            return stats, {}  # A subclass may read each example's matrix.
+        rows = dict(stats)
+        matrices = rows.pop("confusion")
+        return rows | {"margins": margins(matrices)}, {"confusion": matrices.sum(0, np.int64)}
+
+    def confusion(self, stats: Stats, source: Source) -> np.ndarray:
+        return stats["confusion"].sum(0, np.int64)
+
+    def finish(self, stats: Stats, source: Source) -> dict[str, float]:
+        by_example = _margins(stats)
+        totals = by_example.sum(0, np.int64)
+        (right, true, _), overall = totals, scores_from(totals)
+        by_case = {"dice": mean_of_present(scores_from(by_example)["dice"], axis=0)}
+        if "surface" in stats:
+            by_case["surface_dice"], by_case["hd95"] = mean_of_present(stats["surface"], axis=0).T
+        metrics = {
+            "mean_iou": mean_of_present(overall["iou"]),
+            **{score: mean_of_present(values[self._foreground(source)]) for score, values in by_case.items()},
+            "pixel_accuracy": ratio(right.sum(), true.sum()),
+            "balanced_accuracy": mean_of_present(overall["recall"]),
+        }
+        for score, values in {"iou": overall["iou"], **by_case}.items():
+            labels = range(len(source.classes)) if score in ("iou", "dice") else self._foreground(source)
+            metrics |= {f"{score}/{source.classes[label]}": values[label] for label in labels}
+        return {name: float(value) for name, value in metrics.items()}
+
+    def by_example(self, stats: Stats, source: Source) -> Stats:
+        if not stats.keys() & {"margins", "confusion"}:  # A subclass measures something else.
+            return super().by_example(stats, source)
+        counts, foreground = _margins(stats), self._foreground(source)
+        by_class = {score: scores_from(counts)[score] for score in ("dice", "iou")}
+        if "surface" in stats:
+            by_class["surface_dice"], by_class["hd95"] = np.moveaxis(stats["surface"], -1, 0)
+        means = {
+            score: mean_of_present(values[:, foreground], 1) for score, values in by_class.items() if score != "iou"
+        }
+        means["mean_iou"] = mean_of_present(by_class["iou"], 1)
+        means["pixel_accuracy"] = ratio(counts[:, 0].sum(1), counts[:, 1].sum(1))
+        each = {f"{s}/{name}": values[:, i] for s, values in by_class.items() for i, name in enumerate(source.classes)}
+        return means | super().by_example(stats, source) | each
+
+    def shortfall(self, scores: Stats) -> np.ndarray | float:
+        return 1 - scores["dice"] if "dice" in scores else super().shortfall(scores)
+
+    def _foreground(self, source: Source) -> list[int]:
+        background = self.background_of(source)
+        return [label for label in range(len(source.classes)) if label != background]
+
+    def background_of(self, source: Source) -> int:
+        """The class that the mean Dice leaves out, or −1."""
+        named = (label for label, name in enumerate(source.classes) if name.casefold() == "background")
+        # Where the masks' 0 is ignored, the first class is a real one, and there is no background.
+        first = -1 if "0" in map(str, getattr(source, "ignore_values", ())) else 0
+        return next(named, first) if self.background is None else self.background
+
+    def decide(self, outputs: jax.Array) -> jax.Array:
+        return _likeliest(outputs)
+
+    def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
+        image = example["inputs"]
+        masks = {"truth": example["targets"]} | ({} if prediction is None else {"prediction": prediction})
+        masks = {name: images.resize_mask(mask, image.shape[:-1]) for name, mask in masks.items()}
+        if source.rank == 3:
+            cut = fullest_slice((masks["truth"] != self.background_of(source)) & (masks["truth"] != IGNORE))
+            image, masks = np.rot90(image[cut]), {name: np.rot90(mask[cut]) for name, mask in masks.items()}
+        return Picture(displayed(image), masks=masks)
+
+    def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
+        return self._tidied(self._labels(forward, inputs, shape, source), self.largest_component, source)
+
+    def _labels(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
+        if not source.windowed:
+            return best_class(np.moveaxis(forward(inputs)[0], -1, 0), shape)
+        labels = np.concatenate(list(sliding_window(forward, inputs[0], source.size, self.overlap, _likeliest)))
+        return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
+
+    def _tidied(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
+        for label in labels:
+            mask = np.where(regions.strays(mask == label), np.uint8(max(self.background_of(source), 0)), mask)
+        return mask
+
+    @contextlib.contextmanager
+    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+        write_mask = writing.own_format(output)
+
+        def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
+            write_mask(case, mask, name, saved)
+            if case.picture is not None:
+                with drafted(output / "overlays" / saved) as draft:
+                    Image.fromarray(images.overlay(case.picture, mask)).save(draft)
+
+        yield write
+
+
+def _margins(stats: Stats) -> np.ndarray:
+    return stats["margins"] if "margins" in stats else margins(stats["confusion"])
+
+
+def _likeliest(logits: jax.Array) -> jax.Array:
+    return logits.argmax(-1).astype(jnp.uint8)

@@ -1,0 +1,62 @@
+"""How predictions reach the disk. An interrupted command never leaves a part in place of a whole."""
+
+import contextlib
+import csv
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from kireji.common.files import drafted
+from kireji.common.text import csv_text
+from kireji.data.source import Case
+
+Write = Callable[[Case, np.ndarray, Path, Path], None]
+"""Saves a prediction, given the input's relative name and the output's."""
+TABLE = "predictions.csv"
+
+
+@contextlib.contextmanager
+def table(output: Path) -> Iterator[Callable[[Iterable[object]], None]]:
+    """Gives the function that adds a row to the table of predictions. Text stays text in a spreadsheet."""
+    with drafted(output / TABLE) as draft, draft.open("w", 1, "utf-8", "surrogateescape", newline="") as file:
+        writer = csv.writer(file)
+        yield lambda row: writer.writerow([csv_text(cell) if isinstance(cell, str) else cell for cell in row])
+
+
+@contextlib.contextmanager
+def values_table(output: Path) -> Iterator[Write]:
+    """A row of numbers for each input."""
+    with table(output) as add_row:
+        rows = itertools.count()
+
+        def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
+            values = np.ravel(prediction)
+            if next(rows) == 0:
+                add_row(
+                    ["file", "value"] if len(values) == 1 else ["file", *(f"value_{i}" for i in range(len(values)))]
+                )
+            add_row([name.as_posix(), *values])
+
+        yield write
+
+
+def own_format(output: Path) -> Write:
+    """A file for each input, as its source saves it."""
+
+    def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
+        with drafted(output / saved) as draft:
+            case.save(prediction, draft)
+
+    return write
+
+
+def arrays(output: Path) -> Write:
+    """A NumPy file for each input. Its name tells it from arrays of the user's own, which it must not replace."""
+
+    def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
+        with drafted(output / saved.with_suffix(".predicted.npy")) as draft:
+            np.save(draft, prediction)
+
+    return write

@@ -1,0 +1,60 @@
+"""`metrics.jsonl`: one line for each logged step."""
+
+import json
+import os
+from typing import Any, Self
+
+from kireji.common.console import log
+from kireji.common.files import write_atomically
+from kireji.training.workdir.layout import Workdir
+
+Row = dict[str, Any]
+
+
+class History:
+    def __init__(self, workdir: Workdir) -> None:
+        self.path = workdir.history
+        self.rows: list[Row] = []
+        self.damage = ""
+        """A sentence on the first line that cannot be read, if there is one."""
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        for number, line in enumerate(lines, 1):
+            cut_by_a_kill = not line.endswith(b"\n")
+            if row := _parsed(line):
+                self.rows.append(row)
+            elif line.strip() and not cut_by_a_kill:
+                self.damage = self.damage or f"{self.path} is damaged at line {number}."
+
+    def warn(self) -> Self:
+        if self.damage:
+            log.warning("%s Lines that cannot be read are passed over.", self.damage)
+        return self
+
+    def at(self, step: int) -> Row | None:
+        return next((row for row in self.rows if row["step"] == step), None)
+
+    def cut_back(self, step: int) -> None:
+        """Forgets what came after `step`, which a resumed run will do again."""
+        self.rows = [row for row in self.rows if row["step"] <= step]
+        write_atomically(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
+
+    def append(self, row: Row) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # No checkpoint may reach the disk ahead of the lines before it.
+        self.rows.append(row)
+
+
+def validation(row: Row) -> Row:
+    """The row's validation scores. It has none if its step was not evaluated."""
+    return {name: value for name, value in row.items() if name.startswith("valid/")}
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    is_row = isinstance(row, dict) and isinstance(row.get("step"), int)
+    return row if is_row and all(isinstance(value, int | float | None) for value in row.values()) else None
