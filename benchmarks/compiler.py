@@ -37,10 +37,10 @@ def step_shapes(setup: Setup) -> tuple[Any, tuple[Any, ...]]:
     batch = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), next(setup.training_data.train()))
     if isinstance(step, ShardedStep):
         state = jax.tree.map(
-            lambda x, at: ShapeDtypeStruct(x.shape, x.dtype, sharding=at), step.blank_state(), step.shardings
+            lambda x, at: ShapeDtypeStruct(x.shape, x.dtype, sharding=at), step.state_spec(), step.shardings
         )
     else:
-        state = jax.tree.map(lambda x: ShapeDtypeStruct((count, *x.shape), x.dtype), step.blank_state())
+        state = jax.tree.map(lambda x: ShapeDtypeStruct((count, *x.shape), x.dtype), step.state_spec())
     return step.program, step.arguments(state, batch, Controls(np.ones(2)))
 
 

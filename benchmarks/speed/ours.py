@@ -104,7 +104,7 @@ def _serve_step(experiment: Experiment, reads: bool = False) -> None:
     def memory() -> float | None:
         return (devices.local[0].memory_stats() or {}).get("peak_bytes_in_use")
 
-    facts = {"parameters": count(network.blank.params), "flops": flops.step_flops(network), "peak": flops.peak(devices)}
+    facts = {"parameters": count(network.spec.params), "flops": flops.step_flops(network), "peak": flops.peak(devices)}
     facts |= {"batch_size": size, "platform": devices.local[0].platform}
     serve(work, lambda: jax.block_until_ready(state), memory, **facts)
 
@@ -119,7 +119,7 @@ def windows(name: str) -> None:
     predictor = Predictor(setup.network, devices)
     weights = predictor.placed(setup.first_weights())
     inputs = np.random.default_rng(0).normal(size=(1, *shape, 3)).astype(np.float32)
-    facts = {"parameters": count(setup.network.blank.params), "platform": devices.platform}
+    facts = {"parameters": count(setup.network.spec.params), "platform": devices.platform}
     serve(lambda: predictor.whole(weights, inputs, shape).size, **facts)
 
 

@@ -18,7 +18,7 @@ from kireji.training.hardware import runtime
 from kireji.training.idle import warn_of_idle_keys
 from kireji.training.inference.predictor import Predictor
 from kireji.training.network import count
-from kireji.training.planning import clock
+from kireji.training.planning import time_budget
 from kireji.training.reporting.preview import draw_batch
 from kireji.training.resolve import Setup, set_up
 from kireji.training.sharded_step import step_of
@@ -45,17 +45,17 @@ def main(options: Options, keys: dict[str, str]) -> None:
     if options.output:
         draw_batch(setup, Path(options.output))
         log.info("Drew a training batch in %s.", options.output)
-    if reads and clock.is_needed(setup.experiment, is_new=True):
+    if reads and time_budget.is_needed(setup.experiment, is_new=True):
         setup = setup.for_training()
         evaluator = Evaluator(Predictor(setup.network, setup.devices), setup.dataset)
-        setup = clock.timed(setup, step_of(setup), evaluator)
+        setup = time_budget.timed(setup, step_of(setup), evaluator)
     for key, value in flatten(to_dict(setup.experiment)).items():
         print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     print("\n" + _parameter_table(setup))
 
 
 def _parameter_table(setup: Setup) -> str:
-    params = setup.network.blank.params
+    params = setup.network.spec.params
     groups: Counter[str] = Counter()
     for module, leaves in params.items():
         first_two_names = module.replace("/~", "").split("/")[:2]

@@ -58,7 +58,7 @@ def _named_by_the_parts(network: Network) -> dict[str, str]:
         "data": data.idle_keys(),
         "task": experiment.task.idle_keys(data),
         "augment": experiment.augment.idle_keys(data),
-        "optimizer": experiment.optimizer.idle_keys(network.blank.params),
+        "optimizer": experiment.optimizer.idle_keys(network.spec.params),
     }
     reasons = {f"{part}.{key}": reason for part, keys in by_part.items() for key, reason in keys.items()}
     if not experiment.augment.flip:
@@ -74,7 +74,7 @@ def _never_read(network: Network, keys: list[str]) -> dict[str, str]:
     """A model or an optimizer, ours or the user's, that never reads a key cannot depend on it."""
     optimizer = network.experiment.optimizer
     with watching(network.experiment) as read:
-        optimizer.partition(network.blank.params)
+        optimizer.partition(network.spec.params)
         optimizer.curve(2)
         if not optimizer.transformation(1.0):
             optimizer.direction()
@@ -86,7 +86,7 @@ def _never_read(network: Network, keys: list[str]) -> dict[str, str]:
 
 def _use_everything(network: Network) -> None:
     """The slower look, for keys that are read only in evaluation or inside an update."""
-    experiment, weights = network.experiment, network.blank.shapes()
+    experiment, weights = network.experiment, network.spec.shapes()
     inputs = jax.ShapeDtypeStruct((1, *experiment.data.size, experiment.data.channels), np.float32)
     jax.eval_shape(lambda weights, x: network.apply(weights, jax.random.key(0), x, Mode()), weights, inputs)
     updater, (trained, _) = (
@@ -94,4 +94,4 @@ def _use_everything(network: Network) -> None:
         experiment.optimizer.partition(weights.params),
     )
     rates = rates_by_step(experiment.optimizer, 2)(0)
-    jax.eval_shape(updater.update, trained, updater.blank(), trained, rates, np.float32(0))
+    jax.eval_shape(updater.update, trained, updater.spec(), trained, rates, np.float32(0))

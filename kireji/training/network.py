@@ -87,14 +87,14 @@ class Network:
         return outputs
 
     @functools.cached_property
-    def blank(self) -> Weights:
+    def spec(self) -> Weights:
         """The names and shapes of the weights."""
         data = self.experiment.data
         params, state, _ = blanks(lambda x: self._forward(x, Mode(train=True)), (1, *data.size, data.channels))
         return Weights(params, state)
 
     def initial(self, pretrained: Pretrained | None) -> Weights:
-        params, state = self.blank
+        params, state = self.spec
         if len(self.experiment.model.encoders()) == 1 and any(module.startswith("encoder_1/") for module in params):
             twice = "The model calls its encoder twice, and Haiku gives the second call other, random weights."
             remedy = "To share them, concatenate the inputs and call it once."

@@ -96,7 +96,7 @@ class Setup:
             )
         return replace(self, devices=used)
 
-    def lasting(self, keys: dict[str, int]) -> "Setup":
+    def with_schedule(self, keys: dict[str, int]) -> "Setup":
         """With other lengths and intervals. No network, dataset or teacher depends on those, so they are kept."""
         changed = replace(self, experiment=override(self.experiment, keys))
         vars(changed).update(

@@ -16,12 +16,12 @@ from kireji.training.hardware.signals import Signals
 from kireji.training.inference.exports import trial
 from kireji.training.inference.predictor import Predictor
 from kireji.training.loop import Loop
-from kireji.training.planning import clock
+from kireji.training.planning import time_budget
 from kireji.training.reporting.report import Listener, Report
 from kireji.training.resolve import set_up
 from kireji.training.sharded_step import step_of
 from kireji.training.stages import beginning, endings
-from kireji.training.stages.beginning import Past
+from kireji.training.stages.beginning import StoredRun
 from kireji.training.stages.selection import score_the_best
 from kireji.training.workdir import manifest, resume
 from kireji.training.workdir.history import History, Row
@@ -66,7 +66,7 @@ def _train(
     requested: Experiment, workdir: Workdir, devices: Devices, accept: bool, signals: Signals, logbook: Logbook
 ) -> Row:
     # Decide what to run. A finished run that is asked for nothing new only says so.
-    past = Past.read(workdir, devices)
+    past = StoredRun.read(workdir, devices)
     accept = accept or not past.has_trained
     experiment, changed_keys = past.continued(requested, accept)
     finished = past.is_finished and not changed_keys
@@ -85,10 +85,10 @@ def _train(
     step = step_of(setup)
     predictor = Predictor(setup.network, step.devices)
     evaluator = Evaluator(predictor, setup.dataset, should_stop=lambda: bool(signals.received))
-    is_timed = clock.is_needed(setup.experiment, is_new=experiment is requested)
+    is_timed = time_budget.is_needed(setup.experiment, is_new=experiment is requested)
     if is_timed:
         with idle.watching_the_step(requested, setup.network):
-            setup = clock.timed(setup, step, evaluator)
+            setup = time_budget.timed(setup, step, evaluator)
         now = manifest.describe(setup, requested, past.manifest)
     beginning.introduce(setup, workdir)
     keeper = Keeper(workdir, now, past.manifest) if devices.lead else None

@@ -20,7 +20,7 @@ from kireji.training.hardware.devices import AXIS
 from kireji.training.network import Weights
 from kireji.training.resolve import Setup
 from kireji.training.state import State
-from kireji.training.step import Aside, Controls, Given, Results, Step
+from kireji.training.step import Controls, Results, Step, StepAux, StepInputs
 
 _WHOLE, _BY_DEVICE = PartitionSpec(), PartitionSpec(AXIS)
 
@@ -35,9 +35,9 @@ class ShardedStep(Step):
     @functools.cached_property
     def shardings(self) -> State:
         """Where each array of the state lies."""
-        blank = self.blank_state()
-        whole = jax.tree.map(lambda _: self._on_mesh(_WHOLE), (blank.step, blank.weights))
-        shared = jax.tree.map(lambda leaf: self._on_mesh(self._split(leaf)), (blank.optimizer, blank.ema))
+        spec = self.state_spec()
+        whole = jax.tree.map(lambda _: self._on_mesh(_WHOLE), (spec.step, spec.weights))
+        shared = jax.tree.map(lambda leaf: self._on_mesh(self._split(leaf)), (spec.optimizer, spec.ema))
         return State(*whole, *shared)
 
     @property
@@ -61,7 +61,7 @@ class ShardedStep(Step):
         return jax.tree.map(placed, state, self.shardings)
 
     def _warn_if_little_is_shared(self) -> None:
-        leaves = jax.tree.leaves(self.blank_state().optimizer)
+        leaves = jax.tree.leaves(self.state_spec().optimizer)
         whole, total = sum(leaf.size for leaf in leaves if self._axis(leaf) is None), sum(leaf.size for leaf in leaves)
         if whole > total / 2:
             log.warning(
@@ -89,27 +89,27 @@ class ShardedStep(Step):
     def program(self) -> Any:
         return jax.jit(self._advance, donate_argnums=0, out_shardings=(self.shardings, self._on_mesh(_BY_DEVICE)))
 
-    def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Given]:
-        _, given = super().arguments(state, batch, controls)
+    def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, StepInputs]:
+        _, inputs = super().arguments(state, batch, controls)
         if self.devices.host.total > 1:
-            given = multihost_utils.host_local_array_to_global_array(given, self.devices.mesh, _BY_DEVICE)
-        return state, given
+            inputs = multihost_utils.host_local_array_to_global_array(inputs, self.devices.mesh, _BY_DEVICE)
+        return state, inputs
 
-    def _advance(self, state: State, given: Given) -> tuple[State, Results]:
+    def _advance(self, state: State, inputs: StepInputs) -> tuple[State, Results]:
         trained, _ = self.experiment.optimizer.partition(state.weights.params)
         on_each_device = jax.shard_map(
             self._scattered_gradients,
             mesh=self.devices.mesh,
             in_specs=(_WHOLE, _BY_DEVICE),
-            out_specs=(jax.tree.map(self._split, trained), Aside(_WHOLE, _WHOLE, _BY_DEVICE)),  # type: ignore[arg-type]
+            out_specs=(jax.tree.map(self._split, trained), StepAux(_WHOLE, _WHOLE, _BY_DEVICE)),  # type: ignore[arg-type]
             check_vma=False,
         )
-        grads, aside = on_each_device(state._replace(optimizer={}), given)
-        state, metrics = self.updated(state, grads, aside, given.controls.rates[0])
-        requests = jax.tree.map(jnp.sum, given.controls.requests)
-        return state, Results(self._for_each_device(metrics), self._for_each_device(requests), aside.pictures)
+        grads, aux = on_each_device(state._replace(optimizer={}), inputs)
+        state, metrics = self.updated(state, grads, aux, inputs.controls.rates[0])
+        requests = jax.tree.map(jnp.sum, inputs.controls.requests)
+        return state, Results(self._for_each_device(metrics), self._for_each_device(requests), aux.pictures)
 
-    def _scattered_gradients(self, state: State, given: Given) -> tuple[Tree, Aside]:
+    def _scattered_gradients(self, state: State, inputs: StepInputs) -> tuple[Tree, StepAux]:
         """Each device gets its part of the summed gradient. The EMA is gathered only for an objective that calls it."""
 
         def summed(grad: jax.Array) -> jax.Array:
@@ -117,8 +117,8 @@ class ShardedStep(Step):
                 return jax.lax.psum(grad, AXIS)
             return jax.lax.psum_scatter(grad, AXIS, scatter_dimension=axis, tiled=True)
 
-        grads, aside = self.gradients(state, jax.tree.map(lambda x: x[0], given))
-        return jax.tree.map(summed, grads), aside._replace(pictures=jax.tree.map(lambda x: x[None], aside.pictures))
+        grads, aux = self.gradients(state, jax.tree.map(lambda x: x[0], inputs))
+        return jax.tree.map(summed, grads), aux._replace(pictures=jax.tree.map(lambda x: x[None], aux.pictures))
 
     def _axis(self, leaf: Any) -> int | None:
         """The first axis that the devices divide. An array without one stays whole."""

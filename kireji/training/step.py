@@ -59,7 +59,7 @@ class Results(NamedTuple):
     """What the objective wants drawn, for the first few examples."""
 
 
-class Given(NamedTuple):
+class StepInputs(NamedTuple):
     """All that a step takes besides the state."""
 
     batch: Batch
@@ -68,7 +68,7 @@ class Given(NamedTuple):
     teachers: dict[str, Weights]
 
 
-class Aside(NamedTuple):
+class StepAux(NamedTuple):
     """What a loss gives besides its value."""
 
     metrics: Metrics
@@ -79,7 +79,7 @@ class Aside(NamedTuple):
 class Step:
     def __init__(self, network: Network, devices: Devices, teachers: dict[str, Trained]) -> None:
         self.network, self.experiment, self.devices = network, network.experiment, devices
-        self.updater = Updater(self.experiment.optimizer, network.blank.params)
+        self.updater = Updater(self.experiment.optimizer, network.spec.params)
         if not self.updater.follows_the_rate():
             log.warning(
                 "`transformation` does not use the rate that it is given, so the logged schedule has no effect."
@@ -97,10 +97,10 @@ class Step:
         ema = weights if self.experiment.train.ema else None
         return State(np.int32(0), weights, self.updater.initial(weights.params), ema)
 
-    def blank_state(self) -> State:
+    def state_spec(self) -> State:
         """The state's names and shapes."""
-        weights = self.network.blank
-        return State(np.int32(0), weights, self.updater.blank(), weights if self.experiment.train.ema else None)
+        weights = self.network.spec
+        return State(np.int32(0), weights, self.updater.spec(), weights if self.experiment.train.ema else None)
 
     def place(self, state: State) -> State:
         """From the host to the devices."""
@@ -130,48 +130,48 @@ class Step:
     def program(self) -> Any:
         return self.devices.pmap(self._advance, donate=0)
 
-    def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Given]:
+    def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, StepInputs]:
         """What `program` takes."""
         requests = Requests(*map(np.int32, controls.requests))
         rates, progress = np.float32(controls.rates), np.float32(controls.progress)
         typed = np.uint32(self.experiment.seed), Controls(rates, progress, requests)
         seeds, controls = jax.tree.map(lambda x: np.broadcast_to(x, (len(self.devices.local), *x.shape)), typed)
-        return state, Given(batch, seeds, controls, self._teacher_weights)
+        return state, StepInputs(batch, seeds, controls, self._teacher_weights)
 
-    def _advance(self, state: State, given: Given) -> tuple[State, Results]:
-        grads, aside = self.gradients(state, given)
-        state, metrics = self.updated(state, jax.lax.psum(grads, AXIS), aside, given.controls.rates)
-        return state, Results(metrics, jax.lax.psum(given.controls.requests, AXIS), aside.pictures)
+    def _advance(self, state: State, inputs: StepInputs) -> tuple[State, Results]:
+        grads, aux = self.gradients(state, inputs)
+        state, metrics = self.updated(state, jax.lax.psum(grads, AXIS), aux, inputs.controls.rates)
+        return state, Results(metrics, jax.lax.psum(inputs.controls.requests, AXIS), aux.pictures)
 
-    def gradients(self, state: State, given: Given) -> tuple[Tree, Aside]:
+    def gradients(self, state: State, inputs: StepInputs) -> tuple[Tree, StepAux]:
         """This device's share of the gradient. The metrics and the model's state are those of all devices."""
         experiment = self.experiment
-        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(given.seed), state.step))
-        batch = self._views(augment_key, check_batch(given.batch, experiment.data), given.controls.progress)
+        augment_key, model_key = jax.random.split(jax.random.fold_in(jax.random.key(inputs.seed), state.step))
+        batch = self._views(augment_key, check_batch(inputs.batch, experiment.data), inputs.controls.progress)
         total_weight = jax.lax.psum(batch["weights"].sum(), AXIS)
         trained, frozen = experiment.optimizer.partition(state.weights.params)
-        teachers = {name: replace(self._teachers[name], weights=weights) for name, weights in given.teachers.items()}
+        teachers = {name: replace(self._teachers[name], weights=weights) for name, weights in inputs.teachers.items()}
         training = Mode(train=True, bfloat16=self.network.bfloat16, axis_name=AXIS, platform=self.devices.platform)
 
-        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, Aside]:
+        def loss(trained: Tree, model_state: Tree, batch: Batch) -> tuple[jax.Array, StepAux]:
             weights = Weights(merged(trained, frozen), model_state)
             mode = replace(training, rows=batch["rows"])
             networks = Networks(InTraining(self.network, weights, model_key, mode), state.ema, teachers, self.devices)
             terms, pictures = self._terms(batch, model_key, networks)
             shares = {name: (batch["weights"] * values).sum() / total_weight for name, values in terms.items()}
-            return shares["loss"], Aside(shares, networks.trained.weights.state, pictures)
+            return shares["loss"], StepAux(shares, networks.trained.weights.state, pictures)
 
         gradient = _accumulated(jax.grad(loss, has_aux=True), experiment.train.accumulate)
-        grads, aside = gradient(trained, state.weights.state, batch)
-        return grads, Aside(jax.lax.psum(aside.metrics, AXIS), _agreed(aside.model_state), aside.pictures)
+        grads, aux = gradient(trained, state.weights.state, batch)
+        return grads, StepAux(jax.lax.psum(aux.metrics, AXIS), _agreed(aux.model_state), aux.pictures)
 
-    def updated(self, state: State, grads: Tree, aside: Aside, rates: jax.Array) -> tuple[State, Metrics]:
+    def updated(self, state: State, grads: Tree, aux: StepAux, rates: jax.Array) -> tuple[State, Metrics]:
         """The next state, from the whole batch's gradient."""
         trained, frozen = self.experiment.optimizer.partition(state.weights.params)
-        trained, optimizer = self.updater.update(grads, state.optimizer, trained, rates, aside.metrics["loss"])
-        weights = Weights(merged(trained, frozen), aside.model_state)
+        trained, optimizer = self.updater.update(grads, state.optimizer, trained, rates, aux.metrics["loss"])
+        weights = Weights(merged(trained, frozen), aux.model_state)
         ema = _averaged(state.ema, weights, self.experiment.train.ema, state.step) if state.ema else None
-        return State(state.step + 1, weights, optimizer, ema), aside.metrics | {"gradient_norm": optax.tree.norm(grads)}
+        return State(state.step + 1, weights, optimizer, ema), aux.metrics | {"gradient_norm": optax.tree.norm(grads)}
 
     def _views(self, key: jax.Array, batch: Batch, progress: jax.Array) -> Batch:
         experiment, examples = self.experiment, len(batch["weights"])
@@ -231,13 +231,13 @@ def _accumulated(gradient: Callable[..., Any], parts: int) -> Callable[..., Any]
     def summed(params: Tree, model_state: Tree, batch: Batch) -> Any:
         def add(carry: tuple[Tree, Tree], micro_batch: Batch) -> tuple[tuple[Tree, Tree], Any]:
             total, model_state = carry
-            grads, aside = gradient(params, model_state, micro_batch)
-            return (optax.tree.add(total, grads), aside.model_state), (aside.metrics, aside.pictures)
+            grads, aux = gradient(params, model_state, micro_batch)
+            return (optax.tree.add(total, grads), aux.model_state), (aux.metrics, aux.pictures)
 
         # Micro-batch k takes the global rows k, k + parts, ..., whatever the number of devices.
         micro_batches = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
         start = optax.tree.zeros_like(params), model_state
         (grads, model_state), (metrics, pictures) = jax.lax.scan(add, start, micro_batches)
-        return grads, Aside(jax.tree.map(jnp.sum, metrics), model_state, jax.tree.map(lambda x: x[0], pictures))
+        return grads, StepAux(jax.tree.map(jnp.sum, metrics), model_state, jax.tree.map(lambda x: x[0], pictures))
 
     return gradient if parts == 1 else summed

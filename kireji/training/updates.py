@@ -34,7 +34,7 @@ class Updater:
         self._template = self._init.eval_shape(self._shapes)
         self._names = _names(self._template)
 
-    def blank(self) -> Arrays:
+    def spec(self) -> Arrays:
         """The names and shapes of the state."""
         return jax.eval_shape(self._packed, self._template)
 

@@ -31,7 +31,7 @@ ZEROS, ONES = Normal(0.0), Normal(0.0, 1.0)
 
 
 @dataclass(frozen=True)
-class Blank:
+class ParamSpec:
     """A parameter or state that has a shape but no value yet."""
 
     name: str
@@ -52,7 +52,7 @@ class Blank:
 
 
 def blanks(forward: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> tuple[Tree, Tree, Any]:
-    """The parameters and state of `forward` as `Blank`s, and the shapes of its outputs."""
+    """The parameters and state of `forward` as `ParamSpec`s, and the shapes of its outputs."""
     inits: dict[str, Any] = {}
 
     def note(create: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
@@ -65,17 +65,15 @@ def blanks(forward: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> tuple
         with hk.custom_creator(note, params=True, state=True):
             outputs.append(jax.tree.map(jnp.shape, forward(x)))
 
-    def blank(module: str, name: str, leaf: Any) -> Blank:
-        return Blank(f"{module}/{name}", leaf.shape, leaf.dtype, inits.get(f"{module}/{name}", ZEROS))
+    def spec(module: str, name: str, leaf: Any) -> ParamSpec:
+        return ParamSpec(f"{module}/{name}", leaf.shape, leaf.dtype, inits.get(f"{module}/{name}", ZEROS))
 
     init = hk.transform_with_state(traced).init
     trees = jax.eval_shape(lambda: init(jax.random.key(0), jnp.zeros(shape)))
-    params, state = (
-        {m: {name: blank(m, name, leaf) for name, leaf in tree[m].items()} for m in tree} for tree in trees
-    )
+    params, state = ({m: {name: spec(m, name, leaf) for name, leaf in tree[m].items()} for m in tree} for tree in trees)
     return params, state, outputs[0]
 
 
 def draw(tree: Tree, seed: int) -> Tree:
-    """Gives every `Blank` in `tree` its first value."""
-    return jax.tree.map(lambda leaf: leaf.draw(seed) if isinstance(leaf, Blank) else leaf, tree)
+    """Gives every `ParamSpec` in `tree` its first value."""
+    return jax.tree.map(lambda leaf: leaf.draw(seed) if isinstance(leaf, ParamSpec) else leaf, tree)

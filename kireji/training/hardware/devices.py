@@ -124,22 +124,22 @@ class Devices:
             return [value]
         return [json.loads(message) for message in self._exchange(json.dumps(value).encode())]
 
-    def arrays_from_lead(self, work: Callable[[], tuple[T, U]], blank: T) -> tuple[T, U]:
-        """`from_lead` for work that gives arrays and a JSON value. `blank` tells the other hosts the arrays' shapes."""
+    def arrays_from_lead(self, work: Callable[[], tuple[T, U]], spec: T) -> tuple[T, U]:
+        """`from_lead` for work that gives arrays and a JSON value. `spec` tells the other hosts the arrays' shapes."""
         if self.host.total == 1:
             return work()
-        arrays, value, refusal = blank, None, None
+        arrays, value, refusal = spec, None, None
         if self.lead:
             try:
                 arrays, value = work()
             except UserError as error:
                 refusal = str(error)
         else:
-            arrays = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), blank)
+            arrays = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), spec)
         value, refusal = self.from_all((value, refusal))[0]
         if refusal:
             raise UserError(refusal)
-        return multihost_utils.broadcast_one_to_all(arrays) if jax.tree.leaves(blank) else blank, cast(U, value)
+        return multihost_utils.broadcast_one_to_all(arrays) if jax.tree.leaves(spec) else spec, cast(U, value)
 
     def _exchange(self, message: bytes) -> list[bytes]:
         sizes = multihost_utils.process_allgather(np.int32(len(message)))

@@ -24,7 +24,7 @@ _PEAKS = {
 def step_flops(network: Network) -> int:
     """The matmul and convolution FLOPs of one example's forward and backward pass, without recomputation."""
     data, optimizer = network.experiment.data, network.experiment.optimizer
-    weights = network.blank.shapes()
+    weights = network.spec.shapes()
 
     def total(trained: Any, frozen: Any, state: Any) -> jax.Array:
         x = jnp.zeros((1, *data.size, data.channels))

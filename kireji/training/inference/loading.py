@@ -96,7 +96,7 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
         origin = str(found)
         if checkpoint == "best":
             _warn_if_the_best_is_gone(workdir)
-    checkpoints.check_fit(weights.flat(), Network(experiment).blank.flat(), "weights")
+    checkpoints.check_fit(weights.flat(), Network(experiment).spec.flat(), "weights")
     return Trained(experiment, weights, origin)
 
 
@@ -202,7 +202,7 @@ def _from_hub(pretrained: Pretrained, changes: Mapping[str, Any]) -> Trained:
     as_published = Train(precision="float32")  # With `auto`, the outputs would differ by 1% between machines.
     experiment = Experiment(data, model, Classification(), train=as_published, name=pretrained.name)
     experiment = with_precision(checked(override(experiment, changes)))
-    params, fates = transfer(params, Network(experiment).blank.params, range(count), encoder.antialias)
+    params, fates = transfer(params, Network(experiment).spec.params, range(count), encoder.antialias)
     has_head = "head" not in fates.fresh  # Theirs may read other features, as DINOv2's classifiers do.
     return Trained(experiment, Weights(draw(params, 0), {}), f"weights of {pretrained.name}", has_head)
 

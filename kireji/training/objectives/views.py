@@ -42,5 +42,5 @@ class View:
             raise UserError("This objective has no unlabelled examples. Set its `unlabelled_data` to 'needed'.")
         targets = self.labelled["targets"]
         outside = self.unlabelled.get("outside", jnp.zeros(targets.shape, bool))
-        blank = jnp.where(outside, self.source.target_type.outside, 0).astype(targets.dtype)
-        return self.labelled | {"inputs": self.unlabelled["inputs"], "targets": blank}
+        ignored = jnp.where(outside, self.source.target_type.outside, 0).astype(targets.dtype)
+        return self.labelled | {"inputs": self.unlabelled["inputs"], "targets": ignored}

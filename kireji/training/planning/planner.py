@@ -14,9 +14,9 @@ from kireji.models.stem_unetr import StemUNETR
 from kireji.training.checks import devices_for
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
-from kireji.training.planning import fingerprint, means, rules
+from kireji.training.planning import costs, fingerprint, rules
+from kireji.training.planning.costs import ComputeBudget, CostModel
 from kireji.training.planning.fingerprint import Fingerprint
-from kireji.training.planning.means import Build, Means
 from kireji.training.planning.rules import Choice, Size
 from kireji.training.tasks.segmentation import Segmentation
 
@@ -36,7 +36,7 @@ def planned(requested: Experiment, devices: Devices) -> Experiment:
     draft = Draft(requested)
     if draft.is_given("train.batch_size"):
         devices = devices_for(requested, devices)
-    fill(draft, data, means.measure(requested.train.minutes, devices, bfloat16))
+    fill(draft, data, costs.measure(requested.train.minutes, devices, bfloat16))
     log.info("%s", "\n".join([*_described(data, source.classes), *draft.lines, ""]))
     return override(draft.experiment, {"plan.chosen": draft.chosen})
 
@@ -84,7 +84,7 @@ def spelled(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
 
 
-def fill(draft: Draft, data: Fingerprint, means: Means) -> None:
+def fill(draft: Draft, data: Fingerprint, means: ComputeBudget) -> None:
     draft.choose(rules.encoder(data))
     draft.choose(
         rules.fine_tuning(data, means, draft.blocks) if draft.is_pretrained else rules.small_transformer(means)
@@ -120,7 +120,7 @@ def fill(draft: Draft, data: Fingerprint, means: Means) -> None:
         draft.choose(Choice({"task.surface": True}, "volumes have a physical size, so distances are scored too"))
 
 
-def _grid_of_images(draft: Draft, data: Fingerprint, means: Means) -> Size:
+def _grid_of_images(draft: Draft, data: Fingerprint, means: ComputeBudget) -> Size:
     """Chooses resizing or tiles, and returns the shape of a typical image as the network meets it."""
     build = _likely_build(draft, data, means, rank=2)
     side = rules.affordable_side(build, means)
@@ -139,7 +139,7 @@ def _grid_of_images(draft: Draft, data: Fingerprint, means: Means) -> Size:
     return shape
 
 
-def _grid_of_volumes(draft: Draft, data: Fingerprint, means: Means) -> Size:
+def _grid_of_volumes(draft: Draft, data: Fingerprint, means: ComputeBudget) -> Size:
     """Chooses the spacing and the patch, and returns the shape of a typical volume at that spacing."""
     in_slices = draft.is_pretrained or rules.takes_slices(data)
     if draft.is_given("data.size"):
@@ -157,7 +157,7 @@ def _grid_of_volumes(draft: Draft, data: Fingerprint, means: Means) -> Size:
     return shape
 
 
-def _spacing(draft: Draft, data: Fingerprint, build: Build, means: Means) -> tuple[float, ...]:
+def _spacing(draft: Draft, data: Fingerprint, build: CostModel, means: ComputeBudget) -> tuple[float, ...]:
     if draft.is_given("data.spacing") or not draft.can_set("data.spacing"):
         return data.spacing
     scale, reason = rules.scale(data, build, means, axes=3 if data.thick_axis is None else 2)
@@ -168,15 +168,15 @@ def _spacing(draft: Draft, data: Fingerprint, build: Build, means: Means) -> tup
     return coarser
 
 
-def _likely_build(draft: Draft, data: Fingerprint, means: Means, rank: int) -> Build:
+def _likely_build(draft: Draft, data: Fingerprint, means: ComputeBudget, rank: int) -> CostModel:
     """The decoder follows from the resolution, which follows from the cost, so this breaks the circle."""
     likely = rules.decoder(data.thickness, rank, draft.is_pretrained, means).keys
     likely |= {key: draft[key] for key in likely if draft.is_given(key)}
     return _build(draft, likely["model.stride"], likely["model.features"], rank)
 
 
-def _build(draft: Draft, stride: int, features: int, rank: int) -> Build:
-    build = Build(rank, stride, features)
+def _build(draft: Draft, stride: int, features: int, rank: int) -> CostModel:
+    build = CostModel(rank, stride, features)
     if not draft.is_pretrained:
         return build
     is_frozen = draft["optimizer.encoder_learning_rate"] == 0

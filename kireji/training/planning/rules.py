@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kireji.training.planning.costs import ComputeBudget, CostModel
 from kireji.training.planning.fingerprint import Fingerprint
-from kireji.training.planning.means import Build, Means
 
 PRETRAINED = "facebook/dinov2-small"
 _THIN, _BROAD = 4, 24
@@ -32,7 +32,7 @@ def encoder(data: Fingerprint) -> Choice:
     return Choice({"model.pretrained": "none"}, "on volumes, a small transformer on the stem learns more in the time")
 
 
-def fine_tuning(data: Fingerprint, means: Means, blocks: int) -> Choice:
+def fine_tuning(data: Fingerprint, means: ComputeBudget, blocks: int) -> Choice:
     """For a pretrained encoder of this many `blocks`."""
     if data.thickness < _THIN:
         keys = {"model.encoder.depth": 6, "optimizer.encoder_learning_rate": 0.0}
@@ -43,7 +43,7 @@ def fine_tuning(data: Fingerprint, means: Means, blocks: int) -> Choice:
     return Choice(keys, f"the time allows training the last {trained} of its {blocks} blocks")
 
 
-def small_transformer(means: Means) -> Choice:
+def small_transformer(means: ComputeBudget) -> Choice:
     """For an encoder without pretrained weights."""
     width, depth = (192, 4) if means.work >= _RICH else (96, 2)
     sizes = {"width": width, "depth": depth, "heads": width // 32, "mlp": 2 * width}
@@ -52,7 +52,7 @@ def small_transformer(means: Means) -> Choice:
     return Choice(keys | rest, "without pretraining, the transformer reads the stem's last level")
 
 
-def decoder(thickness: float, rank: int, is_pretrained: bool, means: Means) -> Choice:
+def decoder(thickness: float, rank: int, is_pretrained: bool, means: ComputeBudget) -> Choice:
     """`thickness` is in pixels of the network's input."""
     if rank == 3:  # A stride of 1 costs eight times what 2 does.
         stride = 1 if thickness < _THIN / 2 else 2
@@ -65,7 +65,7 @@ def decoder(thickness: float, rank: int, is_pretrained: bool, means: Means) -> C
     return Choice({"model.stride": stride, "model.features": features}, reason)
 
 
-def affordable_positions(build: Build, means: Means) -> float:
+def affordable_positions(build: CostModel, means: ComputeBudget) -> float:
     """The pixels or voxels of one example. Convolutions that learn from scratch in 2-D want more, smaller ones."""
     examples = _EXAMPLES * math.sqrt(means.work / _AT_WORK)
     if build.rank == 2 and not build.trained_blocks:
@@ -73,12 +73,12 @@ def affordable_positions(build: Build, means: Means) -> float:
     return min(_TRAINING_SHARE * means.work / (examples * build.training), means.positions_that_fit / 2)
 
 
-def affordable_side(build: Build, means: Means) -> int:
+def affordable_side(build: CostModel, means: ComputeBudget) -> int:
     positions = affordable_positions(build, means)
     return max((side for side in _SIDES if side**2 <= 1.1 * positions), default=_SIDES[0])
 
 
-def scale(data: Fingerprint, build: Build, means: Means, axes: int) -> tuple[float, str]:
+def scale(data: Fingerprint, build: CostModel, means: ComputeBudget, axes: int) -> tuple[float, str]:
     """The factor on the resolution of the `axes` finest axes, and its reason."""
     enough = _ENOUGH_THICKNESS * (2 if means.work >= _RICH else 1) / data.thickness
     scored = (2 * data.valid + data.test) * math.prod(data.shape) * 1.2
@@ -139,11 +139,11 @@ def takes_slices(data: Fingerprint) -> bool:
     return data.thick_axis is not None and data.shape[data.thick_axis] < 24
 
 
-def examples_seen(size: Size, build: Build, means: Means) -> float:
+def examples_seen(size: Size, build: CostModel, means: ComputeBudget) -> float:
     return _TRAINING_SHARE * means.work / (math.prod(size) * build.training)
 
 
-def batch(data: Fingerprint, size: Size, rank: int, seen: float, means: Means) -> Choice:
+def batch(data: Fingerprint, size: Size, rank: int, seen: float, means: ComputeBudget) -> Choice:
     """Short runs gain more from steps than from large batches. Batch norm needs a few examples."""
     useful = min(seen / 2000, _patches_in(data, size) / 20, 64)
     wanted = max(2 ** int(math.log2(max(useful, 1))), 4 if rank == 2 else 2)
@@ -192,7 +192,9 @@ def dice_loss(data: Fingerprint, is_whole: bool) -> Choice:
     return Choice({"task.losses.batch_dice.weight": 1.0}, "an example may lack a class, so Dice is taken by batch")
 
 
-def scoring(data: Fingerprint, positions: float, build: Build, means: Means, flipped: int, tiled: int) -> Choice:
+def scoring(
+    data: Fingerprint, positions: float, build: CostModel, means: ComputeBudget, flipped: int, tiled: int
+) -> Choice:
     """`positions` are those of one scored example, and `tiled` is the number of axes along which windows overlap."""
     once = (3 * data.valid + data.test) * positions * build.scoring
     room = _SCORING_SHARE / 2 * means.work / once

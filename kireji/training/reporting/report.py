@@ -6,10 +6,10 @@ import numpy as np
 
 from kireji.training.evaluation import Scores
 from kireji.training.experiment import Experiment
-from kireji.training.reporting.lessons import as_pictures
 from kireji.training.reporting.pictures import save_album, save_sheet
 from kireji.training.reporting.terminal import Terminal
 from kireji.training.reporting.tracker import Tracker
+from kireji.training.reporting.training_pictures import as_pictures
 from kireji.training.state import State
 from kireji.training.workdir.history import Row
 from kireji.training.workdir.keeper import Keeper

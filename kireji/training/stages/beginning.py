@@ -26,7 +26,7 @@ MOST_PARAMETERS = 20_000_000_000
 
 
 @dataclass(frozen=True)
-class Past:
+class StoredRun:
     """What earlier commands left in the workdir. Host 0 reads it for all."""
 
     manifest: Manifest | None
@@ -36,13 +36,13 @@ class Past:
     has_weights: bool
 
     @classmethod
-    def read(cls, workdir: Workdir, devices: Devices) -> "Past":
+    def read(cls, workdir: Workdir, devices: Devices) -> "StoredRun":
         found = devices.from_lead(lambda: asdict(cls._read_here(workdir)))
         manifest = found.pop("manifest")
         return cls(manifest and Manifest(**manifest), **found)
 
     @classmethod
-    def _read_here(cls, workdir: Workdir) -> "Past":
+    def _read_here(cls, workdir: Workdir) -> "StoredRun":
         if not workdir.config.exists():
             return cls(None, None, has_trained=False, has_weights=False)
         manifest = Manifest.read(workdir)
@@ -96,7 +96,7 @@ def check_hosts_agree(now: Manifest, devices: Devices) -> None:
 def check(setup: Setup, requested: Experiment) -> None:
     setup.dataset.examples("valid")  # Without it no checkpoint could be chosen.
     warn_of_idle_keys(requested, setup.network)
-    params = setup.network.blank.params
+    params = setup.network.spec.params
     if count(params) > MOST_PARAMETERS:
         raise UserError(
             f"The model has {count(params):,} parameters, over the limit of {MOST_PARAMETERS:,}. "
@@ -106,7 +106,7 @@ def check(setup: Setup, requested: Experiment) -> None:
 
 
 def introduce(setup: Setup, workdir: Workdir) -> None:
-    experiment, params = setup.experiment, setup.network.blank.params
+    experiment, params = setup.experiment, setup.network.spec.params
     trained, _ = experiment.optimizer.partition(params)
     steps = f"{setup.total_steps:,} steps of batch {experiment.train.batch_size}"
     log.info("Experiment: %s, %s, in %s", experiment.name, steps, workdir)
@@ -127,7 +127,7 @@ def first_state(setup: Setup, step: Step, keeper: Keeper | None) -> tuple[State,
 
     def read() -> tuple[State, dict[str, Any]]:
         assert keeper
-        return keeper.restore(step.blank_state()) or (step.initial_state(setup.first_weights()), {})
+        return keeper.restore(step.state_spec()) or (step.initial_state(setup.first_weights()), {})
 
-    state, sums = step.devices.arrays_from_lead(read, step.blank_state())
+    state, sums = step.devices.arrays_from_lead(read, step.state_spec())
     return state._replace(step=np.int32(state.step)), Meter(sums)

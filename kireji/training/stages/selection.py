@@ -30,7 +30,7 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
             weights, origin = read_checkpoint(keeper.workdir, setup.experiment, choice)
             return weights, asdict(origin)
 
-        weights, origin = devices.arrays_from_lead(on_lead, setup.network.blank)
+        weights, origin = devices.arrays_from_lead(on_lead, setup.network.spec)
         return devices.replicate(weights), Origin(**origin)
 
     examples = len(setup.dataset.examples("valid"))

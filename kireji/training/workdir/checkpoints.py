@@ -71,12 +71,12 @@ def read_weights(folder: Path, ema: bool) -> tuple[Weights, bool]:
     return Weights.from_flat(read(folder, ["weights"])[0]["weights"]), False
 
 
-def as_state(items: dict[str, Arrays], blank: State) -> State:
-    wanted = _items(blank)
+def as_state(items: dict[str, Arrays], spec: State) -> State:
+    wanted = _items(spec)
     check_fit(items["weights"], wanted["weights"], "weights")
     check_fit(items["optimizer"], wanted["optimizer"], "optimizer statistics")
     optimizer = dict(items["optimizer"])
-    ema = Weights.from_flat(items.get("ema", items["weights"])) if blank.ema else None
+    ema = Weights.from_flat(items.get("ema", items["weights"])) if spec.ema else None
     return State(optimizer.pop("step"), Weights.from_flat(items["weights"]), optimizer, ema)
 
 

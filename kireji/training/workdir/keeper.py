@@ -38,7 +38,7 @@ class Keeper:
         self._waiting_rows: list[Row] = []
         self._has_read_back = False
 
-    def restore(self, blank: State) -> tuple[State, dict[str, Any]] | None:
+    def restore(self, spec: State) -> tuple[State, dict[str, Any]] | None:
         """The newest intact state, and the sums of its unfinished log line. None for a run that has yet to save."""
         for step in reversed(self.workdir.saved_steps()):
             try:
@@ -51,7 +51,7 @@ class Keeper:
                 raise UserError(
                     f"This run is at step {step}, past the {self.manifest.total_steps} asked for. Raise --train.steps."
                 )
-            state = checkpoints.as_state(items, blank)
+            state = checkpoints.as_state(items, spec)
             log.info("Resuming from step %d.", step)
             self.start = step
             self._settings_at_start = progress.get("settings") or (self._stored or self.manifest).settings()

@@ -62,7 +62,7 @@ def test_convolutions_keep_the_fast_layout_under_accumulation():
 
 @pytest.mark.parametrize("name, peers", [("unetr_small", 6_574_163), ("unetr_base", 87_708_947), ("vit_s", 22_050_280)])
 def test_benchmarked_networks_have_the_parameters_of_monai_and_timm(name, peers):
-    assert count(set_up(ours.benchmarked(name, 1), read=False).network.blank.params) == peers
+    assert count(set_up(ours.benchmarked(name, 1), read=False).network.spec.params) == peers
 
 
 def test_the_compiler_as_users_have_it_gives_the_run_of_the_tests_quick_one(segmenter, tmp_path):

@@ -8,13 +8,13 @@ import pytest
 
 import kireji
 from kireji.training.checks import check_batches, checked
-from kireji.training.planning import clock, fingerprint, planner
+from kireji.training.planning import fingerprint, planner, time_budget
+from kireji.training.planning.costs import ComputeBudget
 from kireji.training.planning.fingerprint import Fingerprint, Shape
-from kireji.training.planning.means import Means
 from tests import medical
 from tests.folders import masks_folder
 
-LAPTOP = Means(1.2e14, 1, 16e9)
+LAPTOP = ComputeBudget(1.2e14, 1, 16e9)
 
 
 def auto(**keys):
@@ -103,7 +103,7 @@ def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
 
     shape = tuple(between(3, 6000 if rank == 2 else 600, rank).astype(int).tolist())
     spacing = tuple(between(0.3, 8, 3).tolist()) if rank == 3 else None
-    means = Means(between(1e12, 1e17), int(rng.choice([1, 3, 8])), between(4e9, 8e10))
+    means = ComputeBudget(between(1e12, 1e17), int(rng.choice([1, 3, 8])), between(4e9, 8e10))
     experiment = plan(data(shape, between(1, 300), spacing, int(between(2, 1e5))), means)
     check_batches(experiment, means.devices)
     assert experiment.train.batch_size / means.devices * math.prod(experiment.data.size) <= means.positions_that_fit
@@ -112,7 +112,9 @@ def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
 @pytest.mark.parametrize("scored_batch", [0.001, 0.3, 1, 10])
 def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth(scored_batch):
     experiment = kireji.override(kireji.get("unetr_pets_small"), {"train.minutes": 10})
-    keys = clock.schedule(experiment, clock.Costs(30, 0.5, scored_batch), clock.Batches(valid=20, test=50))
+    keys = time_budget.schedule(
+        experiment, time_budget.Costs(30, 0.5, scored_batch), time_budget.Batches(valid=20, test=50)
+    )
     evaluations, limit = math.ceil(keys["train.steps"] / keys["train.eval_every"]), keys.get("train.eval_batches", 50)
     scoring = scored_batch * ((evaluations + (evaluations > 1)) * min(20, limit) + limit)
     assert scoring <= 120 and 30 + 0.5 * keys["train.steps"] + scoring == pytest.approx(600, rel=0.02)
@@ -122,7 +124,7 @@ def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth(scored_batch
 def test_a_budget_that_compiling_uses_up_is_refused():
     experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 0.5})
     with pytest.raises(kireji.UserError, match="took 40 s.*Try .*train.minutes=2"):
-        clock.schedule(experiment, clock.Costs(40, 0.1, 0.1), clock.Batches(1, 1))
+        time_budget.schedule(experiment, time_budget.Costs(40, 0.1, 0.1), time_budget.Batches(1, 1))
 
 
 @pytest.mark.parametrize(("depth", "frozen"), [(2, 0), (6, 2), (24, 20)])

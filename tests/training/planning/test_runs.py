@@ -8,7 +8,7 @@ import pytest
 
 import kireji
 from kireji.common.config import flatten, to_dict
-from kireji.training.planning import clock
+from kireji.training.planning import time_budget
 from tests.folders import classes_folder, masks_folder
 from tests.helpers import EXACT, TINY, VIT, checksums, ok, photo, record, refused, save, saved_steps
 
@@ -55,19 +55,19 @@ def test_masks_without_foreground_are_refused(tmp_path):
 
 
 def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(classifier, tmp_path, monkeypatch):
-    measure = clock._measure
+    measure = time_budget._measure
 
     def with_set_timings(*arguments, patience):
         assert measure(*arguments, patience=0).step > 0
-        return clock.Costs(spent=56, step=1, scored_batch=0)
+        return time_budget.Costs(spent=56, step=1, scored_batch=0)
 
-    monkeypatch.setattr(clock, "_measure", with_set_timings)
+    monkeypatch.setattr(time_budget, "_measure", with_set_timings)
     flags = [flag for flag in VIT if not flag.startswith("--train.steps")]
     flags += ["--train.minutes=3", "--train.eval_every=60", f"--workdir={tmp_path}"]
     assert "--train.steps=120" in ok(*flags).err
     assert checksums(tmp_path) == checksums(classifier)
     (tmp_path / "summary.json").unlink()
-    monkeypatch.delattr(clock, "_measure")
+    monkeypatch.delattr(time_budget, "_measure")
     assert "Resuming from step 120" in ok(*flags).err
 
 

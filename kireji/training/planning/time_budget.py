@@ -85,7 +85,7 @@ def timed(setup: Setup, step: Step, evaluator: Evaluator) -> Setup:
             "For the rest, use `evaluate --train.eval_batches=None`."
         )
     evaluator.most_batches = keys.get("train.eval_batches", train.eval_batches)
-    return setup.lasting(keys)
+    return setup.with_schedule(keys)
 
 
 def schedule(experiment: Experiment, costs: Costs, batches: Batches) -> dict[str, int]:
@@ -145,7 +145,7 @@ def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) ->
     with contextlib.closing(prefetch(devices.shard(batch) for batch in setup.training_data.train())) as batches:
         step_seconds = _seconds_each(take_steps, 200, patience, devices)
     # Random weights would predict noise, whose components and surfaces take far longer to score than real ones.
-    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.blank)
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.spec)
     score = functools.partial(evaluator.sample, devices.replicate(zeros))
     batch_seconds = _seconds_each(score, len(setup.dataset.eval_plan("valid")), patience / 3, devices)
     return Costs(stopwatch.seconds(), step_seconds, batch_seconds)

@@ -25,7 +25,7 @@ _BYTES_A_POSITION = 6e3
 
 
 @dataclass(frozen=True)
-class Means:
+class ComputeBudget:
     work: float
     """For the whole run, over all devices."""
     devices: int
@@ -39,7 +39,7 @@ class Means:
 
 
 @dataclass(frozen=True)
-class Build:
+class CostModel:
     """The settings that decide what a network costs for each pixel or voxel."""
 
     rank: int
@@ -63,7 +63,7 @@ class Build:
         return self.scoring + 2 * (self._convolutions + _BLOCK * self.trained_blocks) + _AUGMENTATION_AND_LOSS
 
 
-def measure(minutes: float | None, devices: Devices, bfloat16: bool) -> Means:
+def measure(minutes: float | None, devices: Devices, bfloat16: bool) -> ComputeBudget:
     """Host 0 measures for all, so that they plan alike."""
 
     def on_lead() -> tuple[float, float]:
@@ -77,7 +77,7 @@ def measure(minutes: float | None, devices: Devices, bfloat16: bool) -> Means:
         return 60 * minutes * _rounded(together * _matmul_rate(1024 if is_cpu else 8192, bfloat16)), memory
 
     work, memory = devices.from_lead(on_lead)
-    return Means(work, devices.count, memory)
+    return ComputeBudget(work, devices.count, memory)
 
 
 def _host_memory() -> int:
