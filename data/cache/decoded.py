@@ -32,7 +32,8 @@ def stamps(files: Iterable[Any]) -> list[object]:
             status = os.stat(file)
         except OSError:  # Reading the file reports it, along with the other bad ones.
             return str(file), None
-        return os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_mode
+        # Archives and `cp -p` set the mtime, but every write moves the ctime.
+        return os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     return [stamp(file) for file in files]
 

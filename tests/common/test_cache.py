@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import kireji
-from kireji.common.cache import announce, cached, digest, entry, seal
-from kireji.data.cache.decoded import decode_once, hashed
+from kireji.common.cache import announce, cached, cached_json, digest, entry, seal
+from kireji.data.cache.decoded import decode_once, hashed, stamps
 from kireji.data.cache.patches import Store
 from tests.helpers import ROOT, finish, ok, refused, spawned
 
@@ -186,3 +186,18 @@ def test_verifying_finds_damage_that_left_no_trace(monkeypatch):
     seal.Seal(marks).write(rotten.with_suffix(".seal"))
     assert f"{rotten.name} is damaged: b has changed" in ok("cache", "--verify").out
     assert sound.exists() and not rotten.exists()
+
+
+def test_a_file_rewritten_with_the_same_size_and_date_is_surveyed_again(tmp_path):
+    file, surveys = tmp_path / "mask.bmp", []
+
+    def survey():
+        surveys.append(file.read_text())
+        return surveys[-1]
+
+    for text in ("old", "new"):
+        time.sleep(0.02)  # The kernel's clock for files ticks every few milliseconds.
+        file.write_text(text)
+        os.utime(file, (315532800, 315532800))
+        assert [cached_json("surveys", stamps([file]), survey) for _ in range(2)] == [text, text]
+    assert surveys == ["old", "new"]

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from humanize import naturalsize
 
@@ -51,6 +52,15 @@ def cached(name: str, key: object, build: Callable[[Path], None]) -> Path:
     except OSError as error:
         raise UserError(f"Could not fill the cache in {entry.folder.parent}: {error}. {_remedy()}") from error
     return entry.folder
+
+
+def cached_json(name: str, key: object, compute: Callable[[], object]) -> Any:
+    """Returns the JSON value that `compute` gives, such as a survey of files. It runs once for each `key`."""
+
+    def build(folder: Path) -> None:
+        (folder / "result.json").write_text(json.dumps(compute()))
+
+    return json.loads((cached(name, ("json", key), build) / "result.json").read_bytes())
 
 
 def announce(draft: Path, size: int, exact: bool = True) -> None:
