@@ -9,10 +9,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 
-from kireji.common.config import Count, Part, Range, added
+from kireji.common.config import Count, Part, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
-from kireji.common.parts import is_own
 from kireji.data import files
 from kireji.data.examples import Examples, InMemory
 from kireji.data.formats import images
@@ -107,7 +106,7 @@ class Case:
 class Source(Part):
     """Where examples come from. A subclass implements `load`; the rest defaults to RGB images."""
 
-    dir: str | None = None
+    dir: str | None = setting(None, role="path")
     """The folder that holds the data."""
     fake: bool = False
     """Use generated data of the same shapes."""
@@ -120,9 +119,9 @@ class Source(Part):
     """Subtracted from pixels in [0, 1]. By default the pretrained weights' own, or else 0.5."""
     std: tuple[Annotated[float, Range(1e-6)], ...] = ()
     """Divides them. 0.5 and 0.5 give the range [−1, 1]."""
-    normalize_by_dtype: bool = added(False, earlier=is_own)
+    normalize_by_dtype: bool = field(default=False, kw_only=True)
     """Normalise uint8 inputs and no others, as the first release did. Its runs of a user's source keep that."""
-    unlabelled: str | None = field(default=None, kw_only=True)
+    unlabelled: str | None = setting(None, role="path", kw_only=True)
     """A folder of inputs without labels, for an objective that learns from those."""
     labelled: Count | None = field(default=None, kw_only=True)
     """Keep the labels of this many training examples, or groups, chosen by name. The others become unlabelled."""

@@ -1,17 +1,19 @@
 """The registry. An experiment is a function without arguments; its docstring says what to expect."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from kireji.common.errors import UserError, suggest
 from kireji.common.parts import Part, configs_in
 from kireji.experiments import classification, medical, pretraining, segmentation
-from kireji.training.experiment import Experiment
+from kireji.training.experiment import REGISTRY, Experiment
 from kireji.training.workdir.own_code import run_file
 
-REGISTRY: dict[str, Callable[[], Experiment]] = {
+if __name__ != "kireji.experiments":  # Under two names, its parts would register twice.
+    raise ModuleNotFoundError("Import Kireji's `experiments` as `kireji.experiments`.", name=__name__)
+
+REGISTRY |= {
     name: function
     for module in (segmentation, classification, medical, pretraining)
     for name, function in vars(module).items()
@@ -22,7 +24,7 @@ REGISTRY: dict[str, Callable[[], Experiment]] = {
 def get(name: str | Path) -> Experiment:
     """A registered experiment, or the one that `experiment()` returns in a Python file."""
     if (name := str(name)) in REGISTRY:
-        return replace(REGISTRY[name](), name=name)
+        return replace(REGISTRY[name](), name=name, recipe=name)
     if not name.endswith(".py"):
         hint = suggest(name, REGISTRY)
         raise UserError(f"There is no experiment {name!r}. {hint}")

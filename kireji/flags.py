@@ -74,6 +74,11 @@ def refuse_unknown(flags: dict[str, str], options: Sequence[type], keys: bool) -
             raise UserError(f"Unknown flag --{key}. {suggest(key, known) or 'Add --help for the options.'}")
 
 
+def with_implied(flags: dict[str, Any]) -> dict[str, Any]:
+    """Adds the keys that the flags clear. A recipe's own length would silently win over the one that is asked for."""
+    return dict.fromkeys(key for given in flags for key in _LENGTHS_THAT_WIN_OVER.get(given, ())) | flags
+
+
 def apply(experiment: "Experiment", flags: dict[str, Any]) -> "Experiment":
     """The experiment with the flags' keys changed."""
     from kireji.training.planning.sources import with_fitting_source
@@ -85,9 +90,7 @@ def apply(experiment: "Experiment", flags: dict[str, Any]) -> "Experiment":
             raise UserError(f"--{key} needs a value.")
     if {"train.epochs", "train.minutes"} <= flags.keys():
         raise UserError("Give --train.epochs or --train.minutes, not both.")
-    # A recipe's own length would silently win over the one that the user asks for.
-    cleared = dict.fromkeys(key for given in flags for key in _LENGTHS_THAT_WIN_OVER.get(given, ()))
-    changed = override(experiment, cleared | flags)
+    changed = override(experiment, with_implied(flags))
     if not (changed.plan.auto or changed.train.minutes):
         return changed
     return override(changed, {"plan.fixed": sorted({*changed.plan.fixed, *flags})})

@@ -9,7 +9,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from kireji.common.config import Amount, Count, Natural, Part, Rate
+from kireji.common.config import Amount, Count, Natural, Part, Rate, setting
 from kireji.common.errors import UserError
 from kireji.models.layers import kernels, schedule
 from kireji.models.layers.initialize import Normal
@@ -66,7 +66,7 @@ class Encoder(Part, kind="vit"):
     dropout: Rate = 0.0
     stochastic_depth: Rate = 0.0
     """The chance of skipping a branch of the last block. It rises linearly from the first."""
-    remat: bool = False
+    remat: bool = setting(False, role="cosmetic")
     """Recompute each block in the backward pass, to save memory."""
     registers: Natural = field(default=0, kw_only=True)
     """Further learned tokens without a place (arXiv 2309.16588)."""

@@ -3,14 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 import numpy as np
 from tabulate import tabulate
 
-from kireji.common.config import Fraction, Natural, Range, added
+from kireji.common.config import Fraction, Natural, Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
@@ -204,7 +204,7 @@ class Paired(Folder, abstract=True):
     """Take an image or volume that has no mask as all background."""
     foreground: Fraction = 0.5
     """The share of training patches or tiles that are centred on a class other than the first."""
-    given_splits: bool = added(True, earlier=False)
+    given_splits: bool = field(default=True, kw_only=True)
     """Follow the splits in dataset.json and splits_final.json. If not, carve by name."""
 
     def __post_init__(self) -> None:

@@ -3,13 +3,13 @@ else lays them out: list the cases, survey them, decide, split, decode."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from kireji.common.config import Range, added
+from kireji.common.config import Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
@@ -43,7 +43,7 @@ class Decathlon(VolumeFolder, kind="decathlon"):
     test_fraction: Annotated[float, Range(0, 0.5)] = 0.15
     folds: Annotated[int, Range(2)] | None = None  # type: ignore[assignment]
     """The number of parts that `fold` picks from; by default 5."""
-    label_rules: Literal[1, 2] = added(2, earlier=1)
+    label_rules: Literal[1, 2] = field(default=2, kw_only=True)
     """Runs of the first release have 1: `classes` renames the values in order, whatever dataset.json calls them."""
 
     noun: ClassVar = "volume"

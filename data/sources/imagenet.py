@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
+from kireji.common.config import setting
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
 from kireji.data.cache.decoded import stamps
@@ -39,7 +40,7 @@ def synsets() -> tuple[str, ...]:
 class ImageNet(Streamed, kind="imagenet"):
     """`valid` is the official validation set. `test` is ImageNet-v2, where that is present."""
 
-    manual_dir: str | None = None
+    manual_dir: str | None = setting(None, role="path")
     """The folder of the ILSVRC2012 tars, for TFDS to prepare."""
     words: tuple[str, ...] = ()
     """A name for each of the 1,000 synsets. By default from synset_words.txt, or from a pretrained head."""

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from kireji.common.config import Natural
+from kireji.common.config import Natural, setting
 from kireji.common.errors import Fault, UserError, brief
 from kireji.data.examples import Batch, Computed
 from kireji.data.formats import images
@@ -33,7 +32,7 @@ class Indexed(Labelled, abstract=True):
 
     image_key: str = "image"
     label_key: str = "label"
-    workers: Natural = 2
+    workers: Natural = setting(2, role="local")
     """Worker processes for each host; 0 reads in a thread of the main one."""
     window: tuple[float, float] | None = None
     """LOW,HIGH: black and white in 16-bit and float images. By default each PIL image is scaled by its own depth."""
@@ -122,11 +121,8 @@ class Workers(Computed):
         if not self.workers or len(plan) < _WORTH_WORKERS:
             yield from super().stream(plan)
             return
-        import cloudpickle
         import grain
 
-        if own_code := sys.modules.get("kireji_experiment"):  # A worker cannot import it by that name.
-            cloudpickle.register_pickle_by_value(own_code)
         batches = grain.MapDataset.range(len(plan)).map(lambda number: self.read(plan[number]))
         options = grain.MultiprocessingOptions(num_workers=self.workers)
         pipeline = batches.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options, _settle_in)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kireji.common.config import setting
 from kireji.common.errors import UserError
 from kireji.data.formats import tfds_store
 from kireji.data.source import Splits
@@ -22,7 +23,7 @@ class TFDS(Streamed, kind="tfds"):
     """By default `test`, if it exists and has labels."""
     image_key: str = "image"
     label_key: str = "label"
-    manual_dir: str | None = None
+    manual_dir: str | None = setting(None, role="path")
     """The folder of the archives, for a dataset that TFDS may not download itself."""
 
     def read_splits(self) -> Splits:

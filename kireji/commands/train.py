@@ -41,7 +41,7 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
         )
     experiment = checked(flags.apply(experiment, keys))
     devices = runtime.start(hardware)
-    run = train(experiment, options.workdir, devices, options.accept_changes)
+    run = train(experiment, options.workdir, devices, options.accept_changes, flags.with_implied(keys))
     if devices.lead:
         print(score_table(run.summary, f"best step: {run.summary['best_step']}"), flush=True)
         log.info("\nNext:\n  %s", _next_command(experiment, run.workdir))

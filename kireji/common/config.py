@@ -1,9 +1,10 @@
 """Configs are frozen dataclasses. This module turns them into plain values and back, checked."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from kireji.common.errors import UserError, suggest
 from kireji.common.parsing import Range, UnknownKey, from_dict, hints_of, member
@@ -18,9 +19,50 @@ Fraction = Annotated[float, Range(0, 1)]
 Rate = Annotated[float, Range(0, 0.999999)]
 
 
-def added(default: T, *, earlier: T | Callable[[type], T]) -> T:
-    """The default of a new key that changes results. Runs stored without it get `earlier`, or `earlier(cls)`."""
-    return dataclasses.field(default=default, metadata={"earlier": earlier}, kw_only=True)
+Role = Literal["scores", "training", "cosmetic", "local", "path"]
+
+
+def setting(default: T = dataclasses.MISSING, *, role: Role, kw_only: bool = False) -> T:  # type: ignore[assignment]
+    """Declares a field of a part, and what a change of its value means for a run.
+
+    A plain field has the role of the part that holds it: `scores` in a source, a model or a task, else `training`.
+
+    Args:
+        default: The field's default.
+        role: `scores` can change the scores of given weights, and `training` only how they are trained. Changing
+            either on a resume needs `--accept_changes`. `cosmetic` changes neither. `local` is cosmetic, and may
+            differ between hosts. `path` is local, and exports leave it out.
+        kw_only: As for `dataclasses.field`.
+
+    Example:
+        >>> @dataclass(frozen=True)
+        ... class Scans(kireji.Source):
+        ...     scratch: str | None = setting(None, role="path")
+    """
+    if role not in get_args(Role):
+        raise UserError(f"There is no role {role!r}. {suggest(role, get_args(Role))}")
+    return dataclasses.field(default=default, metadata={"role": role}, kw_only=kw_only)
+
+
+def role_of(cls: Any, key: str, keys: Mapping[str, Any]) -> Role:
+    """The role of a dotted key of `cls`. `keys` gives each part's kind; an unknown kind may be any of its family."""
+    role: Role = "training"
+    prefix, names = "", key.split(".")
+    while names and dataclasses.is_dataclass(cls):
+        name, family = names.pop(0), getattr(cls, "family", {})
+        kind = keys.get(f"{prefix}kind")
+        classes = [family[kind]] if kind in family else [cls, *family.values()]
+        owner: Any = next((each for each in classes if name in getattr(each, "__dataclass_fields__", ())), None)
+        if not owner:
+            break
+        # A subclass that only gives the field another default keeps its role.
+        fields = (vars(base).get("__dataclass_fields__", {}).get(name) for base in owner.__mro__)
+        role = next((field.metadata["role"] for field in fields if field and "role" in field.metadata), role)
+        cls, prefix = hints_of(owner)[name], f"{prefix}{name}."
+        if names and get_args(cls)[1:] == (...,):  # A tuple of parts, whose keys go on with the kind.
+            cls, prefix = get_args(cls)[0], f"{prefix}{names[0]}."
+            keys = {**keys, f"{prefix}kind": names.pop(0)}
+    return role
 
 
 def to_dict(value: Any) -> Any:
@@ -49,8 +91,17 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def unflatten(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns `{"a.b": 1}` into `{"a": {"b": 1}}`."""
+    tree: dict[str, Any] = {}
+    for key, value in keys.items():
+        *path, name = key.split(".")
+        functools.reduce(lambda node, step: node.setdefault(step, {}), path, tree)[name] = value
+    return tree
+
+
 def completed(cls: Any, stored: Any) -> Any:
-    """A stored config, with the keys that later releases added. An unknown kind gets those of its family."""
+    """Fills the keys that a stored config lacks with their defaults. An unknown kind gets those of its family."""
     if not (dataclasses.is_dataclass(cls) and isinstance(stored, dict)):
         return stored
     tree = dict(stored)
@@ -63,8 +114,7 @@ def completed(cls: Any, stored: Any) -> Any:
         if field.name in tree:
             tree[field.name] = completed(hints_of(cls)[field.name], tree[field.name])
         elif field.default is not dataclasses.MISSING:
-            earlier = field.metadata.get("earlier", field.default)
-            tree[field.name] = to_dict(earlier(cls) if inspect.isfunction(earlier) else earlier)
+            tree[field.name] = to_dict(field.default)
     return tree
 
 

@@ -22,7 +22,7 @@ from kireji.training.checks import checked
 from kireji.training.hardware.signals import SIGNALS, Stopped
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.manifest import Manifest
-from kireji.training.workdir.resume import OtherSettings, reconcile
+from kireji.training.workdir.resume import OtherSettings, reconcile, with_stored_defaults
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Trial:
         experiment, workdir = checked(flags.apply(experiments.get(name), changes)), Workdir(folder)
         if workdir.config.exists():
             try:
-                reconcile(Manifest.read(workdir), experiment, accept=False)
+                stored = Manifest.read(workdir)
+                reconcile(stored, with_stored_defaults(stored, experiment, flags.with_implied(changes)), accept=False)
             except OtherSettings as error:
                 remedy = "Give the command its earlier flags, or a new --workdir."
                 raise UserError(

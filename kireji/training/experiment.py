@@ -1,10 +1,11 @@
 """An experiment is a value: everything that decides a run, and nothing that does work."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from kireji.common.config import Amount, Count, Natural, Range, Rate
+from kireji.common.config import Amount, Count, Natural, Range, Rate, setting
 from kireji.data.augment import Augment
 from kireji.data.source import Source
 from kireji.models.base import Model
@@ -22,7 +23,7 @@ class Train:
     steps: Count | None = None
     """Wins over epochs."""
     batch_size: Count = 32
-    eval_batch_size: Count | None = None
+    eval_batch_size: Count | None = setting(None, role="cosmetic")
     """By default the batch size."""
     accumulate: Count = 1
     """Split each batch into this many micro-batches, to save memory."""
@@ -30,24 +31,24 @@ class Train:
     """Draw every class equally often."""
     ema: Rate = 0.0
     """The decay of an average of weights and norm statistics. If set, every score and export uses it."""
-    precision: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "tf32", "bfloat16"] = setting("auto", role="scores")
     """`auto` takes bfloat16 on hardware that has it. `tf32` is float32 with faster matmuls on an accelerator."""
-    log_every: Count = 20
-    eval_every: Count | None = None
+    log_every: Count = setting(20, role="cosmetic")
+    eval_every: Count | None = setting(None, role="cosmetic")
     """In steps; by default five times a run. The last step is always evaluated."""
-    eval_batches: Count | None = None
+    eval_batches: Count | None = setting(None, role="cosmetic")
     """Score at most this many batches of a split. Without it only eval_train is limited, to 16."""
-    eval_train: bool = False
+    eval_train: bool = setting(False, role="cosmetic")
     """Also score training examples at each evaluation."""
     best_metric: str | None = None
     """The validation metric that picks the best checkpoint; by default the task's first."""
-    checkpoint_every: Count | None = None
+    checkpoint_every: Count | None = setting(None, role="cosmetic")
     """In steps. Each evaluation saves a checkpoint too."""
-    checkpoint_minutes: Amount = 10.0
+    checkpoint_minutes: Amount = setting(10.0, role="cosmetic")
     """Save when this long has passed since the last checkpoint; 0 for never."""
-    keep_latest: Annotated[int, Range(2)] = 2
-    keep_best: Count = 1
-    profile: tuple[Count, Count] | None = None
+    keep_latest: Annotated[int, Range(2)] = setting(2, role="cosmetic")
+    keep_best: Count = setting(1, role="cosmetic")
+    profile: tuple[Count, Count] | None = setting(None, role="cosmetic")
     """The first and last step of a JAX profiler trace, written to the workdir's profile/."""
     minutes: Annotated[float, Range(0.001, 1e6)] | None = None
     """A budget of wall time for the whole command. It becomes `steps` once, and so wins over epochs."""
@@ -55,7 +56,7 @@ class Train:
     """End the run after this many evaluations without a better score."""
     mirror: bool = False
     """Average every prediction over flips of the axes in `augment.flip`."""
-    shard_state: bool = False
+    shard_state: bool = setting(False, role="cosmetic")
     """Give each device a share of the optimizer's state and the EMA, in place of a copy. The run stays the same."""
 
     def total_steps(self, examples: int) -> int:
@@ -84,29 +85,31 @@ class Plan:
 
     auto: bool = False
     """Choose every key of a `stem_unetr` that is at its default and not in `fixed`."""
-    fixed: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = setting((), role="local")
     """The keys to leave alone. Each flag joins them."""
-    chosen: tuple[str, ...] = ()
+    chosen: tuple[str, ...] = setting((), role="cosmetic")
     """The keys that were chosen. It is filled in."""
 
 
 @dataclass(frozen=True)
 class Experiment:
-    data: Source
-    model: Model
-    task: Task
+    data: Source = setting(role="scores")
+    model: Model = setting(role="scores")
+    task: Task = setting(role="scores")
     augment: Augment = Augment()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
-    wandb: Wandb = Wandb()
+    wandb: Wandb = setting(Wandb(), role="local")
     seed: Natural = 0
     """Decides first weights, the order of examples and augmentation, but never the splits."""
-    name: str = "custom"
+    name: str = setting("custom", role="local")
     """Names the default workdir and the W&B group."""
-    code: str | None = None
+    code: str | None = setting(None, role="local")
     """A Python file that defines the experiment's own parts. It is copied into the workdir."""
     objective: Objective = Supervised()
     plan: Plan = Plan()
+    recipe: str | None = setting(None, role="local")
+    """The registered experiment that this one was made from. `get` fills it in."""
 
     @property
     def scored_whole(self) -> bool:
@@ -134,3 +137,7 @@ class Experiment:
     @property
     def goal(self) -> Literal["minimize", "maximize"]:
         return "minimize" if self.best_metric.removeprefix("valid/") in self.task.lower_is_better else "maximize"
+
+
+REGISTRY: dict[str, Callable[[], Experiment]] = {}
+"""The recipes by name. `kireji.experiments` fills it."""

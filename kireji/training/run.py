@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,14 +19,14 @@ from kireji.training.inference.predictor import Predictor
 from kireji.training.loop import Loop
 from kireji.training.planning import time_budget
 from kireji.training.reporting.report import Listener, Report
-from kireji.training.resolve import set_up
+from kireji.training.resolve import Setup, set_up
 from kireji.training.sharded_step import step_of
 from kireji.training.stages import beginning, endings
 from kireji.training.stages.beginning import StoredRun
 from kireji.training.stages.selection import score_the_best
 from kireji.training.workdir import manifest, resume
+from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.history import History, Row
-from kireji.training.workdir.identity import is_run_of
 from kireji.training.workdir.keeper import Keeper
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.lock import claim
@@ -47,34 +48,47 @@ class Run:
 
 
 def train(
-    requested: Experiment, folder: str | os.PathLike | None, devices: Devices, accept_changes: bool = False
+    requested: Experiment,
+    folder: str | os.PathLike | None,
+    devices: Devices,
+    accept_changes: bool = False,
+    flags: Collection[str] = (),
 ) -> Run:
-    """Trains, or resumes the run in `folder`. Only host 0 touches it."""
+    """Trains, or resumes the run in `folder`. Only host 0 touches it. `flags` are the keys that a command set."""
     requested = checked(requested)
     if not requested.is_unplanned:
         devices_for(requested, devices)  # A batch that cannot work is refused before a workdir is made.
     path = Workdir.for_training(folder).path if folder else None
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
-        claimed = claim(path, requested.name, functools.partial(is_run_of, requested))
+        claimed = claim(path, requested.name, functools.partial(resume.is_run_of, requested, flags))
         workdir = Workdir(Path(devices.from_lead(lambda: str(stack.enter_context(claimed)))))
         with Logbook() as logbook, endings.explained(workdir, devices):
-            summary = _train(requested, workdir, devices, accept_changes, signals, logbook)
+            summary = _train(requested, workdir, devices, accept_changes, flags, signals, logbook)
     return Run(workdir.path, summary)
 
 
 def _train(
-    requested: Experiment, workdir: Workdir, devices: Devices, accept: bool, signals: Signals, logbook: Logbook
+    requested: Experiment,
+    workdir: Workdir,
+    devices: Devices,
+    accept: bool,
+    flags: Collection[str],
+    signals: Signals,
+    logbook: Logbook,
 ) -> Row:
     # Decide what to run. A finished run that is asked for nothing new only says so.
     past = StoredRun.read(workdir, devices)
     accept = accept or not past.has_trained
+    if past.manifest and past.has_trained:
+        today, requested = requested, resume.with_stored_defaults(past.manifest, requested, flags)
+        resume.say_what_is_kept(today, requested)
     experiment, changed_keys = past.continued(requested, accept)
     finished = past.is_finished and not changed_keys
     if finished and not accept and past.has_same_data_folder(experiment):
         return past.say_finished(workdir, experiment)
 
     setup = set_up(experiment, devices, stored=experiment is not requested).for_training()
-    now = manifest.describe(setup, requested, past.manifest)
+    now = _describe(setup, requested, past)
     beginning.check_hosts_agree(now, devices)
     other_data = past.manifest and past.has_trained and resume.compare_origins(past.manifest, now, accept)
     if finished and not other_data:
@@ -89,7 +103,7 @@ def _train(
     if is_timed:
         with idle.watching_the_step(requested, setup.network):
             setup = time_budget.timed(setup, step, evaluator)
-        now = manifest.describe(setup, requested, past.manifest)
+        now = _describe(setup, requested, past)
     beginning.introduce(setup, workdir)
     keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
     loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
@@ -114,3 +128,15 @@ def _train(
             trial.keep_sample(setup.dataset, setup.experiment.data, workdir)
         listener.conclude(summary, scores)
     return summary
+
+
+def _describe(setup: Setup, requested: Experiment, past: StoredRun) -> manifest.Manifest:
+    return manifest.describe(
+        setup.experiment,
+        requested,
+        past.manifest,
+        data=setup.splits.fingerprint(),
+        total_steps=setup.total_steps,
+        teachers={name: checksum(teacher.weights.flat()) for name, teacher in setup.teachers.items()},
+        unlabelled=setup.unlabelled.fingerprint() if setup.unlabelled else {},
+    )

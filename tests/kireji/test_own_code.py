@@ -1,14 +1,17 @@
 """The examples of docs/own-code.md, and Kireji as an installed program."""
 
+import importlib
 import json
 import os
 import shlex
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
-from tests.helpers import ROOT, VIT, documented, in_process_of_its_own, ok, photo, refused, save
+import kireji
+from tests.helpers import EXACT, ROOT, VIT, contents, documented, in_process_of_its_own, ok, photo, refused, save
 
 FILES, _ = documented("own-code.md")
 pytestmark = pytest.mark.slow
@@ -63,23 +66,84 @@ def test_a_loss_from_its_first_mistake_to_an_edit_after_the_run(tmp_path):
     assert "old code" in ok(*command, "--train.steps=2").err
 
 
-def test_a_module_that_hides_one_of_ours_is_named(tmp_path):
-    (tmp_path / "models.py").touch()
-    outcome = in_process_of_its_own(
-        "-c", "import kireji", program=[sys.executable], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}
-    )
-    assert f"{tmp_path}/models.py hides Kireji's own `models`" in outcome.err
+NET = """
+import dataclasses, haiku, kireji
+from . import sizes
+
+@dataclasses.dataclass(frozen=True)
+class Net(kireji.Model):
+    def __call__(self, x, outputs, mode):
+        from data.shapes import flat
+
+        return haiku.Linear(outputs)(flat(x)) * 0 + sizes.BIAS
+"""
+WITH_NEIGHBOURS = """
+import dataclasses, kireji
+import models.net
+
+def experiment():
+    return dataclasses.replace(kireji.get("vit_fake"), model=models.net.Net())
+"""
+
+
+def write_project(folder, bias):
+    files = {
+        "mine.py": WITH_NEIGHBOURS,
+        "models/net.py": NET,
+        "models/sizes.py": f"BIAS = {bias}",
+        "models/unused.py": "",
+    }
+    for name, text in (files | {"data/shapes.py": "def flat(x):\n    return x.reshape(len(x), -1)"}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return [f"--experiment={folder}/mine.py", "--train.steps=1", "--data.size=8", "--devices=1", EXACT]
+
+
+def test_runs_keep_the_local_files_that_they_import_and_open_side_by_side(tmp_path):
+    project, runs = tmp_path / "project", [tmp_path / "1", tmp_path / "2"]
+    ok(*write_project(project, 1), f"--workdir={runs[0]}")
+    assert "old code" in ok(*write_project(project, 2), f"--workdir={runs[0]}").err
+    ok(*write_project(project, 2), f"--workdir={runs[1]}")
+    shutil.rmtree(project)
+    assert sorted(map(str, contents(runs[0] / "imported"))) == ["data/shapes.py", "models/net.py", "models/sizes.py"]
+    models = [kireji.load(run) for run in runs]
+    assert [model(np.zeros((1, 8, 8, 3), np.uint8)).max() for model in models] == [1, 2]
+    (runs[0] / "summary.json").unlink()
+    assert "code has changed" not in ok(f"--workdir={runs[0]}", "--devices=1").err
+
+
+@pytest.mark.parametrize("name", ["data", "models", "experiments"])
+def test_a_linked_package_refuses_its_bare_name(name):
+    with pytest.raises(ModuleNotFoundError, match=f"kireji.{name}"):
+        importlib.import_module(name)
 
 
 @pytest.mark.hub
-def test_an_installed_command_trains_beside_a_users_own_data_and_models(tmp_path):
+@pytest.mark.parametrize("way", ["git", "sdist", "editable"])
+def test_an_install_holds_only_kireji_and_trains_beside_a_users_own_data_and_models(way, tmp_path):
     clone, site, project = tmp_path / "clone", tmp_path / "site", tmp_path / "project"
-    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "runs", "tests", "__pycache__"))
-    for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm all"):
-        succeed(*shlex.split(step), program=["git"], cwd=clone)
-    succeed("-m", "pip", "install", "--no-deps", f"--target={site}", f"git+file://{clone}", program=[sys.executable])
-    for folder in ("data", "models"):
-        (project / folder).mkdir(parents=True)
-        (project / folder / "__init__.py").write_text("raise SystemExit('a package of the user')")
-    outcome = succeed(*VIT, program=[site / "bin/kireji"], cwd=project, env=os.environ | {"PYTHONPATH": str(site)})
-    assert "kireji predict" in outcome.err and list(project.glob("runs/vit_fake/*/summary.json"))
+    shutil.copytree(
+        ROOT,
+        clone,
+        symlinks=True,
+        ignore=shutil.ignore_patterns(".*cache", ".git", ".venv", "runs", "tests", "__pycache__"),
+    )
+    python = {"program": [sys.executable], "cwd": clone}
+    if way == "git":  # pip builds a wheel from it.
+        for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.org commit -qm all"):
+            succeed(*shlex.split(step), program=["git"], cwd=clone)
+    if way == "sdist":
+        succeed("-m", "pip", "install", f"--target={tmp_path}/tools", "hatchling", **python)
+        succeed(
+            "-m", "hatchling", "build", "-t", "sdist", env=os.environ | {"PYTHONPATH": f"{tmp_path}/tools"}, **python
+        )
+    what = {"git": [f"git+file://{clone}"], "sdist": clone.glob("dist/*.tar.gz"), "editable": ["-e", clone]}[way]
+    succeed("-m", "pip", "install", "--no-deps", f"--target={site}", *what, **python)
+    (site / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(site)!r})")  # It reads .pth files.
+    installed = {"cwd": project, "env": os.environ | {"PYTHONPATH": str(site)}}
+    flags = write_project(project, 1)
+    look = "import importlib.util as u; print(*(u.find_spec(n) for n in ('data', 'models', 'experiments', 'tests')))"
+    assert succeed("-P", "-c", look, program=[sys.executable], **installed).out.split() == ["None"] * 4
+    assert way == "editable" or (site / "kireji/py.typed").exists()
+    outcome = succeed(*flags, program=[site / "bin/kireji"], **installed)
+    assert "kireji predict" in outcome.err and list(project.glob("runs/mine/*/summary.json"))

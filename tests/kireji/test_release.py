@@ -7,14 +7,23 @@ import numpy as np
 import pytest
 
 import kireji
-from kireji.common.config import completed, flatten, from_dict, to_dict
+from kireji.common.config import flatten, from_dict, to_dict
 from kireji.data.augment.encoding import network_inputs
 from kireji.experiments import REGISTRY
+from kireji.training.workdir.migrate import migrate_data
 from tests.helpers import EXACT, ROOT, TINY, UNETR, ok, public_surface, record, refused
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "format_1_experiments.json").read_text())
 """Each experiment's recipe, and the first two steps of its shrunken form."""
+UPGRADE = {
+    "import data.fake\n": "",
+    "data.fake.FakeMasks": "kireji.FakeMasks",
+    "from data import": "from kireji.data.formats import",
+    "from data.pets": "from kireji",
+    "from models.norms": "from kireji",
+    "from training.tasks.classes": "from kireji",
+}
 
 
 def assert_holds(found, expected):
@@ -32,11 +41,20 @@ def test_an_unfinished_run_goes_on_with_the_losses_of_the_release(name, by_comma
     case = shutil.copytree(FIXTURES / "format_1_runs" / name, tmp_path / name)
     expected = json.loads((case / "expected.json").read_text())
     flags = [flag.format(case=case) for flag in expected["flags"] if by_command or flag.startswith("--data.dir")]
+    upgraded = name == "own_code" and by_command
+    if upgraded:
+        assert "begin with `kireji.`" in refused(*flags, f"--workdir={case}/run")
+        text = (case / "mine.py").read_text()
+        for old, new in UPGRADE.items():
+            text = text.replace(old, new)
+        (case / "mine.py").write_text(text)
     assert "Resuming from step 3" in ok(*flags, f"--workdir={case}/run", "--devices=1").err
     for row, released in zip(record(case / "run"), expected["rows"], strict=True):
         assert_holds(row, released)
     assert_holds(json.loads((case / "run/summary.json").read_text()), expected["summary"])
-    assert json.loads((case / "run/config.json").read_text())["changes"] == []
+    config = json.loads((case / "run/config.json").read_text())
+    assert config["format_version"] == 2 and [change["key"] for change in config["changes"]] == ["own code"] * upgraded
+    assert kireji.load(case / "run").experiment.data.kind == config["experiment"]["data"]["kind"]
 
 
 def test_a_released_run_of_an_own_source_keeps_its_rule_for_normalising():
@@ -45,7 +63,7 @@ def test_a_released_run_of_an_own_source_keeps_its_rule_for_normalising():
 
     def scaled(source):
         stored = {"kind": source.kind, "mean": [0], "std": [1]}
-        earlier = from_dict(kireji.Source, completed(kireji.Source, stored))
+        earlier = from_dict(kireji.Source, migrate_data(stored))
         return [
             network_inputs(np.full(1, 255, dtype), data).item()
             for data in (earlier, source(mean=(0,), std=(1,)))
@@ -103,5 +121,5 @@ def test_a_format_1_workdir_opens_evaluates_and_resumes(tmp_path):
 
 def test_a_newer_format_is_refused(segmenter, tmp_path):
     config = json.loads((segmenter / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3}))
     assert "Upgrade Kireji" in refused(*UNETR, f"--workdir={tmp_path}")

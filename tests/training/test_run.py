@@ -30,7 +30,7 @@ def test_a_workdir_holds_the_whole_run(segmenter):
     )
     assert (summary["test/examples"], summary["weights"]) == (64, "ema")
     config = json.loads((segmenter / "config.json").read_text())
-    assert config["format_version"] == 1 and config["data"]["valid"] == 64 and config["versions"]["jax"]
+    assert config["format_version"] == 2 and config["data"]["valid"] == 64 and config["versions"]["jax"]
     assert config["experiment"]["model"]["encoder"]["grid"] == [4, 4]
     assert (segmenter / "images/best_test.png").exists() and "parameters" in (segmenter / "log.txt").read_text()
 

@@ -1,12 +1,12 @@
 """One class an image: a folder for each class, or a table of files and labels."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from kireji.common.config import Range, added
+from kireji.common.config import Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
@@ -33,7 +33,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     """A table of labels wins over class folders. With false, tables are not looked at."""
     keep_masks: bool = False
     """Take what looks like masks for examples too: x_mask.png beside x.png, or masks/ beside images/."""
-    label_rules: Literal[1, 2] = added(2, earlier=1)
+    label_rules: Literal[1, 2] = field(default=2, kw_only=True)
     """Runs of the first release have 1: they read their folder and table as that release did."""
 
     usual_headings: ClassVar = choosing.LABEL

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
 
-from kireji.common.config import Count, Range, added
+from kireji.common.config import Count, Range
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.folders.pixels import window as windows
@@ -39,7 +39,7 @@ class PictureFolder(Folder, abstract=True):
     """The depth of the pixels that the network is given. By default 16 if the window holds over 256 levels."""
     exif: bool = True
     """Turn images as their EXIF orientation says. If not, they are taken as they are stored."""
-    pixel_rules: Literal[1, 2] = added(2, earlier=1)
+    pixel_rules: Literal[1, 2] = field(default=2, kw_only=True)
     """Runs of the first release have 1: they read what Pillow reads, and scale each deep image by itself."""
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from kireji.training.workdir import checkpoints, own_code, resume
 from kireji.training.workdir.history import History, Row, validation
 from kireji.training.workdir.layout import Damaged, Workdir
 from kireji.training.workdir.manifest import Manifest
+from kireji.training.workdir.migrate import FORMAT_VERSION, migrate_settings
 from kireji.training.workdir.ranking import Aim, Note, Ranking, Score
 
 
@@ -54,7 +55,8 @@ class Keeper:
             state = checkpoints.as_state(items, spec)
             log.info("Resuming from step %d.", step)
             self.start = step
-            self._settings_at_start = progress.get("settings") or (self._stored or self.manifest).settings()
+            settings = migrate_settings(progress.get("settings", {}), progress.get("format_version", 1))
+            self._settings_at_start = settings or (self._stored or self.manifest).settings()
             return state, {} if self.history.at(step) else progress["meter"]
         self._refuse_to_start_over()
         return None
@@ -102,7 +104,7 @@ class Keeper:
             self.manifest = replace(self.manifest, experiment=self.manifest.experiment | original)
         self.manifest.write(self.workdir)
         if experiment.code:
-            write_atomically(self.workdir.code, own_code.text_of(experiment.code))
+            own_code.keep(experiment.code, self.workdir)
 
     def _set_aside(self, path: Path) -> Path:
         return path.rename(self._free_name(path))
@@ -115,7 +117,7 @@ class Keeper:
     def save(self, state: State, sums: dict[str, Any]) -> None:
         """Starts writing a checkpoint, once the last one is done."""
         self.settle()
-        progress = {"meter": sums, "settings": self.manifest.settings()}
+        progress = {"meter": sums, "settings": self.manifest.settings(), "format_version": FORMAT_VERSION}
         self._saving = self._writer.submit(self._write_checkpoint, state, progress)
 
     def _write_checkpoint(self, state: State, progress: dict[str, Any]) -> int:

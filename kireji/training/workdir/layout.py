@@ -37,6 +37,8 @@ class Workdir:
     wandb = _Entry("wandb")
     log = _Entry("log.txt")
     code = _Entry("experiment.py")
+    imported = _Entry("imported")
+    """The local files that `code` imports."""
     profile = _Entry("profile")
     damaged = _Entry("damaged")
     diverged = _Entry("diverged.txt")

@@ -8,55 +8,30 @@ import os
 import platform
 import secrets
 import subprocess
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_origin
+from typing import Any, get_origin
 
 from kireji.common.cache import digest
-from kireji.common.config import completed, flatten, from_dict, to_dict
+from kireji.common.config import completed, flatten, from_dict, role_of, to_dict
 from kireji.common.errors import UserError
 from kireji.common.files import write_atomically
-from kireji.training.experiment import Experiment
+from kireji.common.parts import Part, configs_in, keys_set
+from kireji.training.experiment import REGISTRY, Experiment
 from kireji.training.workdir import own_code
-from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.layout import Damaged, Workdir
+from kireji.training.workdir.migrate import FORMAT_VERSION, migrate
 
-if TYPE_CHECKING:
-    from kireji.training.resolve import Setup
-
-FORMAT_VERSION = 1
 _PACKAGES = "kireji jax jaxlib dm-haiku optax orbax-checkpoint numpy pillow tensorflow grain"
 _ROOT = Path(__file__).parents[3]
-# Keys, or their beginnings, that may differ from host to host.
-_LOCAL = ("name", "code", "wandb.", "data.dir", "data.unlabelled", "data.manual_dir", "data.workers", "plan.fixed")
-# Those that leave the weights as they would have been.
-_HARMLESS = (
-    *_LOCAL,
-    "model.encoder.remat",
-    "train.log_every",
-    "train.eval_",
-    "train.checkpoint_",
-    "train.keep_",
-    "train.profile",
-    "train.shard_state",
-    "plan.chosen",
-)
-# Those that can change the score of given weights.
-_SCORING = ("data.", "task.", "model.", "train.precision", "examples.", "own code")
-# Those of them that earlier releases lacked. Unless they are set, they must not change a stored hash.
-_SCORING_IF_SET = (
-    *("data.labelled", "model.patch_dropout"),
-    *("model.encoder.registers", "model.encoder.swiglu", "model.encoder.antialias"),
-)
+_LOCAL = ("local", "path")
+_HARMLESS = ("cosmetic", *_LOCAL)
 
 
-@functools.cache  # `compare` asks about the same keys for each of its runs.
-def _is_among(key: str, entries: tuple[str, ...]) -> bool:
-    return any(key.startswith(entry) if entry[-1] in "._" else key == entry for entry in entries)
-
-
-def is_harmless(key: str) -> bool:
-    return _is_among(key, _HARMLESS)
+def is_harmless(key: str, keys: Mapping[str, Any] | None = None) -> bool:
+    """Whether a change of the key leaves the weights as they would have been. `keys` gives the parts' kinds."""
+    return role_of(Experiment, key, keys or {}) in _HARMLESS
 
 
 @dataclass(frozen=True)
@@ -82,6 +57,12 @@ class Manifest:
     changes: list[dict[str, Any]] = field(default_factory=list)
     """Each `key` that went from `before` to `after` once the run had reached `step`."""
     has_saved: bool = False
+    asked: list[str] = field(default_factory=list)
+    """The keys that the user set, as opposed to those left to the recipe or to their default."""
+    roles: dict[str, str] = field(default_factory=dict)
+    """The role of each key that leaves the weights alone, for readers that do not run the experiment's own code."""
+    scoring_id: str = ""
+    """The name under which checkpoints file their scores. It changes when a setting that affects scores does."""
     seal: str = ""
     """A hash of the settings as Kireji wrote them, which shows an edit by hand."""
     format_version: int = FORMAT_VERSION
@@ -99,7 +80,7 @@ class Manifest:
             raise Damaged(f"{path} cannot be read: {error}") from error
         if not isinstance(fields, dict) or not {"format_version", "experiment"} <= fields.keys():
             raise UserError(f"{path} was not written by Kireji. Choose another --workdir.")
-        if fields["format_version"] != FORMAT_VERSION:
+        if fields["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise UserError(f"{path} has format version {fields['format_version']}. Upgrade Kireji to open it.")
         known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
         for name, value in known.items():
@@ -109,14 +90,27 @@ class Manifest:
         for part in ("data", "model", "task"):
             if not isinstance(known["experiment"].get(part), dict):
                 raise Damaged(f"{path} is damaged: its experiment has no {part}.")
-        return cls(**known)
+        try:
+            return cls(**migrate(known))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise Damaged(f"{path} is damaged: {error!r}.") from error
 
     def write(self, workdir: Workdir) -> None:
-        write_atomically(workdir.config, json.dumps(asdict(replace(self, seal=self._seal())), indent=1) + "\n")
+        roles = {key: role for key, role in self._roles.items() if role in _HARMLESS}
+        written = replace(self, roles=dict(roles))
+        write_atomically(workdir.config, json.dumps(asdict(replace(written, seal=written._seal())), indent=1) + "\n")
 
     def _seal(self) -> str:
         flat = flatten(self.experiment), flatten(self.requested)
-        return digest([sorted((key, value) for key, value in keys.items() if not is_harmless(key)) for keys in flat])
+        return digest([sorted(item for item in keys.items() if item[0] not in self.roles) for keys in flat])
+
+    @functools.cached_property
+    def _roles(self) -> dict[str, str]:
+        keys = self.keys()
+        return {key: self.roles.get(key) or role_of(Experiment, key, keys) for key in keys}
+
+    def is_harmless(self, key: str) -> bool:
+        return self._roles.get(key) in _HARMLESS
 
     @property
     def was_edited(self) -> bool:
@@ -125,7 +119,7 @@ class Manifest:
     def load(self, workdir: Workdir) -> Experiment:
         """The experiment. If it has code of its own, the folder's copy is run first."""
         if original := self.experiment.get("code"):
-            own_code.run_stored(workdir.code, beside=(workdir.path / original).parent)
+            own_code.run_stored(workdir, (workdir.path / original).parent, old_imports=bool(self.code.get("imports")))
         try:
             experiment = self.resolved()
         except UserError as error:
@@ -136,34 +130,60 @@ class Manifest:
         return from_dict(Experiment, completed(Experiment, self.experiment))
 
     def keys(self) -> dict[str, Any]:
-        """Every key of the resolved experiment, those that later releases added included."""
+        """Every dotted key of the resolved experiment. One that is not stored has its default."""
         return flatten(completed(Experiment, self.experiment))
+
+    def unstored_keys(self) -> set[str]:
+        return self.keys().keys() - flatten(self.experiment).keys()
 
     def settings(self) -> dict[str, Any]:
         """All that decides the weights, and which of them are the best."""
-        return {key: value for key, value in self.keys().items() if not is_harmless(key)} | self._origins()
+        return {key: value for key, value in self.keys().items() if not self.is_harmless(key)} | self._origins()
 
     def _origins(self) -> dict[str, Any]:
         origins = {"examples": self.data, "unlabelled": self.unlabelled, "frozen": self.teachers}
         return flatten(origins) | {"own code": self.code.get("own")}
 
+    def scoring_settings(self) -> dict[str, Any]:
+        """All that can change the scores of given weights."""
+        keys = self.keys()
+        scoring = {key: value for key, value in keys.items() if self._roles[key] == "scores"}
+        mirrored = keys["augment.flip"] if keys["train.mirror"] else None
+        others = {"own code": self.code.get("own"), "ema": bool(keys["train.ema"]), "mirrored": mirrored}
+        return scoring | flatten(self.data, "examples.") | others
+
     def conditions(self) -> str:
-        """Equal for two runs, or two stretches of one, that would give the same weights the same scores."""
-        settings = {key: value for key, value in self.settings().items() if value or key not in _SCORING_IF_SET}
-        scoring = sorted((key, value) for key, value in settings.items() if _is_among(key, _SCORING))
-        mirrored = [settings["augment.flip"]] if settings["train.mirror"] else []
-        return digest(scoring, bool(settings["train.ema"]), *mirrored)
+        """A name that is equal for two stretches of a run that would give the same weights the same scores."""
+        return (
+            self.scoring_id
+            if self.scoring_id and not self.was_edited
+            else digest(sorted(self.scoring_settings().items()))
+        )
 
     def shared_by_hosts(self) -> dict[str, Any]:
-        """Each host may keep the same files in another place."""
-        shared = {key: value for key, value in self.keys().items() if not _is_among(key, _LOCAL)}
+        """The settings on which all hosts must agree. Each may keep the same files in another place."""
+        shared = {key: value for key, value in self.keys().items() if self._roles[key] not in _LOCAL}
         return {key: value for key, value in shared.items() if not _is_path(key, value)} | self._origins()
 
     def for_export(self) -> "Manifest":
-        """An export gets passed around, so it names no local path, account or uncommitted code."""
-        changes = [change for change in self.changes if not _is_path(change["key"], change["after"])]
-        changes = [change for change in changes if not _is_path(change["key"], change["before"])]
-        experiment, requested = (_anonymous(tree | {"wandb": {}}) for tree in (self.experiment, self.requested))
+        """A copy that names no local path, account or uncommitted code, since an export gets passed around."""
+
+        def anonymous(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+            return {name: value_of(prefix + name, value) for name, value in tree.items()}
+
+        def value_of(key: str, value: Any) -> Any:
+            if self._roles.get(key) == "path":
+                return [] if isinstance(value, list) else None
+            if isinstance(value, dict):
+                return anonymous(value, f"{key}.")
+            if isinstance(value, list):
+                return [value_of(key, item) for item in value]
+            return os.path.basename(value) if _is_path(key, value) else value
+
+        changes = [
+            change for change in self.changes if not _is_path(change["key"], [change["before"], change["after"]])
+        ]
+        experiment, requested = (anonymous(tree | {"wandb": {}}) for tree in (self.experiment, self.requested))
         code = self.code | {"diff": None}
         return replace(self, experiment=experiment, requested=requested, changes=changes, code=code, run_id="")
 
@@ -176,36 +196,45 @@ def _is_path(key: str, value: object) -> bool:
     return key.endswith(("dir", "code", "pretrained", "teacher")) or os.path.exists(value)
 
 
-def _anonymous(tree: dict[str, Any]) -> dict[str, Any]:
-    """Data folders are forgotten, and other paths keep only their last name."""
-
-    def value_of(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return _anonymous(value)
-        if isinstance(value, list):
-            return [value_of(key, item) for item in value]
-        if key in ("dir", "manual_dir", "unlabelled"):
-            return None
-        return os.path.basename(value) if _is_path(key, value) else value
-
-    return {key: value_of(key, value) for key, value in tree.items()}
-
-
-def describe(setup: "Setup", requested: Experiment, stored: Manifest | None) -> Manifest:
-    resolved = setup.experiment
-    return Manifest(
+def describe(resolved: Experiment, requested: Experiment, stored: Manifest | None, **facts: Any) -> Manifest:
+    """The manifest of a run that starts, or goes on from `stored`. `facts` are the fields that its data decides."""
+    before, now = flatten(completed(Experiment, stored.requested)) if stored else {}, flatten(to_dict(requested))
+    anew = {key for key in now | before if now.get(key, ...) != before.get(key, ...)}
+    asked = keys_asked(requested)
+    manifest = Manifest(
         experiment=to_dict(resolved),
         requested=to_dict(requested),
-        data=setup.splits.fingerprint(),
-        total_steps=setup.total_steps,
         best_metric=resolved.best_metric,
         goal=resolved.goal,
         run_id=stored.run_id if stored else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
         versions=_versions(),
         code=_code(resolved),
-        teachers={name: checksum(teacher.weights.flat()) for name, teacher in setup.teachers.items()},
-        unlabelled=setup.unlabelled.fingerprint() if setup.unlabelled else {},
+        asked=sorted(asked & {*anew, *stored.asked} if stored else asked),
+        **facts,
     )
+    if stored and stored.code.get("own") == manifest.code["own"] and manifest.code["own"]:
+        manifest.code["imports"] = stored.code.get("imports")
+    if stored:
+        old, new = stored.scoring_settings(), manifest.scoring_settings()
+        # What the stored run lacks is only being filled in, unless the user asks for it.
+        filled_in = (stored.unstored_keys() - anew) | ({"examples.targets"} - old.keys())
+        if all(old.get(key) == new.get(key) for key in (old | new).keys() - filled_in):
+            return replace(manifest, scoring_id=stored.conditions())
+    return replace(manifest, scoring_id=manifest.conditions())
+
+
+def keys_asked(requested: Experiment) -> set[str]:
+    """The keys in which a request departs from today's recipe, or for a part that is not the recipe's, its defaults."""
+    recipe = flatten(to_dict(REGISTRY[requested.recipe]())) if requested.recipe in REGISTRY else {}
+    now = flatten(to_dict(requested))
+    other_parts = {
+        key
+        for key, config in configs_in(requested)
+        if now.get(f"{key}.kind") != recipe.get(f"{key}.kind") or not (recipe or isinstance(config, Part))
+    }
+    defaults = {key for key in now.keys() - keys_set(requested) if key.rpartition(".")[0] in other_parts}
+    differing = {key for key in now | recipe if now.get(key, ...) != recipe.get(key, ...)}
+    return {key for key in differing if key not in defaults or key.endswith(".kind")}
 
 
 def _versions() -> dict[str, str]:

@@ -1,5 +1,7 @@
 """Decides whether a command continues the run in its workdir, or asks for a different one."""
 
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from kireji.common.config import flatten, from_dict, override, to_dict
@@ -8,7 +10,8 @@ from kireji.common.errors import UserError, bullets
 from kireji.common.parts import additions, configs_in
 from kireji.training.experiment import Experiment
 from kireji.training.workdir.history import Row
-from kireji.training.workdir.manifest import Manifest, is_harmless
+from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest, is_harmless, keys_asked
 
 # What was derived from a key has to be derived again when that key changes.
 _DECIDES = {
@@ -27,9 +30,54 @@ class OtherSettings(UserError):
         self.lines = lines
 
 
+def with_stored_defaults(stored: Manifest, requested: Experiment, flags: Collection[str] = ()) -> Experiment:
+    """The request, with the stored value of each key that the user has set neither then nor now.
+
+    So a run keeps its settings when a recipe or a default changes. `flags` count as set, whatever their value.
+    """
+    if (stored.requested.get("recipe") or stored.requested.get("name")) not in (requested.recipe, requested.name):
+        return requested
+    asked = {*keys_asked(requested), *stored.asked, *flags, "name", "code", "recipe"}
+
+    def merged(old: Any, new: Any, key: str) -> Any:
+        if not any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in asked):
+            return old
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            return new
+        if old.get("kind") != new.get("kind") and f"{key}.kind" in asked:
+            return new
+        tree = {name: merged(old.get(name, ...), new.get(name, ...), f"{key}.{name}") for name in old | new}
+        return {name: value for name, value in tree.items() if value is not ...}
+
+    before, now = to_dict(from_dict(Experiment, stored.requested)), to_dict(requested)
+    return override(requested, {key: merged(before[key], now[key], key) for key in now})
+
+
+def is_run_of(requested: Experiment, flags: Collection[str], folder: Path) -> bool:
+    """Whether `folder` holds the run that is asked for. A requeued Slurm job finds each of its runs by this."""
+    stored = Manifest.read(Workdir(folder))
+    try:
+        reconcile(stored, with_stored_defaults(stored, requested, flags), accept=False)
+    except UserError:
+        return False
+    before = stored.requested["data"]
+    return all(_may_be_the_same(before.get(key), getattr(requested.data, key)) for key in ("dir", "unlabelled"))
+
+
+def _may_be_the_same(before: str | None, folder: str | None) -> bool:
+    """Allows for a job that copies its data to a new scratch folder at each start. The fingerprint then confirms it."""
+    return before == folder or bool(before and "://" not in before and not Path(before).expanduser().exists())
+
+
+def say_what_is_kept(requested: Experiment, kept: Experiment) -> None:
+    today, ours = flatten(to_dict(requested)), flatten(to_dict(kept))
+    keys = [key for key in today | ours if today.get(key) != ours.get(key) and not is_harmless(key, ours)]
+    if lines := [f"{key}: {_short(ours.get(key))}, not {_short(today.get(key))}" for key in keys]:
+        log.info("This run keeps its stored settings where today's defaults differ:%s", bullets(lines))
+
+
 def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, set[str]]:
     """The stored experiment with the request's changes, and the keys of those that matter."""
-    # Passing through the types gives keys from later releases their defaults.
     earlier = from_dict(Experiment, stored.requested)
     asked, ran, now = (flatten(to_dict(experiment)) for experiment in (earlier, stored.resolved(), requested))
     changes = {key: value for key, value in now.items() if value not in (asked.get(key, ...), ran.get(key, ...))}
@@ -39,7 +87,9 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
     dropped = dict.fromkeys(asked.keys() - now.keys())
     mere_names = _kinds_that_change_only_defaults(earlier, requested)
     mattering = {
-        key: value for key, value in (changes | dropped).items() if not (is_harmless(key) or key in mere_names)
+        key: value
+        for key, value in (changes | dropped).items()
+        if not (is_harmless(key, asked | now) or key in mere_names)
     }
     lines = [_change(key, ran.get(key), value) for key, value in mattering.items()]
     if "model.encoder.size" in changes:
@@ -85,15 +135,15 @@ def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> bool:
 
 
 def comparable(fingerprint: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """The first release did not hash targets, so a fingerprint is compared with one of its own without them."""
+    """Leaves the hash of the targets out of `fingerprint` if `stored` has none to compare it with."""
     return {key: value for key, value in fingerprint.items() if key != "targets" or key in stored}
 
 
 def changes_up_to(step: int, stored: Manifest, then: Row, now: Row, asked: set[str]) -> list[Row]:
     """The changes that shaped the checkpoint at `step`, and those from its settings, `then`, to the present ones."""
     earlier = [change for change in stored.changes if change["step"] < step]
-    # A key that a later release added is only being filled in, unless the user has `asked` for it.
-    filled_in = stored.keys().keys() - flatten(stored.experiment).keys() - asked
+    # A key that the stored run lacks is only being filled in, unless the user has `asked` for it.
+    filled_in = stored.unstored_keys() - asked
     keys = [key for key in then if key in now and then[key] != now[key] and key not in filled_in]
     return earlier + [{"step": step, "key": key, "before": then[key], "after": now[key]} for key in keys]
 

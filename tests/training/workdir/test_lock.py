@@ -12,10 +12,10 @@ import pytest
 import kireji
 from kireji.common import locks
 from kireji.common.config import to_dict
-from kireji.training.workdir.identity import is_run_of
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.lock import claim
 from kireji.training.workdir.manifest import Manifest
+from kireji.training.workdir.resume import is_run_of
 from tests.helpers import ROOT, UNETR, ok, spawned
 
 HOLDER = """if True:
@@ -61,7 +61,7 @@ def job(tmp_path, monkeypatch):
 
 
 def claimed(experiment):
-    return claim(None, "a", functools.partial(is_run_of, experiment))
+    return claim(None, "a", functools.partial(is_run_of, experiment, ()))
 
 
 def begin(changes):
