@@ -68,6 +68,7 @@ def has_gpu(devices: str = "/dev") -> bool:
 
 @contextlib.contextmanager
 def _complaints() -> Iterator[list[str]]:
+    # On the logger "jax", JAX's own handler would print each failure with its traceback too.
     logger, handler = logging.getLogger("jax._src.xla_bridge"), _Complaints()
     level, propagates = logger.level, logger.propagate
     logger.addHandler(handler)

@@ -1,12 +1,14 @@
 """The compilation cache: where compiled programs are kept, and when they can be trusted."""
 
 import contextlib
+import importlib
 import platform
+import sys
 import uuid
-import zlib
+from pathlib import Path
 
 import jax
-from jax._src import compilation_cache, lru_cache
+from jax.experimental.compilation_cache import compilation_cache
 
 from kireji.common.cache import PROGRAMS, cache_root, digest
 from kireji.common.cache.entry import Entry
@@ -14,39 +16,41 @@ from kireji.common.console import log
 from kireji.common.processor import cpu_flags
 from kireji.training.hardware.devices import Devices
 
-_CHECKSUM_BYTES = 4
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
 
 
-class CheckedPrograms(lru_cache.LRUCache):
-    """JAX's store, with a checksum at the end of each file. JAX itself never replaces a damaged file."""
+def remove_damaged(folder: Path) -> None:
+    """Deletes the programs that do not decompress, looking at those that have changed since the last call.
 
-    def put(self, key: str, value: bytes) -> None:
-        super().put(key, value + _checksum(value))
-
-    def get(self, key: str) -> bytes | None:
-        if (stored := super().get(key)) is None:
-            return None
-        program, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
-        if program and checksum == _checksum(program):
-            return program
-        log.debug("The cached program %s fails its checksum, so it is compiled again.", key)
-        with contextlib.suppress(OSError):
-            (self.path / f"{key}-cache").unlink()
-        return None
+    JAX writes a program in place and never replaces it, so one that a kill cut short would be compiled at every start.
+    """
+    checked = folder / "checked"
+    with contextlib.suppress(OSError):  # The cache may be read-only, or be cleared meanwhile.
+        since = checked.stat().st_mtime_ns if checked.exists() else 0
+        checked.touch()
+        for path in folder.glob("*-cache"):
+            if path.stat().st_ctime_ns >= since and not _is_intact(path.read_bytes()):
+                log.debug("The cached program %s is damaged, so it is compiled again.", path.name)
+                path.unlink()
 
 
-def _checksum(program: bytes) -> bytes:
-    return zlib.crc32(program).to_bytes(_CHECKSUM_BYTES, "little")
+def _is_intact(program: bytes) -> bool:
+    """JAX compresses with Zstandard where it is installed, and else with zlib."""
+    library = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard"
+    try:
+        return bool(importlib.import_module(library if program.startswith(_ZSTANDARD) else "zlib").decompress(program))
+    except Exception:  # Each library has an error of its own.
+        return False
 
 
 def use_cache() -> None:
-    """A folder that the user gave JAX is left to JAX, since their other programs read it too."""
+    """Has JAX keep compiled programs in our cache, unless the user has given it another folder."""
     if _folder() is not None:
         return
     # Nodes that share a home folder may differ in instruction set.
     entry = Entry(cache_root() / PROGRAMS / digest(platform.machine(), sorted(cpu_flags())))
     entry.hold()
-    compilation_cache.LRUCache = CheckedPrograms  # type: ignore[misc]  # JAX has no setting for the store.
+    remove_damaged(entry.folder)
     jax.config.update("jax_compilation_cache_dir", str(entry.folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

@@ -94,9 +94,8 @@ def _named_cluster(hardware: Hardware, launch: launchers.Launch | None) -> dict[
 
 
 def _on_tpu_vm() -> bool:
-    from jax._src import cloud_tpu_init
-
-    return bool(cloud_tpu_init.running_in_cloud_tpu_vm) and os.environ.get("JAX_PLATFORMS") != "cpu"
+    """Importing JAX sets this variable if it finds TPU chips."""
+    return "TPU_ML_PLATFORM" in os.environ and os.environ.get("JAX_PLATFORMS") != "cpu"
 
 
 def _keep_stdout_for_results() -> None:

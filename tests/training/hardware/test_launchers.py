@@ -172,6 +172,8 @@ def test_a_process_says_that_it_waits_and_can_be_stopped_meanwhile(tmp_path):
 def test_a_damaged_program_is_compiled_and_stored_again(damage, tmp_path):
     from jax.experimental.compilation_cache import compilation_cache
 
+    from kireji.training.hardware import programs
+
     def run():
         """Each `jit` is new, so only the cache on disk can spare it the compilation."""
         assert jax.jit(lambda x: x * 3 + 1)(np.float32(2)) == 7
@@ -185,8 +187,12 @@ def test_a_damaged_program_is_compiled_and_stored_again(damage, tmp_path):
             jax.config.update(name, value)
         compilation_cache.reset_cache()
         path, _ = run()
+        programs.remove_damaged(tmp_path)
         path.write_bytes(damaged := damage(path.read_bytes()))
-        assert run() == run() and path.read_bytes() != damaged
+        programs.remove_damaged(tmp_path)
+        mended = run()
+        programs.remove_damaged(tmp_path)
+        assert run() == mended and path.read_bytes() != damaged
     finally:
         for name, value in before.items():
             jax.config.update(name, value)
