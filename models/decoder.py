@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import haiku as hk
 import jax
@@ -10,14 +10,23 @@ import jax.numpy as jnp
 
 from kireji.common.config import Part
 from kireji.common.errors import UserError
-from kireji.models.encoder import Features
+from kireji.models.encoder import Encoder, Features
 from kireji.models.layers.linear import conv, dense, patchify, upsample
 from kireji.models.mode import Mode
 
-if TYPE_CHECKING:
-    from kireji.models.unetr import UNETR
-
 Norm = Callable[[jax.Array, str], jax.Array]
+
+
+class Owner(Protocol):
+    """What a decoder reads of the `UNETR` that holds it."""
+
+    @property
+    def encoder(self) -> Encoder: ...
+    @property
+    def features(self) -> int: ...
+    @property
+    def stride(self) -> int: ...
+    def unit(self, x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array: ...
 
 
 @dataclass(frozen=True)
@@ -45,11 +54,11 @@ class Residual(Block, kind="residual"):
 class Decoder(Part):
     """It runs in the Haiku scope `decoder`. The model adds the head, and interpolates to the image's size."""
 
-    def __call__(self, features: Features, image: jax.Array, model: "UNETR", mode: Mode) -> jax.Array:
+    def __call__(self, features: Features, image: jax.Array, model: Owner, mode: Mode) -> jax.Array:
         """A grid `[batch, *space, channels]` of any resolution. `model.unit` applies the model's block and norm."""
         raise NotImplementedError
 
-    def check(self, model: "UNETR") -> None:
+    def check(self, model: Owner) -> None:
         """Raises `UserError` if it cannot work with the model's settings."""
 
 
@@ -57,7 +66,7 @@ class Decoder(Part):
 class Skips(Decoder, kind="skips"):
     """UNETR's own. Each level doubles the resolution, halves the channels and merges a skip connection."""
 
-    def __call__(self, features: Features, image: jax.Array, model: "UNETR", mode: Mode) -> jax.Array:
+    def __call__(self, features: Features, image: jax.Array, model: Owner, mode: Mode) -> jax.Array:
         x = features.final
         levels = _doublings(x, image.shape[1] // model.stride)
         for level in reversed(range(levels)):
@@ -72,7 +81,7 @@ class Skips(Decoder, kind="skips"):
                 x = model.unit(jnp.concatenate([x, skip], axis=-1), channels, mode, "block")
         return x
 
-    def check(self, model: "UNETR") -> None:
+    def check(self, model: Owner) -> None:
         ratio, rest = divmod(model.encoder.patch, model.stride)
         if rest or ratio < 2 or ratio.bit_count() != 1:
             raise UserError(
@@ -92,7 +101,7 @@ def _grid_for(features: Features, side: int, level: int, levels: int) -> jax.Arr
     return fitting[-1] if fitting else usable[len(usable) * level // levels]
 
 
-def _raised(grid: jax.Array, side: int, channels: int, model: "UNETR", mode: Mode) -> jax.Array:
+def _raised(grid: jax.Array, side: int, channels: int, model: Owner, mode: Mode) -> jax.Array:
     """The projection-upsampling block, which makes a skip connection of a hidden state."""
     doublings = _doublings(grid, side)
     if not doublings:

@@ -4,4 +4,4 @@ Each has `OPTIONS`, the dataclasses that its flags fill, and `main`, which takes
 `TAKES = "keys"` it also gets the experiment's keys; with `"words"`, the arguments that are no flags.
 """
 
-from kireji import experiments  # noqa: F401  It registers the built-in kinds, which a stored config names.
+import kireji.api  # noqa: F401  It registers the built-in kinds, which a stored config names.

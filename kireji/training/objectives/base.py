@@ -1,7 +1,7 @@
 """What the train step asks of an objective, and what it offers in return."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 
@@ -11,10 +11,6 @@ from kireji.data.examples import Batch
 from kireji.data.source import Source
 from kireji.training.objectives.views import View
 from kireji.training.tasks.base import Task
-
-if TYPE_CHECKING:
-    from kireji.training.inference.trained import Trained
-    from kireji.training.objectives.networks import Networks
 
 Terms = dict[str, Any]
 """`loss`, which is minimised, and whatever else is to be logged as `train/<name>`: each one value an example.
@@ -32,7 +28,7 @@ class Objective(Part):
     cost: ClassVar[float] = 1.0
     """About how many supervised steps one of its own costs, for the plan."""
 
-    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+    def __call__(self, batch: Batch, keys: jax.Array, networks: Any) -> Terms:
         """`batch` is what `views` made, with the run's `progress` from 0 to 1. `keys` has a random key an example."""
         raise NotImplementedError
 
@@ -47,5 +43,5 @@ class Objective(Part):
     def check(self, task: Task) -> None:
         """Raises `UserError` if it cannot work with the task."""
 
-    def check_teacher(self, teacher: "Trained", data: Source) -> None:
+    def check_teacher(self, teacher: Any, data: Source) -> None:
         """Raises `UserError` if one of its `teachers`, just loaded, does not fit the student's `data`."""

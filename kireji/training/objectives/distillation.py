@@ -1,7 +1,7 @@
 """Distillation (Hinton et al., arXiv 1503.02531). Teacher and student see one augmented view (arXiv 2106.05237)."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,11 @@ from kireji.common.errors import UserError
 from kireji.data.augment import Augment
 from kireji.data.examples import Batch
 from kireji.data.source import Source
+from kireji.training.inference.trained import Trained
 from kireji.training.objectives.base import Objective, Terms
+from kireji.training.objectives.networks import Frozen, Networks
 from kireji.training.objectives.views import View
 from kireji.training.tasks.base import Task
-
-if TYPE_CHECKING:
-    from kireji.training.inference.trained import Trained
-    from kireji.training.objectives.networks import Frozen, Networks
 
 _OF_PIXELS = ("spacing", "modalities", "window", "white", "bands", "bits")
 _OF_SPLITS = ("fold", "folds", "valid_fraction", "test_fraction", "group_pattern", "group_table", "valid_list")
@@ -45,7 +43,7 @@ class Distillation(Objective, kind="distillation"):
     def views(self, view: View, augment: Augment) -> Batch:
         return view(augment) | ({"unlabelled": view(augment, unlabelled=True)} if view.has_unlabelled else {})
 
-    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+    def __call__(self, batch: Batch, keys: jax.Array, networks: Networks) -> Terms:
         views = [batch, batch["unlabelled"]] if "unlabelled" in batch else [batch]
         outputs = networks.trained.each(*(view["inputs"] for view in views))
         terms = networks.task_loss(outputs[0], batch)
@@ -77,7 +75,7 @@ class Distillation(Objective, kind="distillation"):
         if task.target not in ("label", "mask"):
             raise UserError(f"Distillation needs one class an example or a position, which {task.kind} does not give.")
 
-    def check_teacher(self, teacher: "Trained", data: Source) -> None:
+    def check_teacher(self, teacher: Trained, data: Source) -> None:
         teacher.require_head()
         who, theirs = f"The teacher, the {teacher.origin},", teacher.experiment.data
         _check_targets(who, theirs, data)
@@ -86,7 +84,7 @@ class Distillation(Objective, kind="distillation"):
             log.warning("%s has another data.%s, so it may know the student's validation or test examples.", who, key)
 
 
-def _logits(teacher: "Frozen", inputs: jax.Array, ours: Source) -> jax.Array:
+def _logits(teacher: Frozen, inputs: jax.Array, ours: Source) -> jax.Array:
     """A teacher that was trained on whole images of another size gets them at that size."""
     theirs = teacher.model.experiment.data
     if theirs.windowed or ours.windowed or theirs.size == ours.size:

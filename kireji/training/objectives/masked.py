@@ -1,7 +1,7 @@
 """Masked pretraining: the model hides patches of its input, and learns to predict them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax
 
@@ -9,12 +9,10 @@ from kireji.common.errors import UserError
 from kireji.data.augment import Augment
 from kireji.data.examples import Batch
 from kireji.training.objectives.base import Objective, Terms
+from kireji.training.objectives.networks import Networks
 from kireji.training.objectives.views import View
 from kireji.training.tasks.autoencoding import Autoencoding
 from kireji.training.tasks.base import Task
-
-if TYPE_CHECKING:
-    from kireji.training.objectives.networks import Networks
 
 _HOW = "Use --experiment=vit_mae, and then give its workdir as --model.pretrained."
 
@@ -28,7 +26,7 @@ class Masked(Objective, kind="masked"):
     def views(self, view: View, augment: Augment) -> Batch:
         return {"inputs": view(augment, unlabelled=view.has_unlabelled)["inputs"]}
 
-    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+    def __call__(self, batch: Batch, keys: jax.Array, networks: Networks) -> Terms:
         outputs = networks.trained(batch["inputs"])
         if "patch_error" not in outputs:
             raise UserError(f"The masked objective needs a model with the output 'patch_error'. {_HOW}")

@@ -5,7 +5,7 @@ labelled and unlabelled example, as in bidirectional copy-paste (arXiv 2305.0067
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,9 @@ from kireji.common.errors import UserError
 from kireji.data.augment import Augment
 from kireji.data.examples import Batch
 from kireji.training.objectives.base import Objective, Terms
+from kireji.training.objectives.networks import Networks
 from kireji.training.objectives.views import View
 from kireji.training.tasks.base import Task
-
-if TYPE_CHECKING:
-    from kireji.training.objectives.networks import Networks
 
 _JITTERS = ("brightness", "contrast", "saturation")
 _OF_COLOUR = (*_JITTERS, "hue", "gamma", "noise", "blur", "low_resolution")
@@ -58,7 +56,7 @@ class SelfTraining(Objective, kind="self_training"):
             "inside": unlabelled["targets"].sum(-1) > 0,
         }
 
-    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+    def __call__(self, batch: Batch, keys: jax.Array, networks: Networks) -> Terms:
         chances = jax.nn.softmax(networks.ema(batch["weak"])["main"])
         is_confident = (chances.max(-1) >= self.threshold) & batch["inside"]
         counts = is_confident & (batch["progress"] >= self.warmup).reshape(-1, *[1] * (is_confident.ndim - 1))

@@ -1,7 +1,7 @@
 """The task's own loss on one augmented view."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
 
@@ -10,15 +10,12 @@ from kireji.data.examples import Batch
 from kireji.training.objectives.base import Objective, Terms
 from kireji.training.tasks.base import Task
 
-if TYPE_CHECKING:
-    from kireji.training.objectives.networks import Networks
-
 
 @dataclass(frozen=True)
 class Supervised(Objective, kind="supervised"):
     """Learn the targets."""
 
-    def __call__(self, batch: Batch, keys: jax.Array, networks: "Networks") -> Terms:
+    def __call__(self, batch: Batch, keys: jax.Array, networks: Any) -> Terms:
         return networks.task_loss(networks.trained(batch["inputs"]), batch)
 
     def check(self, task: Task) -> None:
