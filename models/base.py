@@ -9,6 +9,7 @@ import jax
 from kireji.common.config import Part
 from kireji.common.errors import UserError
 from kireji.models.encoder import Encoder, Features
+from kireji.models.layers.norms import BatchNorm
 from kireji.models.mode import Mode
 
 Outputs = dict[str, Any]
@@ -48,6 +49,14 @@ class Model(Part):
 
     def check(self, shape: tuple[int, ...]) -> None:
         """Raises `UserError` if the network cannot take inputs of this spatial shape."""
+
+    def idle_keys(self) -> dict[str, str]:
+        """Returns the keys that can have no effect with the other settings, each with the reason."""
+        reasons: dict[str, str] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Encoder | BatchNorm):
+                reasons |= {f"{name}.{key}": reason for key, reason in value.idle_keys().items()}
+        return reasons
 
     def resolve(self, shape: tuple[int, ...], origin: Any) -> Self:
         """Fills in what the input shape and the pretrained `Encoder` (or None) decide."""

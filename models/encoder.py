@@ -193,6 +193,12 @@ class Encoder(Part, kind="vit"):
         if width % heads and self.width and self.heads:
             raise UserError(f"--model.encoder.heads={heads} must divide the width, {width}.")
 
+    def idle_keys(self) -> dict[str, str]:
+        fixed = (
+            dict.fromkeys(("grid", "antialias"), "the positions are not learned") if self.positions == "sincos" else {}
+        )
+        return fixed | ({"gelu": "SwiGLU takes its place"} if self.swiglu else {})
+
     def resolve(self, shape: tuple[int, ...], origin: "Encoder | None") -> Self:
         """Writes out every dimension, taking the architecture from `origin` if there is one."""
         resolved = self.matched(origin) if origin else self._written_out()

@@ -60,5 +60,9 @@ class UNETR(Model, kind="unetr"):
         self.decoder.check(self)
         self.encoder.check(shape)
 
+    def idle_keys(self) -> dict[str, str]:
+        keys = () if self.norm == "batch" else ("batch_norm.momentum", "batch_norm.sync", "batch_norm.statistics")
+        return super().idle_keys() | dict.fromkeys(keys, f"the decoder has {self.norm} norm")
+
     def resolve(self, shape: tuple[int, ...], origin: Encoder | None) -> Self:
         return replace(self, encoder=self.encoder.resolve(shape, origin))

@@ -1,6 +1,5 @@
 """Parts: the pieces of an experiment that can be swapped, each stored under a stable `kind`."""
 
-import contextlib
 import dataclasses
 import inspect
 import re
@@ -97,25 +96,3 @@ def keys_set(config: Any) -> list[str]:
         for field in dataclasses.fields(inner)
         if getattr(inner, field.name) != field.default and not any(configs_in(getattr(inner, field.name)))
     ]
-
-
-@contextlib.contextmanager
-def watching(config: Any) -> Iterator[set[str]]:
-    """Gives a set that collects the dotted keys of `config` that the block reads."""
-    places: dict[int, list[str]] = {}
-    for key, inner in configs_in(config):
-        places.setdefault(id(inner), []).append(key)
-    classes = {type(inner) for _, inner in configs_in(config)}
-    read: set[str] = set()
-
-    def note(inner: object, name: str) -> Any:
-        read.update(f"{key}.{name}".removeprefix(".") for key in places.get(id(inner), ()))
-        return object.__getattribute__(inner, name)
-
-    for cls in classes:
-        cls.__getattribute__ = note  # type: ignore[assignment]
-    try:
-        yield read
-    finally:
-        for cls in classes:
-            del cls.__getattribute__

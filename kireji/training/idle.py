@@ -1,38 +1,44 @@
-"""Warns of settings that can have no effect on the chosen parts."""
+"""Warns of keys that can have no effect on the chosen parts.
+
+A built-in part names them in `idle_keys`. A user's subclass may ignore a key that it inherits, which shows when its
+trace stays the same with that key at its default.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import haiku as hk
 import jax
 import numpy as np
 
+from kireji.common.config import override
 from kireji.common.console import log
-from kireji.common.parts import configs_in, keys_set, unannotated, watching
-from kireji.models.base import Model
-from kireji.models.mae import MaskedAutoencoder
+from kireji.common.parts import configs_in, is_own, keys_set, unannotated
+from kireji.data.dataset import Dataset
 from kireji.models.mode import Mode
-from kireji.models.stem_unetr import StemUNETR
-from kireji.models.unetr import UNETR
-from kireji.models.vit import ViT
+from kireji.training.checks import check_batch
 from kireji.training.experiment import Experiment
 from kireji.training.network import Network
 from kireji.training.updates import Updater, rates_by_step
 
-_OUR_MODELS = (Model, ViT, UNETR, StemUNETR, MaskedAutoencoder)
-_USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "model.encoder.patch", "optimizer.learning_rate"}
+_USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "model.encoder.patch", "model.encoder.remat"}
 
 
 def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
-    """Call it before anything else asks `network` for its shapes, since it watches that trace."""
-    asked = [key for key in keys_set(requested) if key not in _USED_ELSEWHERE]
-    # A `resolve` of the user's own may turn one key into another, before any trace.
-    has_own_resolve = type(requested.model).resolve not in [ours.resolve for ours in _OUR_MODELS]
-    watched = ("optimizer.",) if has_own_resolve else ("model.", "optimizer.")
-    reasons = _never_read(network, [key for key in asked if key.startswith(watched)])
-    reasons |= _named_by_the_parts(network)
+    """Warns of each key that the request sets to no effect, and of each field that a subclass sets without a type."""
+    experiment = network.experiment
+    reasons = _declared(network)
     if requested.train.steps:
         reasons["train.minutes"] = "--train.steps wins over it"
-    for key in asked:
+    # A user's `resolve` may turn one key into another, before any trace.
+    if not any(is_own(cls) and "resolve" in vars(cls) for cls in type(requested.model).__mro__):
+        reasons = _ignored(requested, experiment, "model", _model_traces) | reasons
+    reasons = _ignored(requested, experiment, "optimizer", functools.partial(_optimizer_traces, network)) | reasons
+    for key in keys_set(requested):
         if key in reasons:
             log.warning("--%s has no effect: %s.", key, reasons[key])
     for _, config in configs_in(requested):
@@ -40,22 +46,27 @@ def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
             log.warning("%s.%s has no effect without a type annotation.", type(config).__name__, name)
 
 
-@contextlib.contextmanager
-def watching_the_step(requested: Experiment, network: Network) -> Iterator[None]:
-    """Around the step's first trace, for the keys that only it can read."""
-    already_named = _named_by_the_parts(network)
-    with watching(network.experiment) as read:
-        network.experiment.objective.teachers()
-        yield
-    for key in keys_set(requested):
-        if key.startswith(("augment.", "objective.", "task.losses.")) and key not in (*read, *already_named):
-            log.warning("--%s has no effect on training: the step never reads it.", key)
+def warn_of_idle_augmentation(requested: Experiment, network: Network, dataset: Dataset) -> None:
+    """Warns of the keys that a user's own augmentation ignores. It may read a batch."""
+    first = functools.cache(lambda: next(dataset.train()))
+
+    def traces(experiment: Experiment) -> Iterator[object]:
+        def augmented(key: jax.Array, batch: Any) -> Any:
+            rows = jax.numpy.arange(len(batch["weights"]))
+            return experiment.augment(key, check_batch(batch, experiment.data), rows, experiment.data, None)
+
+        yield _trace(augmented, jax.random.key(0), first())
+
+    for key, reason in _ignored(requested, network.experiment, "augment", traces).items():
+        if key not in _declared(network):
+            log.warning("--%s has no effect on training: %s.", key, reason)
 
 
-def _named_by_the_parts(network: Network) -> dict[str, str]:
+def _declared(network: Network) -> dict[str, str]:
     experiment, data = network.experiment, network.experiment.data
     by_part = {
         "data": data.idle_keys(),
+        "model": experiment.model.idle_keys(),
         "task": experiment.task.idle_keys(data),
         "augment": experiment.augment.idle_keys(data),
         "optimizer": experiment.optimizer.idle_keys(network.spec.params),
@@ -70,28 +81,44 @@ def _named_by_the_parts(network: Network) -> dict[str, str]:
     return reasons
 
 
-def _never_read(network: Network, keys: list[str]) -> dict[str, str]:
-    """A model or an optimizer, ours or the user's, that never reads a key cannot depend on it."""
-    optimizer = network.experiment.optimizer
-    with watching(network.experiment) as read:
-        optimizer.partition(network.spec.params)
-        optimizer.curve(2)
-        if not optimizer.transformation(1.0):
-            optimizer.direction()
-        read.add("optimizer.encoder_learning_rate")
-        if not read.issuperset(keys):
-            _use_everything(network)
-    return {key: f"the {key.partition('.')[0]} never reads it with these settings" for key in keys if key not in read}
+def _ignored(
+    requested: Experiment, experiment: Experiment, part: str, traces: Callable[[Experiment], Iterator[object]]
+) -> dict[str, str]:
+    """The keys that a user's class inherits, and whose default would leave all `traces` as they are."""
+    ours = functools.cache(lambda: list(traces(experiment)))
+    asked, reasons = set(keys_set(requested)) - _USED_ELSEWHERE, {}
+    for prefix, config in configs_in(getattr(requested, part), part):
+        built_in = next(cls for cls in type(config).__mro__ if not is_own(cls) or cls is object)
+        if not (is_own(type(config)) and dataclasses.is_dataclass(built_in)):
+            continue
+        for field in dataclasses.fields(built_in):
+            key, default = f"{prefix}.{field.name}", getattr(type(config), field.name, None)
+            if key in asked:
+                with contextlib.suppress(Exception):  # If the default does not even trace, the key matters.
+                    if all(a == b for a, b in zip(ours(), traces(override(experiment, {key: default})), strict=True)):
+                        reasons[key] = f"{type(config).__name__} computes the same without it"
+    return reasons
 
 
-def _use_everything(network: Network) -> None:
-    """The slower look, for keys that are read only in evaluation or inside an update."""
-    experiment, weights = network.experiment, network.spec.shapes()
-    inputs = jax.ShapeDtypeStruct((1, *experiment.data.size, experiment.data.channels), np.float32)
-    jax.eval_shape(lambda weights, x: network.apply(weights, jax.random.key(0), x, Mode()), weights, inputs)
-    updater, (trained, _) = (
-        Updater(experiment.optimizer, weights.params),
-        experiment.optimizer.partition(weights.params),
+def _trace(function: Callable[..., Any], *arguments: Any) -> object:
+    traced = jax.make_jaxpr(function, axis_env=[("devices", 2)])(*arguments)
+    return re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(constant).tobytes() for constant in traced.consts]
+
+
+def _model_traces(experiment: Experiment) -> Iterator[object]:
+    data, outputs = experiment.data, experiment.task.outputs(experiment.data)
+    for mode in (Mode(train=True, axis_name="devices"), Mode()):
+        model = hk.transform_with_state(lambda x, mode=mode: experiment.model(x, outputs, mode))
+        inputs = jax.ShapeDtypeStruct((2, *data.size, data.channels), np.float32)
+        yield _trace(model.init, jax.random.key(0), inputs)
+
+
+def _optimizer_traces(network: Network, experiment: Experiment) -> Iterator[object]:
+    params, optimizer = network.spec.shapes().params, experiment.optimizer
+    updater, (trained, _), rates = (
+        Updater(optimizer, params),
+        optimizer.partition(params),
+        rates_by_step(optimizer, 1000),
     )
-    rates = rates_by_step(experiment.optimizer, 2)(0)
-    jax.eval_shape(updater.update, trained, updater.spec(), trained, rates, np.float32(0))
+    yield np.array([rates(step) for step in range(1000)]).tobytes()
+    yield _trace(updater.update, trained, updater.spec(), trained, rates(0), np.float32(0))

@@ -13,6 +13,7 @@ import optax
 
 from kireji.common.config import Amount, Fraction, Natural, Part, Range, Rate, from_dict
 from kireji.common.errors import UserError
+from kireji.common.parts import is_own
 from kireji.models.layers.initialize import Tree
 
 
@@ -151,7 +152,15 @@ class Optimizer(Part, kind="standard"):
             raise UserError("Every parameter is frozen. Raise --optimizer.encoder_learning_rate.")
 
     def idle_keys(self, params: Tree) -> dict[str, str]:
-        """The keys that can have no effect, each with the reason."""
+        """Returns the keys that can have no effect with the other settings, each with the reason."""
+        unused = {"beta2": ("sgd", "lars"), "nesterov": ("muon", "lion")}
+        keys = [key for key, names in unused.items() if self.name in names]
+        keys += ["muon_momentum", "muon_encoder"] * (self.name != "muon")
+        # A subclass may give them another use.
+        by_rule = {} if is_own(type(self)) else dict.fromkeys(keys, f"{self.name} does not use it")
+        return by_rule | self._idle_encoder_keys(params)
+
+    def _idle_encoder_keys(self, params: Tree) -> dict[str, str]:
         if not any(map(in_encoder, params)):
             keys = ("encoder_learning_rate", "frozen_blocks", "layer_decay")
             return dict.fromkeys(keys, "the model has no parameters in a Haiku scope named encoder")

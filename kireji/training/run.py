@@ -96,21 +96,20 @@ def _train(
 
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
     beginning.check(setup, requested)
+    idle.warn_of_idle_augmentation(requested, setup.network, setup.dataset)
     step = step_of(setup)
     predictor = Predictor(setup.network, step.devices)
     evaluator = Evaluator(predictor, setup.dataset, should_stop=lambda: bool(signals.received))
     is_timed = time_budget.is_needed(setup.experiment, is_new=experiment is requested)
     if is_timed:
-        with idle.watching_the_step(requested, setup.network):
-            setup = time_budget.timed(setup, step, evaluator)
+        setup = time_budget.timed(setup, step, evaluator)
         now = _describe(setup, requested, past)
     beginning.introduce(setup, workdir)
     keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
     loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
     may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
     if may_be_refused and not is_timed:
-        with idle.watching_the_step(requested, setup.network):
-            loop.rehearse_step()
+        loop.rehearse_step()
         loop.rehearse_evaluation()
 
     # Train. From here on a signal lets the loop save first.

@@ -78,6 +78,10 @@ class BatchNorm:
                     hk.set_state(name, self.momentum * old + (1 - self.momentum) * new.ravel())
         return _affine(y, scale_init).astype(x.dtype)
 
+    def idle_keys(self) -> dict[str, str]:
+        keys = {"update": (), "batch": ("momentum",), "frozen": ("momentum", "sync")}[self.statistics]
+        return dict.fromkeys(keys, f"the statistics are {self.statistics!r}")
+
 
 def group_norm(x: jax.Array, epsilon: float) -> jax.Array:
     """Group norm (Wu and He, arXiv 1803.08494) with min(32, C) groups, or the most that divide C."""

@@ -1,6 +1,7 @@
 """The examples of docs/methods.md and docs/python.md, and the seams that they show."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass, replace
 
@@ -9,10 +10,13 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
 import kireji
+from kireji.training.idle import warn_of_idle_keys
+from kireji.training.resolve import set_up
 from tests.helpers import (
     EXACT,
     TINY,
@@ -190,6 +194,17 @@ def test_lists_and_single_numbers_among_the_outputs_and_keys_that_own_parts_pass
     assert last["train/shrink"] == pytest.approx(last["train/size"]) and last["valid/size"] > 0
     warnings = capsys.readouterr().err
     assert "augment.flip has no effect" in warnings and "Still.shift has no effect" in warnings
+
+
+def test_an_own_optimizer_is_told_which_inherited_keys_it_ignores(capsys):
+    class Plain(kireji.Optimizer):
+        def transformation(self, learning_rate):
+            return optax.sgd(learning_rate, self.momentum)
+
+    optimizer = Plain(learning_rate=0.1, momentum=0.5, weight_decay=0.1, warmup=0.2, clip=1)
+    experiment = tiny(replace(kireji.get("vit_fake"), optimizer=optimizer))
+    warn_of_idle_keys(experiment, set_up(experiment, read=False).network)
+    assert re.findall(r"(\S+) has no effect", capsys.readouterr().err) == ["optimizer.weight_decay"]
 
 
 def test_the_notebook_example(tmp_path, monkeypatch):

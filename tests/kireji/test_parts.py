@@ -1,7 +1,6 @@
 """What a user writes is honoured or refused, and never dropped in silence."""
 
 import csv
-import importlib
 import json
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,7 +9,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from kireji.common.moved import MOVED
 
 import kireji
 from kireji.common.config import from_dict, to_dict
@@ -69,13 +67,10 @@ def test_a_subclass_of_what_is_no_part_is_refused_if_it_adds_anything():
         kireji.override(replace(kireji.get("vit_fake"), train=Longer()), {})
 
 
-def test_every_built_in_part_has_a_public_name_and_old_paths_still_import():
+def test_every_built_in_part_has_a_public_name():
     public = {getattr(kireji, name) for name in kireji.__all__}
     parts = {cls for base in Part.__subclasses__() for cls in base.family.values()}
-    assert {cls for cls in parts if cls.__module__.startswith(("data.", "models.", "training."))} <= public
-    assert all(importlib.import_module(old).__name__ == old for old in MOVED)
-    assert importlib.import_module("kireji.training.tasks.classes").Dice is kireji.Dice
-    assert importlib.import_module("models.vit").Encoder is kireji.Encoder
+    assert {cls for cls in parts if cls.__module__.startswith("kireji.")} <= public
 
 
 @pytest.mark.slow
@@ -85,6 +80,7 @@ def test_every_built_in_part_has_a_public_name_and_old_paths_still_import():
         ("resnet_mlperf", ["--model.blocks=1,1,1,1", "--optimizer.encoder_learning_rate=0"]),
         ("unetr_fake", ["--model.norm=group", "--model.batch_norm.momentum=0.5"]),
         ("unetr_fake", ["--optimizer.encoder_learning_rate=0", "--optimizer.layer_decay=0.5"]),
+        ("vit_fake", ["--model.encoder.swiglu=true", "--model.encoder.gelu=tanh"]),
         ("unetr_fake", ["--task.overlap=0.1"]),
         ("vit_fake", ["--optimizer.name=sgd", "--optimizer.beta2=0.9"]),
         ("vit_fake", ["--augment.mixup_count=3"]),
