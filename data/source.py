@@ -5,20 +5,20 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 import numpy as np
 
 from kireji.common.config import Count, Part, Range, setting
 from kireji.common.console import log
-from kireji.common.errors import UserError, suggest
+from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.examples import Examples, InMemory
 from kireji.data.formats import images
 from kireji.data.preparation import AsGiven, Preparation, Resized
 from kireji.data.shapes import generated
 from kireji.data.splitting import carve
-from kireji.data.targets import TARGETS, Target
+from kireji.data.targets import Target, target_of
 
 _CARVED = 0.1
 
@@ -126,8 +126,8 @@ class Source(Part):
     labelled: Count | None = field(default=None, kw_only=True)
     """Keep the labels of this many training examples, or groups, chosen by name. The others become unlabelled."""
 
-    target: ClassVar[Literal["label", "mask", "image", "values", "none"]] = "label"
-    """Labels and masks hold class indices. An image has the input's shape, and values have none."""
+    target: ClassVar[str | Target] = "label"
+    """`label`, `mask`, `image`, `values`, `none`, or a `kireji.Target` of your own."""
     pixels: ClassVar[bool] = True
     """Whether `inputs` are whole numbers from 0 to 255, to be normalised. If not, they are taken as they are."""
     rank: ClassVar[int] = 2
@@ -138,9 +138,7 @@ class Source(Part):
 
     @property
     def target_type(self) -> Target:
-        if self.target not in TARGETS:
-            raise UserError(f"The target of {self.kind} data is {self.target!r}. {suggest(self.target, TARGETS)}")
-        return TARGETS[self.target]
+        return target_of(self.target, f"{self.kind} data")
 
     @property
     def windowed(self) -> bool:

@@ -26,6 +26,7 @@ from kireji.data.sources.mlperf import MLPerf
 from kireji.data.sources.mnist import MNIST
 from kireji.data.sources.pets import Pets
 from kireji.data.sources.tfds import TFDS
+from kireji.data.targets import Target
 from kireji.data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
 from kireji.experiments import get
 from kireji.models.base import Model
@@ -68,7 +69,7 @@ from kireji.training.workdir import own_code
 __all__ = [
     "get", "override", "train", "load", "dataset", "Run", "Trained", "UserError",
     "Experiment", "Train", "Optimizer", "Augment", "Sample", "Objective", "Supervised",
-    "Source", "Splits", "InMemory", "Computed", "Indexed",
+    "Source", "Splits", "InMemory", "Computed", "Indexed", "Target",
     "Model", "Mode", "UNETR", "ViT", "ResNet", "Encoder", "Features", "Decoder", "Skips", "Block", "Residual",
     "BatchNorm", "conv", "dense", "dropout", "layer_norm", "upsample",
     "Task", "Loss", "Picture", "Classification", "Segmentation", "Reconstruction",

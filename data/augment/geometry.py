@@ -44,6 +44,15 @@ def positions(matrix: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
     ]
 
 
+def jacobian(origins: jax.Array) -> jax.Array:
+    """Differentiates `[*space, rank]` input positions by the output's, giving `[*space, rank, rank]`."""
+    columns = [
+        jnp.asarray(jnp.gradient(origins, axis=axis)) if side > 1 else jnp.zeros_like(origins).at[..., axis].set(1)
+        for axis, side in enumerate(origins.shape[:-1])
+    ]
+    return jnp.stack(columns, -1)
+
+
 def sample_at(
     array: jax.Array, at: Sequence[jax.Array] | jax.Array, fill: ArrayLike, *, nearest: ArrayLike = False
 ) -> jax.Array:

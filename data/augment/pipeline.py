@@ -123,7 +123,7 @@ class Augment(Part, kind="standard"):
         draw_key, noise_key, policy_key = jax.random.split(key, 3)
         draws = Draws.of(draw_key)
         for axis in self.flip:
-            sample = _flipped(sample, axis, draws.flips[axis] > 0)
+            sample = sample.flipped(axis, draws.flips[axis] > 0)
         sample = sample.recoloured(self._jitter(sample, draws))
         if self.thick_axis is None:
             sample = self._blurred_and_warped(policy_key, sample, draws)
@@ -225,7 +225,3 @@ class Augment(Part, kind="standard"):
 def _now_and_then(draw: jax.Array) -> jax.Array:
     """0 three times in four, and else uniform up to 1."""
     return jnp.maximum(2 * draw - 1, 0)
-
-
-def _flipped(sample: Sample, axis: int, chosen: jax.Array) -> Sample:
-    return sample.rearranged(lambda array: jnp.where(chosen, jnp.flip(array, axis), array))

@@ -99,9 +99,9 @@ def _check_parts_fit(experiment: Experiment) -> None:
     data, task = experiment.data, experiment.task
     if len(data.size) != data.rank:
         raise UserError(f"--data.size takes one number or {data.rank}, not {len(data.size)}.")
-    if task.target not in ("any", data.target_type.name):
-        found = "none" if data.target == "none" else f"{data.target}s"
-        raise UserError(f"The {task.kind} task needs {task.target} targets, but {data.kind} data has {found}.")
+    if task.target != "any" and task.target_type != data.target_type:
+        needed, found = task.target_type.name, data.target_type.name
+        raise UserError(f"The {task.kind} task needs the target {needed!r}, but {data.kind} data has {found!r}.")
     scores = [score for score in task.scores if score != "loss" or not experiment.scored_whole]
     if (metric := experiment.best_metric.removeprefix("valid/")) not in scores:
         raise UserError(f"--train.best_metric: this task has no {metric!r}. {suggest(metric, scores)}")
@@ -127,7 +127,7 @@ def check_batch(batch: Batch, source: Source) -> Batch:
     except AssertionError:
         raise UserError(
             f"An example of {source.kind} data has inputs {inputs.shape[1:]} and targets {targets.shape[1:]}, "
-            f"which do not fit inputs of {(*source.size, source.channels)} with the target {source.target!r}."
+            f"which do not fit inputs of {(*source.size, source.channels)} with the target {source.target_type.name!r}."
         ) from None
     if source.pixels and jnp.issubdtype(inputs.dtype, jnp.floating):
         log.warning(

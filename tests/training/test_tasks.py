@@ -125,7 +125,7 @@ def test_resampling_agrees_with_scipy():
     np.testing.assert_array_equal(best_class(x, shape), expected.argmax(0))
 
 
-LOSSES = {kind: cls for kind, cls in kireji.Loss.family.items() if cls.__module__.startswith("training.")}
+LOSSES = {kind: cls for kind, cls in kireji.Loss.family.items() if cls.__module__.startswith("kireji.")}
 
 
 @pytest.mark.slow

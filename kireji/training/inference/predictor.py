@@ -32,7 +32,10 @@ class Predictor:
         mains = [outputs["main"]]
         for axes in _combinations(self.experiment.mirrored_axes):
             main = self.unflipped(weights, jnp.flip(inputs, axes), rows)["main"]
-            mains.append(jnp.flip(main, axes) if self.task.is_dense(self.source) else main)
+            main = jnp.flip(main, axes) if self.task.is_dense(self.source) else main
+            for axis in axes:
+                main = self.task.target_type.flipped_outputs(main, axis - 1)
+            mains.append(main)
         return outputs | {"main": mean(mains)}
 
     def unflipped(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None) -> Outputs:

@@ -16,6 +16,7 @@ from kireji.common.errors import UserError
 from kireji.data.examples import Batch
 from kireji.data.formats.images.intensity import viewable
 from kireji.data.source import Source, Splits
+from kireji.data.targets import Target, target_of
 from kireji.training.tasks import writing
 from kireji.training.tasks.writing import Write
 
@@ -67,7 +68,7 @@ class Task(Part):
     losses: tuple[Loss, ...] = ()
     """The loss is their weighted sum."""
 
-    target: ClassVar[str]
+    target: ClassVar[str | Target]
     """The `Source.target` that it learns from, or `any`."""
     scores: ClassVar[tuple[str, ...]]
     """The metrics that can pick the best checkpoint, the default first."""
@@ -76,6 +77,10 @@ class Task(Part):
     """Whether `predict` writes a file for each input."""
     served_as: ClassVar[Literal["outputs", "label", "mask"]] = "outputs"
     """What an export makes of `exported`: nothing more, the likeliest class's name, or a mask at the input's size."""
+
+    @property
+    def target_type(self) -> Target:
+        return target_of("none" if self.target == "any" else self.target, f"the {self.kind} task")
 
     @property
     def scored_whole(self) -> bool:
@@ -138,8 +143,8 @@ class Task(Part):
         return None
 
     def decide(self, outputs: jax.Array) -> jax.Array:
-        """A batch's predictions, in the form that `infer` gives for one example."""
-        return outputs
+        """Turns a batch's outputs into predictions. By default a `Target` decides, and with a string they stay."""
+        return self.target.decide(outputs) if isinstance(self.target, Target) else outputs
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         """`example["outputs"]` holds the model's other outputs. `show` has no model, so it gives no prediction."""
@@ -152,8 +157,9 @@ class Task(Part):
         return np.asarray(self.decide(jnp.asarray(forward(inputs))))[0]
 
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
-        """What an export gives for a batch's outputs, by name."""
-        return {"outputs": outputs}
+        """Names what an export gives for a batch. By default the outputs, and the `prediction` if it differs."""
+        decided = self.decide(outputs)
+        return {"outputs": outputs} | ({} if decided is outputs else {"prediction": decided})
 
     def idle_keys(self, source: Source) -> dict[str, str]:
         """The keys that can have no effect, each with the reason."""
@@ -161,11 +167,9 @@ class Task(Part):
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        """Masks become PNGs, other images NumPy files, and values a table, unless the source has its own format."""
-        if source.target == "mask" or type(source).read_case is not Source.read_case:
-            yield writing.own_format(output)
-        elif source.target_type.dense:
-            yield writing.arrays(output)
+        """Yields the function that saves one prediction: to a file of its own if it is dense, or else to a table."""
+        if source.target_type.dense:
+            yield writing.files(output, source.has_classes)
         else:
             with writing.values_table(output) as write:
                 yield write

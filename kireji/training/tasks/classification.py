@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from kireji.data.augment import encode
@@ -34,8 +33,9 @@ class Classification(ClassTask, kind="classification"):
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         labels, (_, top) = batch["targets"], jax.lax.top_k(outputs, min(5, outputs.shape[-1]))
         loss = self.loss(outputs, batch | {"targets": encode(labels, source)})["loss"]
-        guesses = {"prediction": top[:, 0], "in_top5": (top == labels[:, None]).any(-1)}
-        return {"label": labels, **guesses, "confidence": jax.nn.softmax(outputs).max(-1), "loss": loss}
+        probabilities = self.target_type.probabilities(outputs)
+        guesses = {"prediction": probabilities.argmax(-1), "in_top5": (top == labels[:, None]).any(-1)}
+        return {"label": labels, **guesses, "confidence": probabilities.max(-1), "loss": loss}
 
     def confusion(self, stats: Stats, source: Source) -> Any:
         from scipy import sparse
@@ -70,7 +70,7 @@ class Classification(ClassTask, kind="classification"):
         return np.where(scores["accuracy"], -scores["confidence"], scores["confidence"])
 
     def decide(self, outputs: jax.Array) -> jax.Array:
-        return jax.nn.softmax(jnp.asarray(outputs))
+        return self.target_type.probabilities(outputs)
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         names = source.class_names()
@@ -80,7 +80,7 @@ class Classification(ClassTask, kind="classification"):
         return Picture(displayed(example["inputs"]), caption)
 
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
-        return {"probabilities": jax.nn.softmax(outputs)}
+        return {"probabilities": self.target_type.probabilities(outputs)}
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:

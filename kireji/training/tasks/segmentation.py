@@ -15,6 +15,7 @@ from kireji.common.config import Amount, Natural, Range
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.common.files import drafted
+from kireji.common.parts import is_own
 from kireji.data.augment import encode
 from kireji.data.examples import IGNORE, Batch
 from kireji.data.formats import images
@@ -58,6 +59,11 @@ class Segmentation(ClassTask, kind="segmentation"):
     def scored_whole(self) -> bool:
         return bool(self.surface or self.largest_component or self.try_largest_component)
 
+    @property
+    def keeps_matrices(self) -> bool:
+        """Whether `finish` gets each example's confusion matrix, not just their sum. A user's subclass may read it."""
+        return is_own(type(self))
+
     def resolve(self, splits: Splits) -> Self:
         for key in ("background", "largest_component", "try_largest_component"):
             if (label := np.max(getattr(self, key) or 0)) >= len(splits.classes):
@@ -73,7 +79,9 @@ class Segmentation(ClassTask, kind="segmentation"):
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         targets, classes = batch["targets"], outputs.shape[-1]
         outputs = jax.image.resize(outputs, (*targets.shape, classes), "linear", antialias=False)
-        cells = jnp.where(targets == IGNORE, classes**2, targets.astype(int) * classes + outputs.argmax(-1))
+        cells = jnp.where(
+            targets == IGNORE, classes**2, targets.astype(int) * classes + self.target_type.decide(outputs)
+        )
         counts = jax.vmap(lambda cell: jnp.bincount(cell.ravel(), length=classes**2))(cells)
         loss = self.loss(outputs, batch | {"targets": encode(targets, source)})["loss"]
         return {"confusion": counts.reshape(-1, classes, classes), "loss": loss}
@@ -120,8 +128,8 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     def condense(self, stats: Stats) -> tuple[Stats, Stats]:
         """A matrix an example would take classes² numbers, where Dice needs only its margins."""
-        if (type(self).finish, type(self).confusion) != (Segmentation.finish, Segmentation.confusion):
-            return stats, {}  # A subclass may read each example's matrix.
+        if self.keeps_matrices:
+            return stats, {}
         rows = dict(stats)
         matrices = rows.pop("confusion")
         return rows | {"margins": margins(matrices)}, {"confusion": matrices.sum(0, np.int64)}
@@ -177,7 +185,11 @@ class Segmentation(ClassTask, kind="segmentation"):
         return next(named, first) if self.background is None else self.background
 
     def decide(self, outputs: jax.Array) -> jax.Array:
-        return _likeliest(outputs)
+        return self.target_type.decide(outputs)
+
+    def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
+        """Gives only the logits, since an export blends and resizes them before it decides."""
+        return {"outputs": outputs}
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         image = example["inputs"]
@@ -193,8 +205,9 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     def _labels(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
         if not source.windowed:
-            return best_class(np.moveaxis(forward(inputs)[0], -1, 0), shape)
-        labels = np.concatenate(list(sliding_window(forward, inputs[0], source.size, self.overlap, _likeliest)))
+            return self.target_type.decide_at(forward(inputs)[0], shape)
+        slabs = sliding_window(forward, inputs[0], source.size, self.overlap, self.target_type.decide)
+        labels = np.concatenate(list(slabs))
         return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
 
     def _tidied(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
@@ -204,7 +217,7 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        write_mask = writing.own_format(output)
+        write_mask = writing.files(output, are_masks=True)
 
         def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
             write_mask(case, mask, name, saved)
@@ -217,7 +230,3 @@ class Segmentation(ClassTask, kind="segmentation"):
 
 def _margins(stats: Stats) -> np.ndarray:
     return stats["margins"] if "margins" in stats else margins(stats["confusion"])
-
-
-def _likeliest(logits: jax.Array) -> jax.Array:
-    return logits.argmax(-1).astype(jnp.uint8)

@@ -10,6 +10,7 @@ import numpy as np
 
 from kireji.common.files import drafted
 from kireji.common.text import csv_text
+from kireji.data.formats import images
 from kireji.data.source import Case
 
 Write = Callable[[Case, np.ndarray, Path, Path], None]
@@ -42,21 +43,15 @@ def values_table(output: Path) -> Iterator[Write]:
         yield write
 
 
-def own_format(output: Path) -> Write:
-    """A file for each input, as its source saves it."""
+def files(output: Path, are_masks: bool) -> Write:
+    """Returns a writer of one file for each input, as its case saves it, or in NumPy's format if that takes masks."""
 
     def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
-        with drafted(output / saved) as draft:
-            case.save(prediction, draft)
-
-    return write
-
-
-def arrays(output: Path) -> Write:
-    """A NumPy file for each input. Its name tells it from arrays of the user's own, which it must not replace."""
-
-    def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
-        with drafted(output / saved.with_suffix(".predicted.npy")) as draft:
-            np.save(draft, prediction)
+        if are_masks or case.save is not images.save_mask:
+            with drafted(output / saved) as draft:
+                case.save(prediction, draft)
+        else:  # The suffix keeps it from replacing an array of the user's.
+            with drafted(output / saved.with_suffix(".predicted.npy")) as draft:
+                np.save(draft, prediction)
 
     return write
