@@ -42,7 +42,7 @@ from kireji.models.unetr import UNETR
 from kireji.models.vit import ViT
 from kireji.training import run
 from kireji.training.checks import checked
-from kireji.training.experiment import Experiment, Train
+from kireji.training.experiment import Experiment, Plan, Train
 from kireji.training.hardware import runtime
 from kireji.training.hardware.signals import Stopped
 from kireji.training.inference.loading import load
@@ -53,8 +53,10 @@ from kireji.training.objectives.masked import Masked
 from kireji.training.objectives.self_training import SelfTraining
 from kireji.training.objectives.supervised import Supervised
 from kireji.training.optimizer import Optimizer
-from kireji.training.planning.planner import planned
-from kireji.training.resolve import set_up
+from kireji.training.planning.fingerprint import Fingerprint
+from kireji.training.planning.planner import ComputeBudget, Draft, Planner
+from kireji.training.planning.segmenter import SegmentationPlanner
+from kireji.training.resolve import planned, set_up
 from kireji.training.run import Run
 from kireji.training.tasks.autoencoding import Autoencoding
 from kireji.training.tasks.base import Loss, Picture, Task
@@ -81,6 +83,7 @@ __all__ = [
     "StemUNETR", "BatchDice", "DeepSupervision",
     "SelfTraining", "Distillation", "Masked", "MaskedAutoencoder", "Autoencoding",
     "UnlabelledImages", "UnlabelledVolumes",
+    "Plan", "Planner", "SegmentationPlanner", "Draft", "Fingerprint", "ComputeBudget",
 ]  # fmt: skip
 
 

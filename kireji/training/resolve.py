@@ -12,6 +12,7 @@ from kireji.data.sampler import Host
 from kireji.data.source import Source, Splits, splits_of
 from kireji.data.unlabelled import pool
 from kireji.data.unlabelled.withholding import with_few_labels
+from kireji.models.layers.kernels import bfloat16_is_faster
 from kireji.models.pretrained.transfer import Pretrained
 from kireji.training.checks import LIMITS, checked, devices_for
 from kireji.training.experiment import Experiment
@@ -19,7 +20,9 @@ from kireji.training.hardware.devices import Devices
 from kireji.training.inference import loading
 from kireji.training.inference.trained import Trained
 from kireji.training.network import Network, Weights
-from kireji.training.planning.planner import planned
+from kireji.training.planning import fingerprint
+from kireji.training.planning.planner import Draft, measure_budget
+from kireji.training.planning.segmenter import SegmentationPlanner
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,20 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
     train = replace(experiment.train, ema=experiment.train.ema or experiment.objective.ema_decay)
     experiment = replace(experiment, data=data, task=task, train=train)
     return Setup(loading.with_precision(experiment) if devices else experiment, splits, pretrained, devices)
+
+
+def planned(requested: Experiment, devices: Devices) -> Experiment:
+    """Lets the experiment's planner choose its open keys, and prints them with their reasons."""
+    planner, draft, precision = SegmentationPlanner(), Draft(requested), requested.train.precision
+    planner.check(draft)
+    source, splits = fingerprint.first_look(requested.data)
+    data = fingerprint.take(source, splits, requested.task.background_of(source))
+    if draft.is_given("train.batch_size"):
+        devices = devices_for(requested, devices)
+    bfloat16 = bfloat16_is_faster() if precision == "auto" else precision == "bfloat16"
+    planner(draft, data, measure_budget(requested.train.minutes, devices, bfloat16))
+    log.info("%s", "\n".join([*fingerprint.described(data, source.classes), *draft.lines, ""]))
+    return override(draft.experiment, {"plan.chosen": draft.chosen or ["plan.auto"]})  # Empty would mean unplanned.
 
 
 def _with_input_range(data: Source, requested: Source, pretrained: Pretrained | None) -> Source:

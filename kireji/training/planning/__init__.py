@@ -1,1 +1,1 @@
-"""Settings that follow from the data, the device and the clock: fingerprint, then rules, then steps."""
+"""Chooses settings from the data and the device, and turns a time budget into steps."""

@@ -1,6 +1,7 @@
-"""What the rules know of a dataset: a few numbers, measured on its training split."""
+"""Measures what a planner knows of a dataset: a few numbers from its training split."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -24,27 +25,33 @@ THICK = 3
 """Slices are thick from this many times the spacing within them."""
 
 
-class Shape(NamedTuple):
-    """One class, in one mask or over many."""
+class ClassStats(NamedTuple):
+    """Describes one class, in one mask or over many. A label has only a share."""
 
     share: float
-    thickness: float
+    thickness: float = math.nan
     """In pixels: twice the area over the outline, which is a line's width and half a disc's."""
-    in_one_piece: float
+    in_one_piece: float = math.nan
     """The share of masks in which one component holds nearly all of it."""
 
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """Describes a dataset to a planner.
+
+    Example:
+        rarest = min(stats.share for stats in data.classes.values())
+    """
+
     shape: tuple[int, ...]
-    """The median of each axis."""
+    """The median of each axis: of the masks, or without any, of the inputs as the source gives them."""
     spacing: tuple[float, ...]
     """In mm for volumes, and 1 for images."""
     train: int
     valid: int
     test: int
-    classes: dict[int, Shape]
-    """Those that the masks hold."""
+    classes: dict[int, ClassStats]
+    """Those that the training examples hold."""
     background: int
     """The class that Dice leaves out, or −1."""
     lopsidedness: tuple[float, ...]
@@ -73,7 +80,7 @@ def thick_axis_of(spacing: tuple[float, ...]) -> int | None:
 
 
 def first_look(source: Source) -> tuple[Source, Splits]:
-    """The source in the form that is cheapest to measure, with what its files decide, and its splits."""
+    """Returns the source in the form that is cheapest to measure, and its splits."""
     if isinstance(source, MaskFolder) and not source.fake:
         source = replace(source, size=_THUMBNAIL, tiles=False, original_masks=True)
     if isinstance(source, VolumeFolder) and not source.fake:
@@ -84,9 +91,20 @@ def first_look(source: Source) -> tuple[Source, Splits]:
 
 
 def take(source: Source, splits: Splits, background: int) -> Fingerprint:
-    """`source` and `splits` are those of `first_look`."""
-    is_volume = isinstance(source, VolumeFolder)
+    """Measures the fingerprint of the `source` and `splits` that `first_look` returned."""
+    is_volume, counts = (
+        isinstance(source, VolumeFolder),
+        [len(s or ()) for s in (splits.train, splits.valid, splits.test)],
+    )
     spacing = tuple(np.resize(getattr(source, "spacing", ()) or 1.0, source.rank).tolist())
+    if not (source.has_classes and source.target_type.dense):
+        dataset = Dataset(splits, 1, 1)
+        shape = np.median([batch["inputs"].shape[1:-1] for batch in dataset.evaluation("train", _MOST_EXAMPLES)], 0)
+        each = Counter(() if (known := dataset.examples("train").labels) is None else known.tolist())
+        shares = {label: ClassStats(count / each.total()) for label, count in sorted(each.items())}
+        return Fingerprint(
+            tuple(shape.astype(int).tolist()), spacing, *counts, shares, background, (0.0,) * source.rank
+        )
     in_plane = [axis for axis in range(source.rank) if axis != thick_axis_of(spacing)]
     shapes, by_mask, centres, hounsfield = [], [], [], []
     for example in _sample(splits):
@@ -142,18 +160,18 @@ def _regions(mask: np.ndarray) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarr
             yield label, (region, (np.array(centre) + 0.5) / mask.shape)
 
 
-def _shape_of(region: np.ndarray, positions: int, axes: list[int]) -> Shape:
+def _shape_of(region: np.ndarray, positions: int, axes: list[int]) -> ClassStats:
     area = np.count_nonzero(region)
     crossings = sum(np.count_nonzero(np.diff(region, axis=axis, prepend=False, append=False)) for axis in axes)
     pieces, _ = ndimage.label(region, np.ones((3,) * region.ndim))
     largest = np.bincount(pieces[region]).max()
     # A slanted outline crosses more pixel borders than its length, by 4/π on average.
-    return Shape(area / positions, 2 * area / (crossings * math.pi / 4), float(largest > 0.98 * area))
+    return ClassStats(area / positions, 2 * area / (crossings * math.pi / 4), float(largest > 0.98 * area))
 
 
-def _pooled(shapes: list[Shape], masks: int) -> Shape:
+def _pooled(shapes: list[ClassStats], masks: int) -> ClassStats:
     shares, thicknesses, in_one_piece = np.transpose(shapes)
-    return Shape(float(shares.sum() / masks), float(np.median(thicknesses)), float(in_one_piece.mean()))
+    return ClassStats(float(shares.sum() / masks), float(np.median(thicknesses)), float(in_one_piece.mean()))
 
 
 def _lopsidedness(centres: list[dict[int, np.ndarray]], labels: list[int], axis: int) -> float:
@@ -173,3 +191,13 @@ def _hounsfield(source: Source, inputs: np.ndarray, foreground: np.ndarray) -> n
             values = inputs[..., channel][foreground]
             return np.interp(values[:: 1 + len(values) // 10_000], (-1, 1), window)
     return np.zeros(0)
+
+
+def described(data: Fingerprint, names: tuple[str, ...]) -> list[str]:
+    """Words a fingerprint for the terminal."""
+    spacing = f" of {'×'.join(f'{side:.3g}' for side in data.spacing)} mm" if data.rank == 3 else ""
+    lines = [f"Measured:   {data.train:,} training examples, at the median {'×'.join(map(str, data.shape))}{spacing}"]
+    for label, stats in data.classes.items():
+        if stats.thickness > 0:
+            lines.append(f"  {names[label]}: {100 * stats.share:.2g}% of all, {stats.thickness:.1f} pixels thick")
+    return lines

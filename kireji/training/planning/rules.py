@@ -1,11 +1,12 @@
-"""The rules: pure functions of a fingerprint and the means. docs/auto.md has the ablations behind them."""
+"""The segmenter's rules: pure functions of a fingerprint and a budget. docs/auto.md has their ablations."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kireji.training.planning.costs import ComputeBudget, CostModel
 from kireji.training.planning.fingerprint import Fingerprint
+from kireji.training.planning.planner import ComputeBudget
 
 PRETRAINED = "facebook/dinov2-small"
 _THIN, _BROAD = 4, 24
@@ -16,6 +17,13 @@ _EXAMPLES, _AT_WORK = 3600, 1.2e14
 """A run of that work sees this many images or patches. More work goes half to their number and half to their size."""
 _TRAINING_SHARE, _SCORING_SHARE = 0.75, 0.14
 _RICH = 1e15
+_BLOCK = 15e3
+"""One block of a ViT-S, forward, for each pixel of its 16×16 patches."""
+_CONVOLUTION_SHARE = 0.4
+"""The share of a transformer's rate that narrow convolutions with their norms reach."""
+_AUGMENTATION_AND_LOSS = 30e3
+
+Size = tuple[int, ...]
 
 
 class Choice(NamedTuple):
@@ -23,7 +31,29 @@ class Choice(NamedTuple):
     reason: str
 
 
-Size = tuple[int, ...]
+@dataclass(frozen=True)
+class CostModel:
+    """Estimates a network's FLOPs for each pixel or voxel, from the settings that decide them."""
+
+    rank: int
+    stride: int
+    features: int
+    blocks: int = 0
+    """Of a pretrained encoder. A small one on the stem costs next to nothing."""
+    trained_blocks: int = 0
+
+    @property
+    def _convolutions(self) -> float:
+        levels = 3.5 if self.rank == 2 else 2  # In 3-D each level costs half of the one before.
+        return 4 * 3**self.rank * self.features**2 / self.stride**self.rank * levels / _CONVOLUTION_SHARE
+
+    @property
+    def scoring(self) -> float:
+        return self._convolutions + _BLOCK * self.blocks
+
+    @property
+    def training(self) -> float:
+        return self.scoring + 2 * (self._convolutions + _BLOCK * self.trained_blocks) + _AUGMENTATION_AND_LOSS
 
 
 def encoder(data: Fingerprint) -> Choice:
@@ -32,57 +62,57 @@ def encoder(data: Fingerprint) -> Choice:
     return Choice({"model.pretrained": "none"}, "on volumes, a small transformer on the stem learns more in the time")
 
 
-def fine_tuning(data: Fingerprint, means: ComputeBudget, blocks: int) -> Choice:
-    """For a pretrained encoder of this many `blocks`."""
+def fine_tuning(data: Fingerprint, budget: ComputeBudget, blocks: int) -> Choice:
+    """Chooses how much trains of a pretrained encoder with this many `blocks`."""
     if data.thickness < _THIN:
         keys = {"model.encoder.depth": 6, "optimizer.encoder_learning_rate": 0.0}
         return Choice(keys, "thin structures are the stem's work, so half of the encoder serves, frozen")
-    trained = min(blocks if means.work >= _RICH else 4 if means.work >= 6e13 else 3, blocks)
+    trained = min(blocks if budget.work >= _RICH else 4 if budget.work >= 6e13 else 3, blocks)
     frozen = blocks - trained
     keys = {"optimizer.encoder_learning_rate": 5e-5, "optimizer.frozen_blocks": frozen, "optimizer.layer_decay": 0.8}
     return Choice(keys, f"the time allows training the last {trained} of its {blocks} blocks")
 
 
-def small_transformer(means: ComputeBudget) -> Choice:
-    """For an encoder without pretrained weights."""
-    width, depth = (192, 4) if means.work >= _RICH else (96, 2)
+def small_transformer(budget: ComputeBudget) -> Choice:
+    """Sizes an encoder that has no pretrained weights."""
+    width, depth = (192, 4) if budget.work >= _RICH else (96, 2)
     sizes = {"width": width, "depth": depth, "heads": width // 32, "mlp": 2 * width}
     keys = {f"model.encoder.{name}": size for name, size in sizes.items()}
     rest = {"model.encoder_input": "stem", "optimizer.encoder_learning_rate": 1e-3}
     return Choice(keys | rest, "without pretraining, the transformer reads the stem's last level")
 
 
-def decoder(thickness: float, rank: int, is_pretrained: bool, means: ComputeBudget) -> Choice:
-    """`thickness` is in pixels of the network's input."""
+def decoder(thickness: float, rank: int, is_pretrained: bool, budget: ComputeBudget) -> Choice:
+    """Chooses the stride and width, from the classes' `thickness` in pixels of the network's input."""
     if rank == 3:  # A stride of 1 costs eight times what 2 does.
         stride = 1 if thickness < _THIN / 2 else 2
     else:
         stride = 1 if thickness < _THIN else 2 if thickness < _BROAD else 4
-    if means.work >= _RICH:
+    if budget.work >= _RICH:
         stride = max(stride // 2, 1)
-    features = {1: 16, 2: 16 if is_pretrained else 24, 4: 32}[stride] * (2 if means.work >= 10 * _RICH else 1)
+    features = {1: 16, 2: 16 if is_pretrained else 24, 4: 32}[stride] * (2 if budget.work >= 10 * _RICH else 1)
     reason = f"the classes are about {thickness:.1f} pixels thick in the network's input"
     return Choice({"model.stride": stride, "model.features": features}, reason)
 
 
-def affordable_positions(build: CostModel, means: ComputeBudget) -> float:
-    """The pixels or voxels of one example. Convolutions that learn from scratch in 2-D want more, smaller ones."""
-    examples = _EXAMPLES * math.sqrt(means.work / _AT_WORK)
-    if build.rank == 2 and not build.trained_blocks:
+def affordable_positions(cost: CostModel, budget: ComputeBudget) -> float:
+    """Returns the pixels or voxels of one example. From scratch in 2-D, more and smaller examples do better."""
+    examples = _EXAMPLES * math.sqrt(budget.work / _AT_WORK)
+    if cost.rank == 2 and not cost.trained_blocks:
         examples *= 6
-    return min(_TRAINING_SHARE * means.work / (examples * build.training), means.positions_that_fit / 2)
+    return min(_TRAINING_SHARE * budget.work / (examples * cost.training), budget.positions_that_fit / 2)
 
 
-def affordable_side(build: CostModel, means: ComputeBudget) -> int:
-    positions = affordable_positions(build, means)
+def affordable_side(cost: CostModel, budget: ComputeBudget) -> int:
+    positions = affordable_positions(cost, budget)
     return max((side for side in _SIDES if side**2 <= 1.1 * positions), default=_SIDES[0])
 
 
-def scale(data: Fingerprint, build: CostModel, means: ComputeBudget, axes: int) -> tuple[float, str]:
-    """The factor on the resolution of the `axes` finest axes, and its reason."""
-    enough = _ENOUGH_THICKNESS * (2 if means.work >= _RICH else 1) / data.thickness
+def scale(data: Fingerprint, cost: CostModel, budget: ComputeBudget, axes: int) -> tuple[float, str]:
+    """Returns the factor on the resolution of the `axes` finest axes, and its reason."""
+    enough = _ENOUGH_THICKNESS * (2 if budget.work >= _RICH else 1) / data.thickness
     scored = (2 * data.valid + data.test) * math.prod(data.shape) * 1.2
-    by_scoring = (_SCORING_SHARE * means.work / (scored * build.scoring)) ** (1 / axes)
+    by_scoring = (_SCORING_SHARE * budget.work / (scored * cost.scoring)) ** (1 / axes)
     if min(enough, by_scoring) > 0.9:  # Resampling blurs, so a small saving is not worth it.
         return 1.0, f"classes {data.thickness:.1f} pixels thick need the full resolution"
     if by_scoring < enough:
@@ -91,13 +121,13 @@ def scale(data: Fingerprint, build: CostModel, means: ComputeBudget, axes: int) 
 
 
 def whole_image(shape: Size, side: int) -> Size:
-    """The image's own aspect, at about `side`² pixels. A small image is enlarged, since a token covers 16 pixels."""
+    """Keeps the image's aspect, at about `side`² pixels. A small image is enlarged, since a token covers 16."""
     factor = min(side / math.sqrt(math.prod(shape)), max(_SIDES[0] / max(shape), 1))
     return tuple(_multiple(length * factor, 16) for length in shape)
 
 
 def tile(shape: Size, side: int) -> Size:
-    """Near `side`², and such that a few tiles cover the image with little waste."""
+    """Sizes tiles near `side`², such that a few cover the image with little waste."""
 
     def along(length: int) -> int:
         count = max(math.ceil(length / side - 0.2), 1)
@@ -107,7 +137,7 @@ def tile(shape: Size, side: int) -> Size:
 
 
 def delays(spacing: tuple[float, ...]) -> Size:
-    """An axis waits until the others have grown as coarse as it is."""
+    """Counts, for each axis, the levels that pass before the others are as coarse and it is halved too."""
     return tuple(min(int(math.log2(side / min(spacing)) + 0.25), 3) for side in spacing)
 
 
@@ -135,22 +165,22 @@ def levels(size: Size, delays: Sequence[int], is_pretrained: bool) -> Choice:
 
 
 def takes_slices(data: Fingerprint) -> bool:
-    """Thick slices tell little of their neighbours, and a few of them leave nothing to halve."""
+    """Tells whether to train in 2-D: thick slices say little of their neighbours, and few leave nothing to halve."""
     return data.thick_axis is not None and data.shape[data.thick_axis] < 24
 
 
-def examples_seen(size: Size, build: CostModel, means: ComputeBudget) -> float:
-    return _TRAINING_SHARE * means.work / (math.prod(size) * build.training)
+def examples_seen(size: Size, cost: CostModel, budget: ComputeBudget) -> float:
+    return _TRAINING_SHARE * budget.work / (math.prod(size) * cost.training)
 
 
-def batch(data: Fingerprint, size: Size, rank: int, seen: float, means: ComputeBudget) -> Choice:
-    """Short runs gain more from steps than from large batches. Batch norm needs a few examples."""
+def batch(data: Fingerprint, size: Size, rank: int, seen: float, budget: ComputeBudget) -> Choice:
+    """Chooses the batch size. Short runs gain more from steps, but batch norm needs a few examples."""
     useful = min(seen / 2000, _patches_in(data, size) / 20, 64)
     wanted = max(2 ** int(math.log2(max(useful, 1))), 4 if rank == 2 else 2)
-    fitting = max(means.positions_that_fit // math.prod(size), 1)
-    each_device = min(math.ceil(wanted / means.devices), fitting)
+    fitting = max(budget.positions_that_fit // math.prod(size), 1)
+    each_device = min(math.ceil(wanted / budget.devices), fitting)
     reason = f"the run will see about {_about(seen)} examples" if each_device < fitting else "no more fit in memory"
-    return Choice({"train.batch_size": each_device * means.devices}, reason)
+    return Choice({"train.batch_size": each_device * budget.devices}, reason)
 
 
 def steps_for_quality(data: Fingerprint, size: Size, seen: float, batch_size: int) -> Choice:
@@ -159,7 +189,7 @@ def steps_for_quality(data: Fingerprint, size: Size, seen: float, batch_size: in
 
 
 def flips(data: Fingerprint, size: Size, passes: float) -> Choice:
-    """Pictures may have an up, which masks do not show. Only a run that repeats its data often risks that flip."""
+    """Chooses the axes to flip. Masks may not show that images have an up, so only many passes risk that flip."""
     axes = [axis for axis, lopsided in enumerate(data.lopsidedness) if lopsided < 1.5 and size[axis] > 1]
     if data.rank == 2 and passes < 20 and 0 in axes:
         axes.remove(0)
@@ -168,7 +198,7 @@ def flips(data: Fingerprint, size: Size, passes: float) -> Choice:
 
 
 def augmentation(data: Fingerprint, size: Size, passes: float, flipped: list[int]) -> Choice:
-    """A run that sees each pixel only a few times cannot learn it by heart, and strong changes only slow it."""
+    """Chooses its strength by the `passes` over the data. With few there is no overfitting, and it only slows."""
     strength = 1.0 if passes < 10 else 1.5 if passes < 100 else 2.0
     flat_axis = size.index(1) if 1 in size else data.thick_axis
     has_no_up = 0 in flipped if data.rank == 2 else flat_axis is not None
@@ -193,11 +223,11 @@ def dice_loss(data: Fingerprint, is_whole: bool) -> Choice:
 
 
 def scoring(
-    data: Fingerprint, positions: float, build: CostModel, means: ComputeBudget, flipped: int, tiled: int
+    data: Fingerprint, positions: float, cost: CostModel, budget: ComputeBudget, flipped: int, tiled: int
 ) -> Choice:
-    """`positions` are those of one scored example, and `tiled` is the number of axes along which windows overlap."""
-    once = (3 * data.valid + data.test) * positions * build.scoring
-    room = _SCORING_SHARE / 2 * means.work / once
+    """Chooses mirroring and overlap, for examples of this many `positions` with windows along `tiled` axes."""
+    once = (3 * data.valid + data.test) * positions * cost.scoring
+    room = _SCORING_SHARE / 2 * budget.work / once
     keys: dict[str, Any] = {"train.mirror": bool(flipped) and room >= 2**flipped * 1.33**tiled}
     if keys["train.mirror"]:
         room /= 2**flipped
@@ -219,12 +249,12 @@ def ct_window(low: float, high: float) -> Choice:
 
 
 def _patches_in(data: Fingerprint, size: Size) -> float:
-    """How many inputs of this size the training split would make."""
+    """Counts the inputs of this size that the training split would make."""
     return data.train * max(math.prod(data.shape) / math.prod(size), 1)
 
 
 def _patch(shape: Size, spacing: tuple[float, ...], multiples: Size, positions: float) -> Size:
-    """The median shape, less slabs from the axis that is longest in mm, until it has few enough `positions`."""
+    """Trims the median shape along the axis that is longest in mm, until it has few enough `positions`."""
     size = [_multiple(length, multiple) for length, multiple in zip(shape, multiples, strict=True)]
     while math.prod(size) > positions:
         shrinkable = [axis for axis, multiple in enumerate(multiples) if size[axis] > 2 * multiple]

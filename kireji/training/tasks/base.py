@@ -94,6 +94,10 @@ class Task(Part):
         """Whether it takes its outputs for each position of the input, not for the whole."""
         return source.target_type.dense
 
+    def background_of(self, source: Source) -> int:
+        """Returns the class that mean scores leave out, or −1."""
+        return -1
+
     def resolve(self, splits: Splits) -> Self:
         """Fills in what the data decides."""
         return self

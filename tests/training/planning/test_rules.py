@@ -1,4 +1,4 @@
-"""Fingerprints, the plans that follow from them, and the clock's arithmetic."""
+"""Fingerprints, the plans that follow from them, and the arithmetic of the time budget."""
 
 import math
 from dataclasses import replace
@@ -8,9 +8,9 @@ import pytest
 
 import kireji
 from kireji.training.checks import check_batches, checked
-from kireji.training.planning import fingerprint, planner, time_budget
-from kireji.training.planning.costs import ComputeBudget
-from kireji.training.planning.fingerprint import Fingerprint, Shape
+from kireji.training.planning import fingerprint, time_budget
+from kireji.training.planning.fingerprint import ClassStats, Fingerprint
+from kireji.training.planning.planner import ComputeBudget
 from tests import medical
 from tests.folders import masks_folder
 
@@ -22,14 +22,14 @@ def auto(**keys):
 
 
 def data(shape, thickness, spacing=None, train=100, lopsided=0.0):
-    classes = {0: Shape(0.9, 100, 1), 1: Shape(0.1, thickness, 1)}
+    classes = {0: ClassStats(0.9, 100, 1), 1: ClassStats(0.1, thickness, 1)}
     return Fingerprint(shape, spacing or (1.0,) * len(shape), train, 20, 20, classes, 0, (lopsided,) * len(shape))
 
 
-def plan(found, means=LAPTOP, **keys):
+def plan(found, budget=LAPTOP, **keys):
     kind = "decathlon" if found.rank == 3 else "mask_folder"
-    draft = planner.Draft(checked(auto(data__kind=kind, train__minutes=15, **keys)))
-    planner.fill(draft, found, means)
+    draft = kireji.Draft(checked(auto(data__kind=kind, train__minutes=15, **keys)))
+    kireji.SegmentationPlanner()(draft, found, budget)
     return checked(kireji.override(draft.experiment, {"plan.chosen": draft.chosen}))
 
 
@@ -103,10 +103,10 @@ def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
 
     shape = tuple(between(3, 6000 if rank == 2 else 600, rank).astype(int).tolist())
     spacing = tuple(between(0.3, 8, 3).tolist()) if rank == 3 else None
-    means = ComputeBudget(between(1e12, 1e17), int(rng.choice([1, 3, 8])), between(4e9, 8e10))
-    experiment = plan(data(shape, between(1, 300), spacing, int(between(2, 1e5))), means)
-    check_batches(experiment, means.devices)
-    assert experiment.train.batch_size / means.devices * math.prod(experiment.data.size) <= means.positions_that_fit
+    budget = ComputeBudget(between(1e12, 1e17), int(rng.choice([1, 3, 8])), between(4e9, 8e10))
+    experiment = plan(data(shape, between(1, 300), spacing, int(between(2, 1e5))), budget)
+    check_batches(experiment, budget.devices)
+    assert experiment.train.batch_size / budget.devices * math.prod(experiment.data.size) <= budget.positions_that_fit
 
 
 @pytest.mark.parametrize("scored_batch", [0.001, 0.3, 1, 10])

@@ -1,0 +1,141 @@
+"""The built-in planner. It applies the rules in order, and each sees what was chosen or given before it."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kireji.common.errors import UserError
+from kireji.models.stem_unetr import StemUNETR
+from kireji.training.planning import rules
+from kireji.training.planning.fingerprint import Fingerprint
+from kireji.training.planning.planner import ComputeBudget, Draft, Planner
+from kireji.training.planning.rules import CostModel, Size
+from kireji.training.tasks.segmentation import Segmentation
+
+_BLOCKS = 12
+
+
+@dataclass(frozen=True)
+class SegmentationPlanner(Planner, kind="segmentation"):
+    """Plans a `stem_unetr` for images or volumes with masks.
+
+    Example:
+        kireji.Plan(auto=True, planner=kireji.SegmentationPlanner())
+    """
+
+    def check(self, draft: Draft) -> None:
+        if not (isinstance(draft.experiment.model, StemUNETR) and isinstance(draft.experiment.task, Segmentation)):
+            raise UserError(
+                "--plan.auto plans a stem_unetr for segmentation. "
+                "For other parts, give --plan.auto=false or another --plan.planner.kind."
+            )
+
+    def __call__(self, draft: Draft, data: Fingerprint, budget: ComputeBudget) -> None:
+        if not data.classes.keys() - {data.background}:
+            raise UserError("No training mask marks anything, so there is nothing to learn. Check them with `show`.")
+        draft.choose(*rules.encoder(data))
+        if _is_pretrained(draft):
+            draft.choose(*rules.fine_tuning(data, budget, _blocks(draft)))
+        else:
+            draft.choose(*rules.small_transformer(budget))
+        if data.ct_range:
+            draft.choose(*rules.ct_window(*data.ct_range))
+
+        shape = _grid_of_volumes(draft, data, budget) if data.rank == 3 else _grid_of_images(draft, data, budget)
+        size = draft.experiment.data.size
+        rank = sum(side > 1 for side in size)
+        draft.choose(*rules.decoder(data.thickness * max(shape) / max(data.shape), rank, _is_pretrained(draft), budget))
+        draft.choose(*rules.levels(size, draft["model.delays"] or (0,) * len(size), _is_pretrained(draft)))
+
+        cost = _cost(draft, draft["model.stride"], draft["model.features"], rank)
+        seen = rules.examples_seen(size, cost, budget) / draft.experiment.objective.cost
+        draft.choose(*rules.batch(data, size, rank, seen, budget))
+        if not any(map(draft.is_given, ("train.minutes", "train.epochs"))):
+            draft.choose(*rules.steps_for_quality(data, size, seen, draft["train.batch_size"]))
+        if steps := draft["train.steps"]:
+            seen = steps * draft["train.batch_size"]
+        draft.choose(*rules.learning_rate(bool(cost.trained_blocks), seen / draft["train.batch_size"]))
+
+        is_windowed = draft.experiment.data.windowed
+        draft.choose(*rules.dice_loss(data, not is_windowed))
+        passes = seen * min(math.prod(size) / math.prod(shape), 1) / data.train
+        draft.choose(*rules.flips(data, size, passes))
+        draft.choose(*rules.augmentation(data, size, passes, draft["augment.flip"]))
+
+        tiled = sum(1 < side < length for side, length in zip(size, shape, strict=True)) if is_windowed else 0
+        draft.choose(*rules.scoring(data, math.prod(shape), cost, budget, len(draft["augment.flip"]), tiled))
+        draft.choose(*rules.components(data))
+        if data.rank == 3:
+            draft.choose({"task.surface": True}, "volumes have a physical size, so distances are scored too")
+
+
+def _is_pretrained(draft: Draft) -> bool:
+    return draft["model.pretrained"] != "none"
+
+
+def _blocks(draft: Draft) -> int:
+    """Returns the depth of a pretrained encoder."""
+    return draft["model.encoder.depth"] or _BLOCKS
+
+
+def _grid_of_images(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> Size:
+    """Chooses resizing or tiles, and returns the shape of a typical image as the network meets it."""
+    cost = _likely_cost(draft, data, budget, rank=2)
+    side = rules.affordable_side(cost, budget)
+    scale, reason = rules.scale(data, cost, budget, axes=2)
+    needed = math.prod(draft["data.size"]) if draft.is_given("data.size") else side**2
+    fits_whole = math.prod(data.shape) * scale**2 <= 1.3 * needed and not draft.is_given("data.scale")
+    draft.choose({"data.tiles": not fits_whole}, reason)
+    if not draft.experiment.data.windowed:
+        size = rules.whole_image(data.shape, side)
+        draft.choose({"data.size": size}, "the largest input that the time allows")
+        draft.choose({"data.original_masks": True}, "scores use the masks' own size")
+        return draft.experiment.data.size
+    draft.choose({"data.scale": scale}, reason)
+    shape = tuple(max(round(length * draft.experiment.data.tile_scale), 1) for length in data.shape)
+    draft.choose({"data.size": rules.tile(shape, side)}, "tiles that the time allows, and that fit the images")
+    return shape
+
+
+def _grid_of_volumes(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> Size:
+    """Chooses the spacing and the patch, and returns the shape of a typical volume at that spacing."""
+    in_slices = _is_pretrained(draft) or rules.takes_slices(data)
+    if draft.is_given("data.size"):
+        in_slices = 1 in draft["data.size"]
+    cost = _likely_cost(draft, data, budget, rank=2 if in_slices else 3)
+    spacing = _spacing(draft, data, cost, budget)
+    shape = tuple(max(round(n * old / new), 1) for n, old, new in zip(data.shape, data.spacing, spacing, strict=True))
+    positions = rules.affordable_positions(cost, budget)
+    if in_slices:
+        draft.choose(*rules.slices(data, shape, spacing, positions, _is_pretrained(draft)))
+        return shape
+    if any(delays := rules.delays(spacing)):
+        draft.choose({"model.delays": delays}, "a coarse axis is halved only once the others have caught up")
+    draft.choose(*rules.block(shape, spacing, draft["model.delays"] or (0, 0, 0), positions))
+    return shape
+
+
+def _spacing(draft: Draft, data: Fingerprint, cost: CostModel, budget: ComputeBudget) -> tuple[float, ...]:
+    if draft.is_given("data.spacing") or not draft.can_set("data.spacing"):
+        return data.spacing
+    scale, reason = rules.scale(data, cost, budget, axes=3 if data.thick_axis is None else 2)
+    if scale == 1:
+        return data.spacing
+    coarser = tuple(float(f"{max(side, min(data.spacing) / scale):.4g}") for side in data.spacing)
+    draft.choose({"data.spacing": coarser}, reason)
+    return coarser
+
+
+def _likely_cost(draft: Draft, data: Fingerprint, budget: ComputeBudget, rank: int) -> CostModel:
+    """Estimates the cost at full resolution, since the decoder, the resolution and the cost depend on each other."""
+    likely = rules.decoder(data.thickness, rank, _is_pretrained(draft), budget).keys
+    likely |= {key: draft[key] for key in likely if draft.is_given(key)}
+    return _cost(draft, likely["model.stride"], likely["model.features"], rank)
+
+
+def _cost(draft: Draft, stride: int, features: int, rank: int) -> CostModel:
+    cost = CostModel(rank, stride, features)
+    if not _is_pretrained(draft):
+        return cost
+    is_frozen = draft["optimizer.encoder_learning_rate"] == 0
+    trained_blocks = 0 if is_frozen else max(_blocks(draft) - draft["optimizer.frozen_blocks"], 0)
+    return replace(cost, blocks=_blocks(draft), trained_blocks=trained_blocks)
