@@ -12,6 +12,8 @@ from kireji.models.base import Model
 from kireji.training.objectives.base import Objective
 from kireji.training.objectives.supervised import Supervised
 from kireji.training.optimizer import Optimizer
+from kireji.training.planning.planner import Planner
+from kireji.training.planning.segmenter import SegmentationPlanner
 from kireji.training.tasks.base import Task
 
 
@@ -89,6 +91,7 @@ class Plan:
     """The keys to leave alone. Each flag joins them."""
     chosen: tuple[str, ...] = setting((), role="cosmetic")
     """The keys that were chosen. It is filled in."""
+    planner: Planner = SegmentationPlanner()
 
 
 @dataclass(frozen=True)
