@@ -22,7 +22,6 @@ from kireji.training.inference.trained import Trained
 from kireji.training.network import Network, Weights
 from kireji.training.planning import fingerprint
 from kireji.training.planning.planner import Draft, measure_budget
-from kireji.training.planning.segmenter import SegmentationPlanner
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,7 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
 
 def planned(requested: Experiment, devices: Devices) -> Experiment:
     """Lets the experiment's planner choose its open keys, and prints them with their reasons."""
-    planner, draft, precision = SegmentationPlanner(), Draft(requested), requested.train.precision
+    planner, draft, precision = requested.plan.planner, Draft(requested), requested.train.precision
     planner.check(draft)
     source, splits = fingerprint.first_look(requested.data)
     data = fingerprint.take(source, splits, requested.task.background_of(source))

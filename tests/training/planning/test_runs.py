@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import kireji
-from kireji.common.config import flatten, to_dict
+from kireji.common.config import flatten, from_dict, to_dict
 from kireji.training.planning import time_budget
+from kireji.training.resolve import set_up
 from tests.folders import classes_folder, masks_folder
-from tests.helpers import EXACT, TINY, VIT, checksums, ok, photo, record, refused, save, saved_steps
+from tests.helpers import EXACT, TINY, VIT, checksums, documented, ok, photo, record, refused, save, saved_steps
 
 pytestmark = pytest.mark.slow
 SMALL = [*TINY, EXACT, "--model.pretrained=none", "--model.features=2", "--optimizer.name=adamw", "--devices=1"]
@@ -46,6 +47,36 @@ def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path
     assert "Resuming from step 2" in longer and "Plan:" not in longer
     resumed = flatten(to_dict(kireji.load(run).experiment))
     assert "task.losses.dice.weight" in planned and resumed == planned | {"train.steps": 3}
+
+
+def test_the_documented_planner_plans_a_classifier_once(tmp_path):
+    (file := tmp_path / "my_planner.py").write_text(documented("auto.md")[0]["my_planner.py"])
+    photos, run = classes_folder(tmp_path / "photos"), tmp_path / "run"
+    flags = [f"--experiment={file}", f"--data.dir={photos}", "--data.size=16", "--model.pretrained=none", *TINY, EXACT]
+    flags += ["--plan.planner.passes=3", "--train.balanced=false", "--train.batch_size=4", "--devices=1"]
+    said = ok(*flags, f"--workdir={run}").err
+    steps = 3 * json.loads((run / "config.json").read_text())["data"]["train"] // 4
+    assert f"--train.steps={steps}" in said and "--train.balanced" not in said and record(run)[-1]["step"] == steps
+    file.unlink()
+    assert kireji.load(run).experiment.plan.chosen == ("train.steps",)
+
+
+def test_a_planner_gets_the_shares_of_labels_and_may_choose_nothing():
+    seen = []
+
+    class Idle(kireji.Planner):
+        def __call__(self, draft, data, budget):
+            seen.append(data)
+
+    keys = {"plan.auto": True, "plan.planner": Idle(), "data.size": (16, 32)}
+    assert not set_up(kireji.override(kireji.get("vit_fake"), keys)).experiment.is_unplanned
+    (data,) = seen
+    assert data.shape == (16, 32) and [stats.share for stats in data.classes.values()] == [0.25] * 4
+    assert "--plan.planner.kind" in refused("show", "--experiment=vit_fake", "--plan.auto=true")
+
+
+def test_a_plan_that_was_stored_without_a_planner_has_the_built_in_one():
+    assert from_dict(kireji.Plan, {"auto": True, "chosen": ["seed"]}).planner == kireji.SegmentationPlanner()
 
 
 def test_masks_without_foreground_are_refused(tmp_path):
