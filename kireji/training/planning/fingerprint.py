@@ -1,7 +1,8 @@
 """Measures what a planner knows of a dataset: a few numbers from its training split."""
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from scipy import ndimage
 
 from kireji.common.console import quiet
 from kireji.data.dataset import Dataset
-from kireji.data.examples import IGNORE, Batch
+from kireji.data.examples import IGNORE
 from kireji.data.folders.masks import MaskFolder
 from kireji.data.folders.volumes.reading import VolumeFolder
 from kireji.data.formats.images import resize_mask
@@ -19,6 +20,8 @@ from kireji.data.source import Source, Splits, splits_of
 from kireji.data.unlabelled.withholding import with_few_labels
 
 _MOST_EXAMPLES, _MOST_POSITIONS = 48, 2**28
+_MASKS_A_CLASS = 24
+"""A rare class is looked for, in all the masks if need be, until this many have held it."""
 _THUMBNAIL = (32, 32)
 _ALL_OF_CT = (-1024.0, 3072.0)
 THICK = 3
@@ -54,8 +57,8 @@ class Fingerprint:
     """Those that the training examples hold."""
     background: int
     """The class that Dice leaves out, or −1."""
-    lopsidedness: tuple[float, ...]
-    """For each axis, how reliably some class keeps to one side of the others: the mean offset over its spread."""
+    symmetric_axes: tuple[int, ...] = ()
+    """The axes along which the masks show that no class keeps to one side."""
     ct_range: tuple[float, float] | None = None
     """Where the foreground lies in a CT channel, in Hounsfield units."""
 
@@ -92,75 +95,72 @@ def first_look(source: Source) -> tuple[Source, Splits]:
 
 def take(source: Source, splits: Splits, background: int) -> Fingerprint:
     """Measures the fingerprint of the `source` and `splits` that `first_look` returned."""
-    is_volume, counts = (
-        isinstance(source, VolumeFolder),
-        [len(s or ()) for s in (splits.train, splits.valid, splits.test)],
-    )
     spacing = tuple(np.resize(getattr(source, "spacing", ()) or 1.0, source.rank).tolist())
-    if not (source.has_classes and source.target_type.dense):
-        dataset = Dataset(splits, 1, 1)
-        shape = np.median([batch["inputs"].shape[1:-1] for batch in dataset.evaluation("train", _MOST_EXAMPLES)], 0)
-        each = Counter(() if (known := dataset.examples("train").labels) is None else known.tolist())
-        shares = {label: ClassStats(count / each.total()) for label, count in sorted(each.items())}
-        return Fingerprint(
-            tuple(shape.astype(int).tolist()), spacing, *counts, shares, background, (0.0,) * source.rank
-        )
-    in_plane = [axis for axis in range(source.rank) if axis != thick_axis_of(spacing)]
-    shapes, by_mask, centres, hounsfield = [], [], [], []
-    for example in _sample(splits):
+    train, valid, test = (len(split or ()) for split in (splits.train, splits.valid, splits.test))
+    data = Fingerprint(source.size, spacing, train, valid, test, {}, background)
+    if source.has_classes and source.target_type.dense:
+        return _with_masks(data, source, splits)
+    dataset = Dataset(splits, 1, 1)
+    shapes = [batch["inputs"].shape[1:-1] for batch in dataset.evaluation("train", _MOST_EXAMPLES)]
+    counts = Counter(() if (labels := dataset.examples("train").labels) is None else labels.tolist())
+    classes = {label: ClassStats(count / train) for label, count in sorted(counts.items())}
+    return replace(data, shape=_median(shapes), classes=classes)
+
+
+def _with_masks(data: Fingerprint, source: Source, splits: Splits) -> Fingerprint:
+    """Measures a random sample of the training masks, and then only those that hold a class that is still rare."""
+    examples = Dataset(splits, 1, 1).examples("eval_train")
+    shuffled = Dataset(Splits(examples.select(np.random.default_rng(0).permutation(len(examples)))), 1, 1)
+    expected = range(len(source.classes)) if splits.counts is None else np.flatnonzero(splits.counts).tolist()
+    in_plane = [axis for axis in range(data.rank) if axis != data.thick_axis]
+    shapes, centres, hounsfield = list[tuple[int, ...]](), list[dict[int, np.ndarray]](), []
+    positions, searched = 0, Counter[int]()
+    by_class: dict[int, list[ClassStats]] = defaultdict(list)
+    for read, example in enumerate(shuffled.evaluation("eval_train")):
         inputs, mask = example["inputs"][0], np.asarray(example["targets"][0])
-        if is_volume:  # Volumes are trained on at `spacing`, whatever their own.
+        wanted = list(range(IGNORE))
+        if read >= _MOST_EXAMPLES or positions > _MOST_POSITIONS:
+            wanted = [label for label in expected if len(by_class[label]) < _MASKS_A_CLASS]
+        if not wanted:
+            break
+        searched.update(wanted)
+        if shapes and not np.isin(mask, wanted).any():
+            continue
+        positions += mask.size
+        if isinstance(source, VolumeFolder):  # Volumes are trained on at `spacing`, whatever their own.
             mask = resize_mask(mask, inputs.shape[:-1])
-        regions = dict(_regions(mask))
         shapes.append(mask.shape)
-        by_mask.append({label: _shape_of(region, mask.size, in_plane) for label, (region, _) in regions.items()})
-        centres.append({label: centre for label, (_, centre) in regions.items()})
-        hounsfield.append(_hounsfield(source, inputs, (mask != background) & (mask != IGNORE)))
-    labels = sorted({label for found in by_mask for label in found})
+        centres.append({})
+        for label, region, centre in _regions(mask):
+            centres[-1][label] = centre
+            if label in wanted:
+                by_class[label].append(_stats_of(region, mask.size, in_plane))
+        hounsfield.append(_hounsfield(source, inputs, (mask != data.background) & (mask != IGNORE)))
     pooled = np.concatenate(hounsfield)
-    return Fingerprint(
-        shape=tuple(int(side) for side in np.median(shapes, axis=0)),
-        spacing=spacing,
-        train=len(splits.train or ()),
-        valid=len(splits.valid or ()),
-        test=len(splits.test or ()),
-        classes={
-            label: _pooled([found[label] for found in by_mask if label in found], len(by_mask)) for label in labels
-        },
-        background=background,
-        lopsidedness=tuple(_lopsidedness(centres, labels, axis) for axis in range(source.rank)),
+    return replace(
+        data,
+        shape=_median(shapes),
+        classes={label: _pooled(found, searched[label]) for label, found in sorted(by_class.items()) if found},
+        symmetric_axes=tuple(axis for axis in range(data.rank) if not _has_sides(centres, axis)),
         ct_range=tuple(np.percentile(pooled, [0.5, 99.5]).round().tolist()) if len(pooled) else None,
     )
 
 
-def _sample(splits: Splits) -> Iterator[Batch]:
-    """Training examples from all over the split. Where foreground is rare, it reads on until it has seen some."""
-    dataset = Dataset(splits, 1, 1)
-    examples = dataset.examples("eval_train")
-    order = np.random.default_rng(0).permutation(len(examples))
-    positions, labels = 0, set[int]()
-    shuffled = Dataset(Splits(examples.select(order)), 1, 1)
-    for count, example in enumerate(shuffled.evaluation("eval_train"), 1):
-        yield example
-        mask = np.asarray(example["targets"][0])
-        positions += mask.size
-        if len(labels) < 2:
-            labels |= set(np.unique(mask).tolist()) - {IGNORE}
-        if len(labels) > 1 and (count >= _MOST_EXAMPLES or positions > _MOST_POSITIONS):
-            return
+def _median(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(int(side) for side in np.median(shapes, axis=0))
 
 
-def _regions(mask: np.ndarray) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
-    """Each class's region within its own box, and its centre as a share of each side."""
+def _regions(mask: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yields each class, its region within its own box, and its centre as a share of each side."""
     for label, box in enumerate(ndimage.find_objects(mask.astype(np.int16) + 1, IGNORE)):
         if box:
             region = mask[box] == label
             profiles = [region.sum(tuple(set(range(mask.ndim)) - {axis})) for axis in range(mask.ndim)]
             centre = [np.average(np.arange(at.start, at.stop), weights=n) for at, n in zip(box, profiles, strict=True)]
-            yield label, (region, (np.array(centre) + 0.5) / mask.shape)
+            yield label, region, (np.array(centre) + 0.5) / mask.shape
 
 
-def _shape_of(region: np.ndarray, positions: int, axes: list[int]) -> ClassStats:
+def _stats_of(region: np.ndarray, positions: int, axes: list[int]) -> ClassStats:
     area = np.count_nonzero(region)
     crossings = sum(np.count_nonzero(np.diff(region, axis=axis, prepend=False, append=False)) for axis in axes)
     pieces, _ = ndimage.label(region, np.ones((3,) * region.ndim))
@@ -174,17 +174,25 @@ def _pooled(shapes: list[ClassStats], masks: int) -> ClassStats:
     return ClassStats(float(shares.sum() / masks), float(np.median(thicknesses)), float(in_one_piece.mean()))
 
 
-def _lopsidedness(centres: list[dict[int, np.ndarray]], labels: list[int], axis: int) -> float:
-    """A flip would swap a left kidney and a right one, or the sky and the road."""
-    places = np.array([[found[label][axis] if label in found else np.nan for label in labels] for found in centres])
-    offsets = (places[:, :, None] - places[:, None, :]).reshape(len(places), -1)
-    pairs = [known for column in offsets.T if len(known := column[~np.isnan(column)]) >= min(len(places), 8)]
-    # The floor keeps an offset of a few pixels from counting, however reliable it is.
-    return max((float(abs(pair.mean()) / max(pair.std(), 0.02)) for pair in pairs), default=0.0)
+def _has_sides(centres: list[dict[int, np.ndarray]], axis: int) -> bool:
+    """Tells whether a class may keep to one side of another or of the image, as a left kidney or the sky does.
+
+    A class in few masks counts as sided unless those show it on both sides or in the middle.
+    """
+    labels = sorted({label for found in centres for label in found})
+    places = np.array([[0.5, *(found[c][axis] if c in found else np.nan for c in labels)] for found in centres])
+    for one, other in itertools.combinations(places.T, 2):
+        offsets = (one - other)[~np.isnan(one - other)]
+        if len(offsets) < min(8, np.isfinite(one).sum() / 2, np.isfinite(other).sum() / 2):
+            continue  # Two classes that seldom meet say nothing of each other.
+        is_steady = abs(offsets.mean()) > 1.5 * offsets.std() or np.mean(offsets * offsets.mean() < 0) < 0.1
+        if is_steady and abs(offsets.mean()) > 0.03:  # An offset of a few pixels is no side, however steady.
+            return True
+    return False
 
 
 def _hounsfield(source: Source, inputs: np.ndarray, foreground: np.ndarray) -> np.ndarray:
-    """Some of the foreground's values in the first CT channel, if there is one."""
+    """Samples the foreground's values in the first CT channel, if there is one."""
     windows = source.windows() if isinstance(source, VolumeFolder) and not source.fake else ()
     for channel, window in enumerate(windows):
         if window:

@@ -190,7 +190,7 @@ def steps_for_quality(data: Fingerprint, size: Size, seen: float, batch_size: in
 
 def flips(data: Fingerprint, size: Size, passes: float) -> Choice:
     """Chooses the axes to flip. Masks may not show that images have an up, so only many passes risk that flip."""
-    axes = [axis for axis, lopsided in enumerate(data.lopsidedness) if lopsided < 1.5 and size[axis] > 1]
+    axes = [axis for axis in data.symmetric_axes if size[axis] > 1]
     if data.rank == 2 and passes < 20 and 0 in axes:
         axes.remove(0)
     reason = "no class keeps to one side along these axes" if axes else "a flip could put a class on the wrong side"

@@ -21,9 +21,11 @@ def auto(**keys):
     return kireji.override(kireji.get("unetr_auto"), {key.replace("__", "."): value for key, value in keys.items()})
 
 
-def data(shape, thickness, spacing=None, train=100, lopsided=0.0):
+def data(shape, thickness, spacing=None, train=100, sided=False):
     classes = {0: ClassStats(0.9, 100, 1), 1: ClassStats(0.1, thickness, 1)}
-    return Fingerprint(shape, spacing or (1.0,) * len(shape), train, 20, 20, classes, 0, (lopsided,) * len(shape))
+    return Fingerprint(
+        shape, spacing or (1.0,) * len(shape), train, 20, 20, classes, 0, () if sided else tuple(range(len(shape)))
+    )
 
 
 def plan(found, budget=LAPTOP, **keys):
@@ -45,7 +47,36 @@ def test_a_fingerprint_measures_thickness_pieces_and_sides():
     assert found.shape == (80, 120) and [shape.in_one_piece for shape in found.classes.values()] == [1, 1, 0]
     assert [found.classes[label].thickness for label in (1, 2)] == pytest.approx([20, 8], rel=0.06)
     assert found.classes[1].share == pytest.approx(math.pi * 400 / 9600, rel=0.02)
-    assert found.lopsidedness[0] < 0.2 and found.lopsidedness[1] > 10
+    assert found.symmetric_axes == (0,)
+
+
+def measured(masks):
+    examples = kireji.InMemory({"inputs": np.zeros((len(masks), 1, 1, 3), np.uint8), "targets": masks})
+    return fingerprint.take(kireji.FakeMasks(classes=tuple("abcd")), kireji.Splits(examples, examples), background=0)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "symmetric"),
+    [
+        (np.s_[::10], np.s_[::10], (0,)),
+        (np.s_[::10], np.s_[5::10], (0,)),
+        *((np.s_[at : at + 1], np.s_[:0], (0,)) for at in (0, 99, 199)),
+        (np.s_[:0], np.s_[:0], (0, 1)),
+    ],
+    ids=["together", "apart", "only first", "only in the middle", "only last", "absent"],
+)
+def test_a_rare_class_that_keeps_to_one_side_forbids_that_flip(left, right, symmetric):
+    masks = np.zeros((200, 16, 16), np.uint8)
+    masks[:, 6:10, 6:10], masks[left, 6:10, 1:3], masks[right, 6:10, 13:15] = 1, 2, 3
+    assert measured(masks).symmetric_axes == symmetric
+
+
+def test_a_rare_class_on_either_side_allows_the_flip_and_keeps_its_share():
+    masks = np.zeros((200, 16, 16), np.uint8)
+    masks[:, 6:10, 6:10], masks[::20, 6:10, 1:3], masks[10::20, 6:10, 13:15] = 1, 2, 2
+    found = measured(masks)
+    assert found.symmetric_axes == (0, 1)
+    assert [found.classes[label].share for label in (1, 2)] == pytest.approx([np.mean(masks == c) for c in (1, 2)])
 
 
 def test_a_ct_window_comes_from_the_foreground(tmp_path):
@@ -87,7 +118,7 @@ def test_flags_win_even_where_they_spell_a_default():
     assert (
         plan(found).augment.rotate > 0
         and plan(found).augment.flip
-        and not plan(data((300, 300), 50, lopsided=9)).augment.flip
+        and not plan(data((300, 300), 50, sided=True)).augment.flip
     )
     given = plan(found, augment__rotate=0, augment__flip="", model__stride=1, model__pretrained="none", data__size=64)
     assert (given.augment.rotate, given.augment.flip, given.model.stride, given.data.size) == (0, (), 1, (64, 64))
