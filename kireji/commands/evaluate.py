@@ -44,9 +44,12 @@ def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dic
     setup, trained = (_from_runs if chosen.workdir else _from_experiment)(chosen, options, keys, devices)
     evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
     split = options.split or ("test" if setup.splits.test else "valid")
-    scores = evaluator(devices.replicate(trained.weights), split, thorough=True)
-    if evaluator.most_batches and scores.metrics[f"{split}/examples"] != (total := len(setup.dataset.examples(split))):
-        log.warning("Only some of the %d examples are scored. --train.eval_batches=None scores all.", total)
+    # A limit that the run stored was for its evaluations during training.
+    limited = "train.eval_batches" in keys and bool(evaluator.most_batches)
+    scores = evaluator(devices.replicate(trained.weights), split, limited=limited, thorough=True)
+    if scores.metrics[f"{split}/examples"] != len(setup.dataset.examples(split)):
+        metrics = {name.replace("/", "_subset/", 1): value for name, value in scores.metrics.items()}
+        scores = replace(scores, split=f"{split}_subset", metrics=metrics)
     if devices.lead:
         _report(scores, output)
 

@@ -69,6 +69,7 @@ class Evaluator:
         self.experiment, self.task, self.source = predictor.experiment, predictor.task, predictor.source
         self.dataset, self.devices, self._should_stop = dataset, predictor.devices, should_stop
         self.most_batches = self.experiment.train.eval_batches
+        """The limit of a `limited` scoring, which is for the evaluations during training."""
         self._predictor = predictor
         self._measure = self.devices.pmap(self._measure_on_device)
 
@@ -80,7 +81,10 @@ class Evaluator:
         return changed
 
     def __call__(self, weights: Weights, split: str, *, limited: bool = True, thorough: bool = False) -> Scores:
-        """`weights` are replicated. All hosts must call it together. `limited` obeys `train.eval_batches`."""
+        """Scores replicated `weights`. All hosts must call it together.
+
+        `limited` obeys `train.eval_batches`, and `thorough` adds the intervals and the worst cases.
+        """
         limit = self._limit(split) if limited else None
         plan = self.dataset.eval_plan(split, limit)
         tally, gallery = _Tally(), Gallery(len(plan), len(plan.indices), has_album=split == "valid")

@@ -23,16 +23,16 @@ from kireji.training.resolve import Setup
 from kireji.training.step import Controls, Step
 
 _SCORING_SHARE = 0.18
-"""Under a fifth, to leave room for the error of a short timing."""
+"""The most of the budget that scoring takes. It is under a fifth, to leave room for the error of a short timing."""
 _ROUTINE_SHARE = 0.06
-"""Evaluations before the last only guard against overfitting, so they get less."""
+"""The share for the evaluations before the last, which only guard against overfitting."""
 _FEWEST_STEPS = 10
 _LOADING_AND_SAVING = 4.0
 
 
 @dataclass(frozen=True)
-class Costs:
-    """In seconds."""
+class Timings:
+    """Seconds: those spent on starting, and those of a step and of a scored batch."""
 
     spent: float
     step: float
@@ -41,84 +41,79 @@ class Costs:
 
 @dataclass(frozen=True)
 class Batches:
-    """How many each split has. `eval_train` counts only if it is scored."""
+    """Counts each split's batches. `eval_train` counts only if it is scored."""
 
     valid: int
     test: int
     eval_train: int = 0
 
-    def scored(self, evaluations: int, limit: int | None = None) -> int:
-        valid, test, eval_train = (min(count, limit or count) for count in (self.valid, self.test, self.eval_train))
-        # Choosing a checkpoint or a clean-up may score the validation split once more.
-        return evaluations * (valid + eval_train) + valid * (evaluations > 1) + test
+    def in_evaluation(self, limit: int | None) -> int:
+        """Counts those of one evaluation during training."""
+        return sum(min(count, limit or count) for count in (self.valid, self.eval_train))
 
 
 def is_needed(experiment: Experiment, is_new: bool) -> bool:
-    """For a budget that has yet to become steps, or to tell how long a plan without one will take."""
+    """Tells whether to time the run: its budget is not yet steps, or it is a new plan without a budget."""
     train = experiment.train
     return bool(train.minutes and not train.steps) or (is_new and "train.steps" in experiment.plan.chosen)
 
 
 def timed(setup: Setup, step: Step, evaluator: Evaluator) -> Setup:
-    """The setup with its steps and evaluations fitted to the budget. All hosts take host 0's timings."""
+    """Fits the setup's steps and evaluations to its budget. All hosts take host 0's timings."""
     experiment, train = setup.experiment, setup.experiment.train
     log.info("Compiling a step, and timing it.")
     measured = _measure(setup, step, evaluator, patience=min(0.6 * (train.minutes or 5), 10))
-    costs, batches = Costs(**step.devices.from_lead(lambda: asdict(measured))), _batches(setup)
+    times, batches = Timings(**step.devices.from_lead(lambda: asdict(measured))), _batches(setup)
     if train.steps:
         evaluations = math.ceil(train.steps / train.eval_every) if train.eval_every else 5
-        seconds = costs.spent + train.steps * costs.step + batches.scored(evaluations) * costs.scored_batch
+        scored = evaluations * batches.in_evaluation(train.eval_batches) + batches.valid + batches.test
+        seconds = times.spent + train.steps * times.step + scored * times.scored_batch
         log.info("Time:       about %s expected; --train.minutes=N plans for a budget", tqdm.format_interval(seconds))
         return setup
-    keys = schedule(experiment, costs, batches)
+    keys, beyond = schedule(experiment, times, batches)
     flags = " ".join(f"--{key}={value}" for key, value in keys.items())
+    start = f"{times.step:.3g} s a step and {times.spent:.0f} s to start"
+    log.info("Time:       %s, so %g minutes give %s", start, train.minutes, flags)
+    final = (batches.valid + batches.test) * times.scored_batch
     log.info(
-        "Time:       %.3g s a step and %.0f s to start, so %g minutes give %s",
-        costs.step,
-        costs.spent,
-        train.minutes,
-        flags,
+        "            Final scores cover every example, in about %.0f s, %.0f s of it beyond the budget", final, beyond
     )
-    if "train.eval_batches" in keys:
-        log.warning(
-            "Scoring every example would take over a fifth of the time, so the run scores only some. "
-            "For the rest, use `evaluate --train.eval_batches=None`."
-        )
     evaluator.most_batches = keys.get("train.eval_batches", train.eval_batches)
     return setup.with_schedule(keys)
 
 
-def schedule(experiment: Experiment, costs: Costs, batches: Batches) -> dict[str, int]:
-    """The keys that fit the run into its budget."""
+def schedule(experiment: Experiment, times: Timings, batches: Batches) -> tuple[dict[str, int], float]:
+    """Returns the keys that fit the run into its budget, and the seconds of final scoring that lie beyond it.
+
+    Those are the test split's, and what the validation split takes over its share.
+    """
     train, keys = experiment.train, dict[str, int]()
     assert train.minutes
-    budget = 60 * train.minutes
+    budget, limit = 60 * train.minutes, train.eval_batches
+    share, final = _SCORING_SHARE * budget, batches.valid * times.scored_batch
+    every = train.eval_every if "train.eval_every" in experiment.plan.fixed else None
+    if every and final > share and "train.eval_batches" not in experiment.plan.fixed:
+        limit = keys["train.eval_batches"] = max(int(_ROUTINE_SHARE * budget / 5 / times.scored_batch), 1)
+    each = batches.in_evaluation(limit) * times.scored_batch
 
-    def seconds_for(evaluations: int, limit: int | None) -> float:
-        return batches.scored(evaluations, limit) * costs.scored_batch
+    def seconds_for(evaluations: int) -> float:
+        """A single evaluation of every example serves as the final scoring too."""
+        return evaluations * each + final * bool(evaluations > 1 or limit)
 
-    limit = train.eval_batches
-    if seconds_for(1, limit) > _SCORING_SHARE * budget and "train.eval_batches" not in experiment.plan.fixed:
-        limits = range(max(batches.valid, batches.test), 0, -1)
-        limit = next((n for n in limits if seconds_for(1, n) <= _SCORING_SHARE * budget), 1)
-        keys["train.eval_batches"] = limit
-    allowed = min(seconds_for(1, limit) + _ROUTINE_SHARE * budget, _SCORING_SHARE * budget)
-    evaluations = next((count for count in (5, 4, 3, 2) if seconds_for(count, limit) <= allowed), 1)
-
-    left = budget - costs.spent - _LOADING_AND_SAVING
-    if train.eval_every and "train.eval_every" in experiment.plan.fixed:
-        each = (seconds_for(3, limit) - seconds_for(2, limit)) / train.eval_every
-        steps = int((left - seconds_for(1, limit)) / (costs.step + each))
-    else:
-        steps = int((left - seconds_for(evaluations, limit)) / costs.step)
+    allowed = min(seconds_for(1) + _ROUTINE_SHARE * budget, share)
+    evaluations = 1 if every else next((count for count in (5, 4, 3, 2) if seconds_for(count) <= allowed), 1)
+    within = min(seconds_for(evaluations), share)
+    left = budget - times.spent - _LOADING_AND_SAVING - within
+    steps = int(left / (times.step + (each / every if every else 0)))
+    if not every:
         keys["train.eval_every"] = max(math.ceil(steps / evaluations), 1)
     if steps < _FEWEST_STEPS:
-        needed = 2 * (costs.spent + _LOADING_AND_SAVING + seconds_for(1, limit) + _FEWEST_STEPS * costs.step)
+        needed = 2 * (times.spent + _LOADING_AND_SAVING + within + _FEWEST_STEPS * times.step)
         raise UserError(
             f"--train.minutes={train.minutes:g} leaves no time to train: starting and compiling took "
-            f"{costs.spent:.0f} s, and a step takes {costs.step:.2g} s. Try --train.minutes={math.ceil(needed / 60)}."
+            f"{times.spent:.0f} s, and a step takes {times.step:.2g} s. Try --train.minutes={math.ceil(needed / 60)}."
         )
-    return {"train.steps": steps} | keys
+    return {"train.steps": steps} | keys, seconds_for(evaluations) - within + batches.test * times.scored_batch
 
 
 def _batches(setup: Setup) -> Batches:
@@ -129,8 +124,8 @@ def _batches(setup: Setup) -> Batches:
     return Batches(count("valid"), count("test") if setup.splits.test else 0, eval_train)
 
 
-def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) -> Costs:
-    """`patience` is about how many seconds the timing of steps may take."""
+def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) -> Timings:
+    """Times steps for about `patience` seconds, and then scoring."""
     devices = step.devices
     states = [step.place(step.initial_state(setup.network.initial(None)))]
 
@@ -148,11 +143,11 @@ def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) ->
     zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.spec)
     score = functools.partial(evaluator.sample, devices.replicate(zeros))
     batch_seconds = _seconds_each(score, len(setup.dataset.eval_plan("valid")), patience / 3, devices)
-    return Costs(stopwatch.seconds(), step_seconds, batch_seconds)
+    return Timings(stopwatch.seconds(), step_seconds, batch_seconds)
 
 
 def _seconds_each(work: Callable[[int], object], most: int, patience: float, devices: Devices) -> float:
-    """`work(n)` does a thing n times. The first time compiles it, and the second tells how often to repeat it."""
+    """Times `work(n)`, which does a thing n times. The first call compiles, and the second sets the repeats."""
 
     def timing(count: int) -> float:
         began = time.perf_counter()

@@ -56,8 +56,11 @@ class StoredRun:
 
     @property
     def is_finished(self) -> bool:
-        """An edit of its config by hand asks for something new."""
-        return self.manifest is not None and self.summary is not None and not self.manifest.was_edited
+        """Whether its summary covers every held-out example, and nobody has edited its config since."""
+        if self.manifest is None or self.summary is None or self.manifest.was_edited:
+            return False
+        sizes = self.manifest.data
+        return all(self.summary.get(f"{split}/examples", 0) >= sizes.get(split, 0) for split in ("valid", "test"))
 
     def continued(self, requested: Experiment, accept: bool) -> tuple[Experiment, set[str]]:
         """What to run, and the keys that matter and have changed. It is `requested` itself if nothing binds it."""

@@ -21,7 +21,7 @@ class Last(NamedTuple):
 
 
 def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, last: Last) -> tuple[Row, list[Scores]]:
-    """The summary, and each held-out split's scores. Only host 0 has a keeper."""
+    """Returns the summary, and the scores on all of each held-out split. Only host 0 has a keeper."""
     devices = evaluator.devices
 
     def read(choice: str) -> tuple[Weights, Origin]:
@@ -42,14 +42,15 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
 
     best, origin = read("best")
     log.info("Scoring the %s.", origin)
-    is_scored = origin.step == last.step and last.scores and last.scores.evidence
-    valid = last.scores if is_scored and last.scores else evaluator(best, "valid", thorough=True)
+    valid = last.scores if origin.step == last.step else None
+    if not (valid and valid.evidence and valid.metrics["valid/examples"] == examples):
+        valid = evaluator(best, "valid", limited=False, thorough=True)
     summary: Row = {"best_step": origin.step, "steps": last.step, "weights": "ema" if origin.ema else "plain"}
     if tuned := setup.experiment.task.tuned(valid.stats, setup.experiment.data):
         summary["tuned"] = {f"task.{name}": value for name, value in tuned.items()}
         evaluator = evaluator.with_task(override(setup.experiment.task, tuned))
-        valid = evaluator(best, "valid", thorough=True)
-    scores = [valid, evaluator(best, "test", thorough=True)] if setup.splits.test else [valid]
+        valid = evaluator(best, "valid", limited=False, thorough=True)
+    scores = [valid, evaluator(best, "test", limited=False, thorough=True)] if setup.splits.test else [valid]
     for split in scores:
         summary |= split.metrics
     summary["intervals"] = {name: list(ends) for split in scores for name, ends in split.intervals.items()}

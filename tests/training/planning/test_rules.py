@@ -141,21 +141,29 @@ def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
 
 
 @pytest.mark.parametrize("scored_batch", [0.001, 0.3, 1, 10])
-def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth(scored_batch):
+def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth_of_it(scored_batch):
     experiment = kireji.override(kireji.get("unetr_pets_small"), {"train.minutes": 10})
-    keys = time_budget.schedule(
-        experiment, time_budget.Costs(30, 0.5, scored_batch), time_budget.Batches(valid=20, test=50)
+    times = time_budget.Timings(30, 0.5, scored_batch)
+    keys, beyond = time_budget.schedule(experiment, times, time_budget.Batches(valid=20, test=50))
+    evaluations = math.ceil(keys["train.steps"] / keys["train.eval_every"])
+    within = scored_batch * ((evaluations + (evaluations > 1)) * 20 + 50) - beyond
+    assert within <= 120 and 30 + 0.5 * keys["train.steps"] + within == pytest.approx(600, rel=0.02)
+    assert "train.eval_batches" not in keys and (beyond == pytest.approx(50 * scored_batch)) == (scored_batch < 10)
+
+
+def test_frequent_evaluations_of_a_large_split_are_limited_to_keep_the_budget():
+    experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 10, "train.eval_every": 100})
+    keys, beyond = time_budget.schedule(experiment, time_budget.Timings(30, 0.5, 1), time_budget.Batches(500, 0))
+    scoring = math.ceil(keys["train.steps"] / 100) * keys["train.eval_batches"] + 500
+    assert keys["train.steps"] > 700 and 30 + 0.5 * keys["train.steps"] + scoring - beyond == pytest.approx(
+        600, rel=0.02
     )
-    evaluations, limit = math.ceil(keys["train.steps"] / keys["train.eval_every"]), keys.get("train.eval_batches", 50)
-    scoring = scored_batch * ((evaluations + (evaluations > 1)) * min(20, limit) + limit)
-    assert scoring <= 120 and 30 + 0.5 * keys["train.steps"] + scoring == pytest.approx(600, rel=0.02)
-    assert ("train.eval_batches" in keys) == (scored_batch == 10)
 
 
 def test_a_budget_that_compiling_uses_up_is_refused():
     experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 0.5})
     with pytest.raises(kireji.UserError, match="took 40 s.*Try .*train.minutes=2"):
-        time_budget.schedule(experiment, time_budget.Costs(40, 0.1, 0.1), time_budget.Batches(1, 1))
+        time_budget.schedule(experiment, time_budget.Timings(40, 0.1, 0.1), time_budget.Batches(1, 1))
 
 
 @pytest.mark.parametrize(("depth", "frozen"), [(2, 0), (6, 2), (24, 20)])

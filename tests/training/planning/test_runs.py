@@ -90,16 +90,34 @@ def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(classifier, tm
 
     def with_set_timings(*arguments, patience):
         assert measure(*arguments, patience=0).step > 0
-        return time_budget.Costs(spent=56, step=1, scored_batch=0)
+        return time_budget.Timings(spent=56, step=1, scored_batch=0)
 
     monkeypatch.setattr(time_budget, "_measure", with_set_timings)
     flags = [flag for flag in VIT if not flag.startswith("--train.steps")]
     flags += ["--train.minutes=3", "--train.eval_every=60", f"--workdir={tmp_path}"]
-    assert "--train.steps=120" in ok(*flags).err
+    said = ok(*flags).err
+    assert "--train.steps=120" in said and "0 s of it beyond the budget" in said
     assert checksums(tmp_path) == checksums(classifier)
     (tmp_path / "summary.json").unlink()
     monkeypatch.delattr(time_budget, "_measure")
     assert "Resuming from step 120" in ok(*flags).err
+
+
+def test_a_limit_holds_only_during_training_and_a_subset_is_named_as_one(tmp_path):
+    def scored(*flags):
+        return json.loads(ok("evaluate", f"--workdir={tmp_path}", "--devices=1", *flags).out)
+
+    ok(*VIT, "--train.eval_batches=1", f"--workdir={tmp_path}")
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert {row["valid/examples"] for row in record(tmp_path) if "valid/examples" in row} == {32}
+    assert summary["valid/examples"] == summary["test/examples"] == 64
+    assert scored().items() <= summary.items()
+    subset = scored("--train.eval_batches=1")
+    assert subset["test_subset/examples"] == 32 and not subset.keys() & summary.keys()
+
+    (tmp_path / "summary.json").write_text(json.dumps(summary | {"test/examples": 32, "test/accuracy": 1.0}))
+    ok(f"--workdir={tmp_path}", "--devices=1")
+    assert json.loads((tmp_path / "summary.json").read_text()) == summary
 
 
 def test_patience_ends_a_run_and_a_resume_ends_there_too(tmp_path):
