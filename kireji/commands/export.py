@@ -59,7 +59,7 @@ def main(chosen: Chosen, options: Options) -> None:
 
 
 def _served_format(name: str) -> ModuleType:
-    """The module with its `write` and `run`."""
+    """Imports the module with the format's `write` and `run`."""
     if name == "saved_model":
         return saved_model
     try:
@@ -72,11 +72,7 @@ def _served_format(name: str) -> ModuleType:
 def _write_served(served: ModuleType, trained: Trained, sample: np.ndarray, folder: Path) -> None:
     if trained.experiment.data.preparation() == AsGiven(in_python=True):
         log.warning("This source prepares its inputs in Python, so the export takes them already prepared.")
-    keys: dict[str, object] = {"train.precision": "float32"}  # It may run anywhere, and every device has that.
-    if labels := getattr(trained.experiment.task, "largest_component", ()):
-        log.warning("The export keeps every component, where `predict` keeps the largest of the classes %s.", labels)
-        keys["task.largest_component"] = ()
-    trained = trained.changed(keys)
+    trained = trained.changed({"train.precision": "float32"})  # It may run anywhere, and every device has that.
     served.write(trained, folder)
     trial.check_served(trained, sample, functools.partial(served.run, folder))
 
@@ -97,13 +93,13 @@ def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.nda
 
 
 def _drafts(output: Path) -> list[Path]:
-    """What interrupted exports left behind."""
+    """Lists what interrupted exports left behind."""
     return [path for path in output.iterdir() if re.fullmatch(r"\.draft\w{8}", path.name) and path.is_dir()]
 
 
 @contextlib.contextmanager
 def _filled(output: Path) -> Iterator[Path]:
-    """A draft folder, whose files move into `output` once they are all written."""
+    """Yields a draft folder, whose files move into `output` once they are all written."""
     output.mkdir(parents=True, exist_ok=True)
     for abandoned in _drafts(output):
         shutil.rmtree(abandoned)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import kireji
 from kireji.data.formats.tfds_store import tensorflow
-from kireji.training.inference.exports import serving
+from kireji.training.inference.exports import saved_model, steps
 from tests.helpers import EXACT, TINY, everything, ok, refused, source
 from tests.rasters import HEIGHT, WIDTH, scene, write_pairs, write_tiff
 
@@ -49,10 +49,11 @@ def test_a_folder_of_labels_keeps_sixteen_bits_past_an_unreadable_file(tmp_path)
 def test_tensorflow_makes_the_pixels_that_the_source_makes(values, keys, tmp_path):
     file = write_tiff(tmp_path / "a.tif", values)
     data, _ = source("vit_folder", size=16, **keys).decide_pixels([file])
-    spec = serving.input_spec(data)
-    raw = tensorflow().cast(values[None], spec.dtype)
-    assert spec.is_compatible_with(raw)
-    found, expected = serving.prepared(data.preparation(), raw, data)[0].numpy(), data.read_case(file).inputs
+    dtype, channels = steps.raw_format(data)
+    assert channels in (None, values.shape[-1])
+    raw = tensorflow().constant(values[None].astype(dtype), np.float32)
+    found = steps.prepared(data.preparation(), saved_model.TensorFlowOps(), raw, data)[0].numpy()
+    found, expected = found.astype(steps.network_dtype(data)), data.read_case(file).inputs
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(found, expected.astype(int), atol=1)
 

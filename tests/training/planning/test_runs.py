@@ -15,6 +15,7 @@ from tests.helpers import EXACT, TINY, VIT, checksums, documented, ok, photo, re
 
 pytestmark = pytest.mark.slow
 SMALL = [*TINY, EXACT, "--model.pretrained=none", "--model.features=2", "--optimizer.name=adamw", "--devices=1"]
+SMALL += ["--augment.rotate=0", "--augment.shift=0", "--model.stride=4"]
 
 
 def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path):

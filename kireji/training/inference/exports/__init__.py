@@ -1,1 +1,1 @@
-"""One file an export format, and the trial that each export passes before it is published."""
+"""Exports that run without Kireji, and the trial that every export passes before it is published."""

@@ -1,10 +1,12 @@
 """`model.onnx`, with the inputs and outputs of the SavedModel. It needs the extra `kireji[onnx]`.
 
-The predictor goes through jax2onnx. A windowed model takes one window, and `prepare.onnx` readies the whole input.
+The predictor goes through jax2onnx. A windowed model takes single windows, and what must see the whole input or the
+whole mask is in `prepare.onnx` and `finish.onnx`.
 """
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,66 +17,98 @@ import onnx
 import onnxruntime
 from jax.extend.core import jaxpr_as_fun
 
+from kireji.common.console import log
 from kireji.common.errors import UserError, brief
 from kireji.data.formats.resample import best_class
-from kireji.data.preparation import AsGiven, FromValues
+from kireji.data.preparation import AsGiven
 from kireji.data.source import Source
 from kireji.training.hardware.devices import Devices
-from kireji.training.inference.exports import onnx_steps
-from kireji.training.inference.exports.onnx_steps import FLOAT, Graph, Results, Value
+from kireji.training.inference.exports import steps
+from kireji.training.inference.exports.steps import Results, Value
 from kireji.training.inference.trained import Trained
 from kireji.training.inference.windows import sliding_window
 
-MODEL, PREPARE = "model.onnx", "prepare.onnx"
+MODEL, PREPARE, FINISH = "model.onnx", "prepare.onnx", "finish.onnx"
 _OPSET, _IR_VERSION = 21, 10
+
+
+class Graph(steps.Ops):
+    """An ONNX graph under construction, whose values are names. A subgraph shares its parent's `numbers`."""
+
+    def __init__(self, numbers: Iterator[int] | None = None) -> None:
+        self.proto, self._numbers = onnx.GraphProto(name="kireji"), numbers or itertools.count()
+
+    def apply(self, operator: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Value:
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        name = name or f"step_{next(self._numbers)}"
+        self.proto.node.append(onnx.helper.make_node(operator, names, [name], **attributes))
+        return name
+
+    def _constant(self, value: Any) -> Value:
+        name = f"constant_{next(self._numbers)}"
+        self.proto.initializer.append(onnx.numpy_helper.from_array(steps.as_array(value), name))
+        return name
+
+    def input(self, dtype: Any, shape: Sequence[int | str] | None, name: str = "inputs") -> Value:
+        self.proto.input.append(onnx.helper.make_tensor_value_info(name, _onnx_type(dtype), shape))
+        return name
+
+    def cast(self, x: Value, dtype: Any) -> Value:
+        return self.Cast(x, to=_onnx_type(dtype))
+
+    def bilinear(self, images: Value, sides: Any, antialias: bool) -> Value:
+        planes = self.Transpose(images, perm=[0, 3, 1, 2])  # Runtimes are fastest with the channels first.
+        sizes, smooth = self.Concat(self.Shape(planes, end=2), sides, axis=0), int(antialias)
+        resized = self.Resize(planes, "", "", sizes, mode="linear", antialias=smooth, exclude_outside=smooth)
+        return self.Transpose(resized, perm=[0, 2, 3, 1])
+
+    def until_stable(self, step: Callable[[steps.Ops, Value], Value], x: Value) -> Value:
+        body = Graph(self._numbers)
+        carried: list[tuple[type, Any]] = [(np.int64, []), (bool, []), (np.int32, None)]
+        *_, old = [body.input(dtype, shape, f"loop_{next(self._numbers)}") for dtype, shape in carried]
+        new = step(body, old)
+        changed = body.cast(body.ReduceMax(body.Abs(body.Sub(new, old)), keepdims=0), bool)
+        body.proto.output.extend(map(onnx.helper.make_empty_tensor_value_info, (changed, new)))
+        return self.Loop("", True, x, body=body.proto)
 
 
 def write(trained: Trained, folder: Path) -> None:
     source, task = trained.experiment.data, trained.experiment.task
-    graph = Graph()
-    if source.windowed:
-        raw = _input(graph, _window_type(source), ["batch", *source.size, source.channels])
-        results = _network(graph, raw, trained)
-        _write_preparation(source, folder / PREPARE)
-    else:
-        raw = _raw_input(graph, source)
-        inputs, undo = onnx_steps.prepared(source.preparation(), graph, raw, source)
-        results = undo(_network(graph, inputs, trained))
-    metadata: dict[str, Any] = {"class_names": source.class_names()}
-    if source.windowed:
-        metadata |= {"window": source.size, "overlap": getattr(task, "overlap", 0.5)}
+    graph, metadata = Graph(), dict[str, Any](class_names=source.class_names())
     metadata |= {key: value for key in ("spacing", "mask_values") if (value := getattr(source, key, None))}
-    _save(graph, onnx_steps.ending(task.served_as, graph, results, raw, source), folder / MODEL, metadata)
-
-
-def _write_preparation(source: Source, path: Path) -> None:
-    if source.preparation() in (AsGiven(), AsGiven(in_python=True)):
-        return
-    graph = Graph()
-    inputs, _ = onnx_steps.prepared(source.preparation(), graph, _raw_input(graph, source), source)
-    _save(graph, {"prepared": graph.Cast(inputs, to=_onnx_type(_window_type(source)))}, path, {})
-
-
-def _window_type(source: Source) -> type[np.generic]:
-    return source.pixel_type if source.pixels else np.float32
+    if not source.windowed:
+        results = steps.served(graph, _raw_input(graph, source), lambda x: _network(graph, x, trained), source, task)
+        return save(graph, results, folder / MODEL, metadata)
+    windows = graph.input(steps.network_dtype(source), ["batch", *source.size, source.channels])
+    results = _network(graph, graph.cast(windows, np.float32), trained)
+    if task.served_as == "mask":
+        logits = results["outputs"]
+        results = {"mask": graph.cast(graph.ArgMax(logits, axis=-1, keepdims=0), np.uint8), "logits": logits}
+    save(graph, results, folder / MODEL, metadata | {"window": source.size, "overlap": getattr(task, "overlap", 0.5)})
+    if source.preparation() not in (AsGiven(), AsGiven(in_python=True)):
+        graph = Graph()
+        inputs, _ = steps.prepared(
+            source.preparation(), graph, graph.cast(_raw_input(graph, source), np.float32), source
+        )
+        save(graph, {"prepared": graph.cast(inputs, steps.network_dtype(source))}, folder / PREPARE, {})
+    if getattr(task, "largest_component", ()):
+        graph = Graph()
+        mask = steps.finished(graph, graph.input(np.uint8, _free_axes(source)), source, task)
+        save(graph, {"mask": mask}, folder / FINISH, {})
+        log.info("Run %s on each blended mask, to keep the largest components as `predict` does.", FINISH)
 
 
 def _onnx_type(dtype: Any) -> int:
     return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def _free_axes(source: Source) -> list[str]:
+    return ["batch", *(["height", "width"] if source.rank == 2 else [f"side_{axis}" for axis in range(source.rank)])]
+
+
 def _raw_input(graph: Graph, source: Source) -> Value:
-    preparation = source.preparation()
-    sides = ["height", "width"] if source.rank == 2 else [f"side_{axis}" for axis in range(source.rank)]
-    if isinstance(preparation, FromValues):
-        dtype = np.float32 if preparation.window else np.uint8
-        return _input(graph, dtype, ["batch", *sides, preparation.file_bands or "bands"])
-    return _input(graph, _window_type(source), ["batch", *sides, source.channels])
-
-
-def _input(graph: Graph, dtype: Any, shape: Sequence[int | str]) -> Value:
-    graph.proto.input.append(onnx.helper.make_tensor_value_info("inputs", _onnx_type(dtype), shape))
-    return graph.Cast("inputs", to=FLOAT)
+    dtype, channels = steps.raw_format(source)
+    return graph.input(dtype, [*_free_axes(source), channels or "bands"])
 
 
 def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
@@ -84,7 +118,7 @@ def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
     predictor = trained.predictor_on(Devices(platform="plain"))
 
     def forward(x: jax.Array) -> dict[str, jax.Array]:
-        outputs = predictor.outputs(trained.weights, x[None].astype(_window_type(source)))["main"]
+        outputs = predictor.outputs(trained.weights, x[None].astype(steps.network_dtype(source)))["main"]
         return {name: batch[0] for name, batch in task.exported(outputs, source).items()}
 
     # The converter patches JAX's functions, so it gets only the primitives of a finished trace.
@@ -101,7 +135,7 @@ def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
     return outputs
 
 
-def _save(graph: Graph, results: Results, path: Path, metadata: dict[str, Any]) -> None:
+def save(graph: Graph, results: Results, path: Path, metadata: dict[str, Any]) -> None:
     for name, value in results.items():
         graph.Identity(value, name=name)
         graph.proto.output.append(onnx.helper.make_empty_tensor_value_info(name))
@@ -119,19 +153,23 @@ def run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
-    """As a user would, with the loop over windows for a model that needs one."""
+    """Runs the export as a user would, with the loop over windows for a model that needs one."""
     model = _session(folder / MODEL)
     metadata = {key: json.loads(text) for key, text in model.get_modelmeta().custom_metadata_map.items()}
     names = [output.name for output in model.get_outputs()]
     if "logits" not in names:
         return dict(zip(names, model.run(None, {"inputs": raw}), strict=True))
-    (inputs,) = _session(folder / PREPARE).run(None, {"inputs": raw}) if (folder / PREPARE).exists() else [raw]
+
+    def through(name: str, x: np.ndarray) -> np.ndarray:
+        return _session(folder / name).run(None, {"inputs": x})[0] if (folder / name).exists() else x
 
     def logits(windows: np.ndarray) -> np.ndarray:
         return model.run(["logits"], {"inputs": windows})[0]
 
-    labels = np.concatenate(list(sliding_window(logits, inputs[0], metadata["window"], metadata["overlap"]))).argmax(-1)
-    return {"mask": best_class((labels == label for label in range(labels.max() + 1)), raw.shape[1:-1])[None]}
+    slabs = sliding_window(logits, through(PREPARE, raw)[0], metadata["window"], metadata["overlap"])
+    labels = np.concatenate(list(slabs)).argmax(-1)
+    mask = best_class((labels == label for label in range(labels.max() + 1)), raw.shape[1:-1])
+    return {"mask": through(FINISH, mask[None])}
 
 
 def _session(path: Path) -> Any:

@@ -5,10 +5,11 @@ import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from kireji.common.console import log
-from kireji.common.errors import Fault
+from kireji.common.errors import Fault, UserError
 from kireji.common.files import write_atomically
 from kireji.data.dataset import Dataset
 from kireji.data.examples import IGNORE
@@ -26,7 +27,7 @@ _WRONG_MARKS, _TIES = 0.1, 4
 
 
 def keep_sample(dataset: Dataset, source: Source, workdir: Workdir) -> None:
-    """A validation input, or one window of it, so that an export needs no dataset."""
+    """Saves a validation input, or one window of it, so that an export needs no dataset."""
     batch = next(dataset.evaluation("valid", limit=1))
     inputs = batch["inputs"][0]
     if source.windowed and source.scored_whole:
@@ -36,7 +37,7 @@ def keep_sample(dataset: Dataset, source: Source, workdir: Workdir) -> None:
 
 
 def _window_on_a_mark(mask: np.ndarray, shape: tuple[int, ...], size: tuple[int, ...]) -> tuple[slice, ...]:
-    """An empty window would prove little. `mask` may be on another grid than the input of this `shape`."""
+    """Picks a window that holds some foreground. `mask` may be on another grid than the input of this `shape`."""
     mark = np.unravel_index(np.argmax((mask != 0) & (mask != IGNORE)), mask.shape)
     centre = np.multiply(mark, shape) // mask.shape
     starts = np.clip(centre - np.floor_divide(size, 2), 0, np.maximum(np.subtract(shape, size), 0))
@@ -62,10 +63,15 @@ class Example(NamedTuple):
 
 
 def check_served(trained: Trained, sample: np.ndarray, run: Callable[[np.ndarray], Results]) -> None:
-    """`run` takes a batch of raw inputs."""
+    """Refuses an export unless `run`, which takes a batch of raw inputs, gives what `predict` does."""
     source, task = trained.experiment.data, trained.experiment.task
     example = _example(source.preparation(), sample, source)
     if task.served_as == "mask":
+        logits = np.random.default_rng(0).normal(size=(1024, task.outputs(source))).astype(np.float32)
+        if not np.array_equal(task.target_type.decide(jnp.asarray(logits)), logits.argmax(-1)):
+            raise UserError(
+                "This format decides masks by argmax, and the run's target does not. Use --format=safetensors."
+            )
         shape = example.raw.shape[:-1]
         expected = {"mask": trained.predictor.whole(trained.weights, example.inputs[None], shape)[None]}
     else:
@@ -108,6 +114,8 @@ def _as_given(preparation: AsGiven, sample: np.ndarray, source: Any) -> Example:
 
 @_example.register
 def _resized(preparation: Resized, sample: np.ndarray, source: Any) -> Example:
+    if source.rank != 2:
+        return Example(sample, sample)
     raw = images.resize(sample, (sample.shape[0] * 5 // 4, sample.shape[1] * 3 // 2))
     return Example(raw, source.prepare(raw))
 
