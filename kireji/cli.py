@@ -17,8 +17,7 @@ from typing import NoReturn
 from kireji import flags
 from kireji.common import stopwatch
 from kireji.common.console import command, log
-from kireji.common.errors import Fault, UserError, suggest
-from kireji.common.wording import command_line
+from kireji.common.errors import Fault, UserError, command_line, suggest
 from kireji.training.hardware.signals import Stopped, exit_when_told
 
 VERBS = {

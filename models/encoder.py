@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from kireji.common.config import Amount, Count, Natural, Part, Rate, setting
 from kireji.common.errors import UserError
-from kireji.models.layers import kernels, schedule
+from kireji.models.layers import kernels
 from kireji.models.layers.initialize import Normal
 from kireji.models.layers.linear import dense, dropout, embed_patches, parameter
 from kireji.models.layers.norms import layer_norm
@@ -150,7 +150,7 @@ class Encoder(Part, kind="vit"):
             if self.layer_scale is not None:
                 y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale))
             y = dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
-            return schedule.stored(x + y, mode)
+            return kernels.stored(x + y, mode)
 
         def attention_in(x: jax.Array) -> jax.Array:
             return linear(layer_norm(x, self.epsilon, "attention_norm"), 3 * width, name="qkv", bias=self.qkv_bias)
@@ -162,12 +162,12 @@ class Encoder(Part, kind="vit"):
             return linear(dropout(self._activated(y), self.dropout, mode), width, name="mlp_out")
 
         with hk.name_scope(f"block_{index}"):
-            qkv = schedule.lean(attention_in, x, mode)
+            qkv = kernels.lean(attention_in, x, mode)
             q, k, v = (y.reshape(*x.shape[:2], heads, width // heads) for y in jnp.split(qkv, 3, -1))
             y = self.attention(q, k, v, mode).reshape(x.shape)
             x = added(x[:, :wanted], linear(y[:, :wanted], width, name="attention_out"), "attention_scale")
-            y = schedule.lean(mlp_in, x, mode)
-            return added(x, schedule.lean(mlp_out, y, mode), "mlp_scale")
+            y = kernels.lean(mlp_in, x, mode)
+            return added(x, kernels.lean(mlp_out, y, mode), "mlp_scale")
 
     def _activated(self, x: jax.Array) -> jax.Array:
         if not self.swiglu:

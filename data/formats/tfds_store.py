@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from humanize import naturalsize
 
-from kireji.common.cache import DOWNLOADS, cache_root
-from kireji.common.cache.entry import Entry
+from kireji.common.cache import DOWNLOADS, Entry, cache_root
 from kireji.common.console import interactive, log
 from kireji.common.errors import UserError, brief
-from kireji.common.locks import exclusively
+from kireji.common.files import exclusively
 from kireji.data.formats.records import Records, raise_open_file_limit
 
 _OTHERWISE = "Pass --data.dir=FOLDER if you have the data, or --data.fake=true to try without it."

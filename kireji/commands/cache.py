@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from humanize import naturalsize
 from tabulate import tabulate
 
-from kireji.common.cache import DOWNLOADS, cache_root, entries
-from kireji.common.cache.entry import Entry
+from kireji.common.cache import DOWNLOADS, Entry, cache_root, entries
 from kireji.common.config import Amount
 from kireji.common.console import command, log
 from kireji.common.errors import UserError, suggest
-from kireji.common.locks import Busy
+from kireji.common.files import Busy
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from kireji.common.wording import worded
+from kireji.common.errors import worded
 
 T = TypeVar("T")
 

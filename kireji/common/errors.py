@@ -1,9 +1,9 @@
-"""The error for wrong input, and helpers that word it."""
+"""Errors for the user, and helpers that word messages."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
-
-from kireji.common.wording import worded
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class Explained(Exception):
@@ -43,3 +43,25 @@ def bullets(lines: Sequence[str], most: int = 20) -> str:
 def brief(error: BaseException) -> str:
     """The first line of a library's error, to quote as a cause."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+_ARGUMENTS = {"accept_changes": "accept_changes=True"}
+# A whole command is meant for a shell, so it keeps its flags.
+_COMMAND_OR_FLAG = re.compile(r"(?:\bkireji|run\.py) [^`\n]*|(?<![^\s(`'])--([a-z][\w.]*\w)")
+_commands_running = 0
+
+
+@contextlib.contextmanager
+def command_line() -> Iterator[None]:
+    global _commands_running
+    _commands_running += 1
+    try:
+        yield
+    finally:
+        _commands_running -= 1
+
+
+def worded(message: str) -> str:
+    if _commands_running:
+        return message
+    return _COMMAND_OR_FLAG.sub(lambda found: _ARGUMENTS.get(found[1], found[1]) if found[1] else found[0], message)

@@ -4,8 +4,11 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+
+import jax
 
 from kireji.common.console import log
 from kireji.data.examples import Batch
@@ -13,8 +16,8 @@ from kireji.data.sampler import Host
 from kireji.training.evaluation import Evaluator, Scores
 from kireji.training.hardware import flops
 from kireji.training.hardware.prefetch import prefetch
-from kireji.training.hardware.profiler import Profiler
 from kireji.training.hardware.signals import Signals, Stopped
+from kireji.training.optimizer import rates_by_step
 from kireji.training.reporting.meter import Meter, memory
 from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
@@ -22,7 +25,6 @@ from kireji.training.stages.endings import Diverged
 from kireji.training.stages.selection import Last
 from kireji.training.state import State
 from kireji.training.step import Controls, Requests, Results, Step
-from kireji.training.updates import rates_by_step
 from kireji.training.workdir.history import Row
 from kireji.training.workdir.layout import Workdir
 
@@ -179,3 +181,28 @@ class Loop:
         names = [self._dataset.examples("train").name(index) for index in whole_batch.indices]
         log.debug("The whole batch of step %d: %s", step, ", ".join(names))
         return Diverged(what, step, names)
+
+
+class Profiler:
+    def __init__(self, span: tuple[int, int] | None, folder: Path, wait: Callable[[], None]) -> None:
+        """`span` is the first and the last step. `wait` returns once the devices are idle."""
+        self._first, self._last = span or (0, 0)
+        self._folder, self._wait = folder, wait
+        self._tracing = False
+
+    @contextlib.contextmanager
+    def around(self, step: int) -> Iterator[None]:
+        in_span = self._first <= step <= self._last
+        if in_span and not self._tracing:
+            self._wait()
+            jax.profiler.start_trace(self._folder)
+            self._tracing = True
+        yield
+        if step == self._last:
+            self._wait()
+            self.close()
+
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing = False
+            jax.profiler.stop_trace()

@@ -26,11 +26,10 @@ from kireji.training.stages.beginning import StoredRun
 from kireji.training.stages.selection import score_the_best
 from kireji.training.workdir import manifest, resume
 from kireji.training.workdir.checkpoints import checksum
-from kireji.training.workdir.history import History, Row
+from kireji.training.workdir.history import History, Logbook, Row
 from kireji.training.workdir.keeper import Keeper
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.lock import claim
-from kireji.training.workdir.logbook import Logbook
 
 
 @dataclass(frozen=True)

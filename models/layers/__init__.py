@@ -1,5 +1,1 @@
-"""What networks are built from."""
-
-from kireji.models.layers.linear import conv, dense, dropout, embed_patches, parameter, patchify, unpatchify, upsample
-
-__all__ = ["conv", "dense", "dropout", "embed_patches", "parameter", "patchify", "unpatchify", "upsample"]
+"""The layers that networks are built from."""

@@ -7,7 +7,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from kireji.models.layers import kernels, schedule
+from kireji.models.layers import kernels
 from kireji.models.layers.initialize import ZEROS, Normal
 from kireji.models.mode import Mode
 
@@ -27,7 +27,7 @@ def _mapped(x: jax.Array, w: jax.Array, mode: Mode, bias: bool) -> jax.Array:
     parameters = {"w": w}
     if bias:
         parameters["b"] = hk.get_parameter("b", w.shape[1:], jnp.float32, ZEROS)
-    x, parameters = schedule.in_turn(x, parameters, mode)
+    x, parameters = kernels.in_turn(x, parameters, mode)
     y = kernels.matmul(x, parameters["w"], mode)
     return y + parameters["b"].astype(y.dtype) if bias else y
 
@@ -43,7 +43,7 @@ def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -
     shape = (size,) * (x.ndim - 2) + (x.shape[-1], channels)
     with hk.name_scope(name):
         w = _kernel("w", shape, math.prod(shape[:-1]), None)
-    x, parameters = schedule.in_turn(x, {"w": w}, mode)
+    x, parameters = kernels.in_turn(x, {"w": w}, mode)
     return kernels.conv(x.astype(mode.dtype), parameters["w"].astype(mode.dtype), mode)
 
 

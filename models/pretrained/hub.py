@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from kireji.common.errors import UserError
-from kireji.models.pretrained.converters import CONVERTERS
+from kireji.models.pretrained.converters import CONVERTERS, Tensors
 from kireji.models.pretrained.fetching import fetch, local_folder
-from kireji.models.pretrained.tensors import Tensors
 from kireji.models.pretrained.transfer import Pretrained
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"

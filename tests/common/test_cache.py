@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import kireji
-from kireji.common.cache import announce, cached, cached_json, digest, entry, seal
+from kireji.common import cache
+from kireji.common.cache import announce, cached, cached_json, digest
 from kireji.data.cache.decoded import decode_once, hashed, stamps
 from kireji.data.cache.patches import Store
 from tests.helpers import ROOT, finish, ok, refused, spawned
@@ -34,8 +35,8 @@ class Builder:
 
 def let_go():
     """As if this process had ended."""
-    while entry._held:
-        os.close(entry._held.pop())
+    while cache._held:
+        os.close(cache._held.pop())
 
 
 def zero_the_middle(path):
@@ -61,7 +62,7 @@ DAMAGES = {
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_entry_is_built_again_once(damage, large, monkeypatch):
     if large:
-        monkeypatch.setattr(seal, "ALWAYS_READ", 100)
+        monkeypatch.setattr(cache, "ALWAYS_READ", 100)
     build = Builder()
     folder = cached("things", 1, build)
     time.sleep(0.02)  # File times are coarse.
@@ -72,10 +73,10 @@ def test_a_damaged_entry_is_built_again_once(damage, large, monkeypatch):
 
 
 def test_a_large_entry_is_read_only_where_it_was_touched(monkeypatch):
-    monkeypatch.setattr(seal, "ALWAYS_READ", 100)
-    build, read, mark = Builder(), [], seal._mark
+    monkeypatch.setattr(cache, "ALWAYS_READ", 100)
+    build, read, mark = Builder(), [], cache._mark
     folder = cached("things", 1, build)
-    monkeypatch.setattr(seal, "_mark", lambda path: read.append(path.name) or mark(path))
+    monkeypatch.setattr(cache, "_mark", lambda path: read.append(path.name) or mark(path))
     cached("things", 1, build)
     assert read == []
     time.sleep(0.02)
@@ -178,12 +179,12 @@ def test_the_command_lists_and_clears_only_what_is_ours_and_idle(root):
 
 
 def test_verifying_finds_damage_that_left_no_trace(monkeypatch):
-    monkeypatch.setattr(seal, "ALWAYS_READ", 100)
+    monkeypatch.setattr(cache, "ALWAYS_READ", 100)
     sound, rotten = (cached("things", key, Builder()) for key in (1, 2))
     let_go()
-    marks = seal.Seal.read(rotten.with_suffix(".seal")).marks
-    marks["b"] = seal.Mark(marks["b"].size, marks["b"].checksum + 1, marks["b"].changed)
-    seal.Seal(marks).write(rotten.with_suffix(".seal"))
+    marks = cache.Seal.read(rotten.with_suffix(".seal")).marks
+    marks["b"] = cache.Mark(marks["b"].size, marks["b"].checksum + 1, marks["b"].changed)
+    cache.Seal(marks).write(rotten.with_suffix(".seal"))
     assert f"{rotten.name} is damaged: b has changed" in ok("cache", "--verify").out
     assert sound.exists() and not rotten.exists()
 

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import pytest
 
-from kireji.checkup import numbers
+from kireji.commands import check
 from kireji.models.layers import kernels
 from kireji.training.hardware.devices import Devices
 from tests.helpers import ok
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def one_recipe(monkeypatch):
-    monkeypatch.setattr(numbers, "_RECIPES", {"unetr_pets": numbers._RECIPES["unetr_pets"]})
+    monkeypatch.setattr(check, "_RECIPES", {"unetr_pets": check._RECIPES["unetr_pets"]})
 
 
 def test_this_machine_passes():
@@ -23,4 +23,4 @@ def test_this_machine_passes():
 def test_a_kernel_that_rounds_too_much_fails(monkeypatch):
     exact = kernels._cpu_matmul
     monkeypatch.setattr(kernels, "_cpu_matmul", lambda x, w, dtype: exact(x, w, jnp.bfloat16))
-    assert next(numbers.steps(Devices(1))).verdict == "FAILED"
+    assert next(check.steps(Devices(1))).verdict == "FAILED"

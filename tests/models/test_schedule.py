@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kireji.models.layers import schedule
+from kireji.models.layers import kernels
 from kireji.models.layers.linear import dense
 from kireji.models.mode import Mode
 
@@ -19,7 +19,7 @@ X = np.random.default_rng(0).normal(size=(512, 16)).astype(np.float32)
 def loss_in(mode):
     def loss(x):
         for index in range(DEPTH):
-            x = schedule.lean(lambda x, index=index: dense(jnp.tanh(x), 16, mode, f"layer_{index}", std=0.3), x, mode)
+            x = kernels.lean(lambda x, index=index: dense(jnp.tanh(x), 16, mode, f"layer_{index}", std=0.3), x, mode)
         return jnp.square(x).mean()
 
     return hk.without_apply_rng(hk.transform(loss))
@@ -41,7 +41,7 @@ def test_first_and_second_gradients_are_the_plain_ones(params):
 
 def test_a_parameters_infinite_gradient_does_not_reach_the_input():
     def loss(x, w):
-        x, parameters = schedule.in_turn(x, {"w": w}, STEERED)
+        x, parameters = kernels.in_turn(x, {"w": w}, STEERED)
         return x.sum() + jnp.sqrt(parameters["w"]).sum()
 
     dx, dw = jax.jit(jax.grad(loss, (0, 1)))(X, np.zeros(3, np.float32))
@@ -51,7 +51,7 @@ def test_a_parameters_infinite_gradient_does_not_reach_the_input():
 
 def test_an_input_of_integers_and_an_unused_parameter_pass():
     def loss(parameters, x):
-        x, parameters = schedule.in_turn(x, parameters, STEERED)
+        x, parameters = kernels.in_turn(x, parameters, STEERED)
         return (x * parameters["used"]).sum()
 
     gradients = jax.grad(loss)({"used": np.ones(3), "unused": np.ones(3)}, np.arange(3))
@@ -71,5 +71,5 @@ def test_gradients_taken_in_turn_need_less_memory(params, monkeypatch):
         return gradient.lower(params, X).compile().memory_analysis().temp_size_in_bytes
 
     in_turn = temporaries()
-    monkeypatch.setattr(schedule, "in_turn", lambda x, parameters, mode: (x, parameters))
+    monkeypatch.setattr(kernels, "in_turn", lambda x, parameters, mode: (x, parameters))
     assert in_turn < 0.8 * temporaries()

@@ -11,7 +11,7 @@ import pytest
 
 import kireji
 from kireji import Optimizer
-from kireji.training.updates import Updater, rates_by_step
+from kireji.training.optimizer import Updater, rates_by_step
 from tests.helpers import checksums, record, tiny
 
 RNG = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import termios
 import numpy as np
 import pytest
 
-from kireji.training.hardware import cuda, runtime
+from kireji.training.hardware import runtime
 from kireji.training.workdir import lock as workdir
 from kireji.training.workdir.history import History
 from kireji.training.workdir.layout import Workdir
@@ -143,7 +143,7 @@ def test_default_workdirs_are_new_except_for_a_requeued_job(tmp_path, monkeypatc
 
 def test_an_unused_gpu_is_pointed_out(monkeypatch, capsys):
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr(cuda, "has_gpu", lambda: True)
+    monkeypatch.setattr(runtime, "has_gpu", lambda: True)
     runtime.start()
     assert "NVIDIA GPU" in capsys.readouterr().err
 

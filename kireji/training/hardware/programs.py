@@ -10,8 +10,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from kireji.common.cache import PROGRAMS, cache_root, digest
-from kireji.common.cache.entry import Entry
+from kireji.common.cache import PROGRAMS, Entry, cache_root, digest
 from kireji.common.console import log
 from kireji.common.processor import cpu_flags
 from kireji.training.hardware.devices import Devices

@@ -14,9 +14,8 @@ from kireji.data.augment import Augment
 from kireji.data.examples import Batch
 from kireji.data.source import Source
 from kireji.training.inference.trained import Trained
-from kireji.training.objectives.base import Objective, Terms
+from kireji.training.objectives.base import Objective, Terms, View
 from kireji.training.objectives.networks import Frozen, Networks
-from kireji.training.objectives.views import View
 from kireji.training.tasks.base import Task
 
 _OF_PIXELS = ("spacing", "modalities", "window", "white", "bands", "bits")

@@ -14,9 +14,8 @@ from kireji.common.config import Fraction
 from kireji.common.errors import UserError
 from kireji.data.augment import Augment
 from kireji.data.examples import Batch
-from kireji.training.objectives.base import Objective, Terms
+from kireji.training.objectives.base import Objective, Terms, View
 from kireji.training.objectives.networks import Networks
-from kireji.training.objectives.views import View
 from kireji.training.tasks.base import Task
 
 _JITTERS = ("brightness", "contrast", "saturation")

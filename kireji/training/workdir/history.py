@@ -1,6 +1,9 @@
-"""`metrics.jsonl`: one line for each logged step."""
+"""The logs of a run: `metrics.jsonl`, with a line for each logged step, and `log.txt`."""
 
+import contextlib
 import json
+import logging
+import logging.handlers
 import os
 from typing import Any, Self
 
@@ -58,3 +61,30 @@ def _parsed(line: bytes) -> Row | None:
         return None
     is_row = isinstance(row, dict) and isinstance(row.get("step"), int)
     return row if is_row and all(isinstance(value, int | float | None) for value in row.values()) else None
+
+
+class Logbook(logging.handlers.MemoryHandler):
+    """Copies messages to `log.txt`, holding them back until there is a run to file them under."""
+
+    def __init__(self) -> None:
+        super().__init__(capacity=1)
+
+    def open(self, workdir: Workdir) -> None:
+        file = logging.FileHandler(workdir.log, encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        file.handleError = lambda record: None  # type: ignore[method-assign]  # A full disk has its own message.
+        self.setTarget(file)
+        self.flush()
+
+    def __enter__(self) -> "Logbook":
+        log.addHandler(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            log.debug("The run failed.", exc_info=error)
+        log.removeHandler(self)
+        if self.target:
+            with contextlib.suppress(OSError):
+                self.target.close()
+        self.close()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
-from kireji.common.locks import Busy, exclusively
+from kireji.common.files import Busy, exclusively
 from kireji.training.workdir.layout import Workdir
 
 

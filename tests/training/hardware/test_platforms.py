@@ -9,7 +9,7 @@ import pytest
 
 import kireji
 from benchmarks.compiler import augmentation_shapes, step_shapes
-from kireji.training.hardware import cuda, flops
+from kireji.training.hardware import flops, runtime
 from kireji.training.hardware.devices import Devices
 from kireji.training.resolve import set_up
 from tests.helpers import TINY, in_process_of_its_own
@@ -103,7 +103,7 @@ def test_a_device_gets_its_own_peak_or_none(kind, tera):
 @pytest.mark.parametrize(("device", "is_gpu"), [("nvidiactl", True), ("nvidia3", True), ("nvidia-caps", False)])
 def test_a_gpu_is_noticed_in_a_container(device, is_gpu, tmp_path):
     (tmp_path / device).touch()
-    assert cuda.has_gpu(str(tmp_path)) == is_gpu
+    assert runtime.has_gpu(str(tmp_path)) == is_gpu
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kireji
-from kireji.common import locks
+from kireji.common import files
 from kireji.common.config import to_dict
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.lock import claim
@@ -21,7 +21,7 @@ from tests.helpers import ROOT, UNETR, ok, spawned
 HOLDER = """if True:
     import errno, fcntl, socket, sys, time
     from pathlib import Path
-    from kireji.common import locks
+    from kireji.common import files
 
     def unsupported(*_):
         raise OSError(int(sys.argv[2]), "No locks here")
@@ -29,8 +29,8 @@ HOLDER = """if True:
     if int(sys.argv[2]):
         fcntl.flock = unsupported
     socket.gethostname = lambda: "another-node"
-    locks.LEASE_SECONDS = 1.0
-    with locks.exclusively(Path(sys.argv[1]) / ".kireji.lock"):
+    files.LEASE_SECONDS = 1.0
+    with files.exclusively(Path(sys.argv[1]) / ".kireji.lock"):
         print("held", flush=True)
         time.sleep(400)
 """
@@ -44,7 +44,7 @@ def test_a_live_run_keeps_its_workdir_and_a_dead_one_does_not(flock_error, tmp_p
 
     if flock_error:
         monkeypatch.setattr(fcntl, "flock", unsupported)
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(files, "LEASE_SECONDS", 1.0)
     with spawned(tmp_path, flock_error, program=[sys.executable, "-c", HOLDER], cwd=ROOT) as holder:
         assert holder.stdout.readline() == "held\n"
         with pytest.raises(kireji.UserError, match="Another run"), claim(tmp_path, "a"):
