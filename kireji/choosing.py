@@ -21,7 +21,7 @@ class Chosen:
 
     @property
     def workdirs(self) -> list[Workdir]:
-        """One for each model."""
+        """The folder of each model, with an exported ensemble replaced by its members."""
         if not self.workdir:
             raise UserError("This command needs --workdir. Add --help for its options.")
         return each_model([Workdir.at(folder) for folder in self.workdir])

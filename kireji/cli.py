@@ -108,7 +108,7 @@ def _run_verb(verb: str, arguments: list[str]) -> int:
 
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
-    """The first imports make many objects that live for ever. The garbage collector need never visit them."""
+    """Suspends garbage collection during the first imports, whose many objects live for ever."""
     if "kireji.experiments" in sys.modules:
         yield
         return

@@ -24,7 +24,7 @@ Repeated = Annotated[tuple[str, ...], "repeated"]
 def split(
     arguments: Sequence[str], switches: Sequence[str] = (), repeated: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, Any]]:
-    """Plain words, and flags by key. `--a=b` and `--a b` are alike, and `--a` alone is true."""
+    """Splits arguments into plain words and flags. `--a=b` and `--a b` are alike, and `--a` alone is true."""
     words, flags, rest = [], dict[str, Any](), list(arguments)
     while rest:
         argument = rest.pop(0)
@@ -64,7 +64,7 @@ def take(cls: type[T], flags: dict[str, str]) -> T:
 
 
 def refuse_unknown(flags: dict[str, str], options: Sequence[type], keys: bool) -> None:
-    """With `keys`, what may be a key of the experiment is left for `apply`."""
+    """Refuses a flag that is no option. With `keys`, what may be a key of the experiment is left for `apply`."""
     known = [field.name for cls in options for field in dataclasses.fields(cls)]
     for key in flags:
         if not (keys and ("." in key or key in ("seed", "name"))):

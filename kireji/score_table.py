@@ -6,7 +6,7 @@ from kireji.training.workdir.history import Row
 
 
 def score_table(summary: Row, title: str = "") -> str:
-    """A column for each split, and then one for its intervals."""
+    """Formats a summary with a column for each split, and then one for its intervals."""
     splits = [key.removesuffix("/examples") for key in summary if key.count("/") == 1 and key.endswith("/examples")]
     names = [key.partition("/")[2] for key in summary if key.startswith(f"{splits[0]}/")]
     columns = {title: names} | {split: [_cell(summary.get(f"{split}/{name}")) for name in names] for split in splits}

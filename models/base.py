@@ -18,9 +18,14 @@ Outputs = dict[str, Any]
 
 @dataclass(frozen=True)
 class Model(Part):
-    """A network's settings, and its forward pass.
+    """A network's settings and its forward pass. A subclass implements `__call__` with any Haiku modules.
 
     Parameters in a Haiku scope named `encoder` take the encoder's learning rate.
+
+    Example:
+        >>> class Linear(kireji.Model):
+        ...     def __call__(self, x, outputs, mode):
+        ...         return kireji.dense(x.reshape(len(x), -1), outputs, mode, "head")
     """
 
     pretrained: str = "none"
@@ -43,7 +48,7 @@ class Model(Part):
         return next(iter(encoders.values())).features(x, mode)
 
     def encoders(self) -> dict[str, Encoder]:
-        """The fields that hold one. The first takes pretrained weights."""
+        """Returns the fields that hold an `Encoder`. The first takes pretrained weights."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Encoder)}
 

@@ -31,16 +31,26 @@ class Owner(Protocol):
 
 @dataclass(frozen=True)
 class Block(Part):
-    """The decoder's unit. It runs in a Haiku scope of its own and keeps the spatial shape."""
+    """The unit that a decoder repeats. It runs in a Haiku scope of its own and keeps the spatial shape.
+
+    Example:
+        >>> class Plain(kireji.Block):
+        ...     def __call__(self, x, channels, norm, mode):
+        ...         return jax.nn.relu(norm(kireji.conv(x, channels, mode, "conv"), "norm"))
+    """
 
     def __call__(self, x: jax.Array, channels: int, norm: Norm, mode: Mode) -> jax.Array:
-        """`norm(x, name)` applies the decoder's norm."""
+        """Maps `x` to `channels` channels. `norm(x, name)` applies the decoder's norm."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Residual(Block, kind="residual"):
-    """Two convolutions, each with a norm, added to the input."""
+    """Two convolutions, each with a norm, added to the input.
+
+    Example:
+        >>> kireji.UNETR(block=kireji.Residual())
+    """
 
     def __call__(self, x: jax.Array, channels: int, norm: Norm, mode: Mode) -> jax.Array:
         y = jax.nn.leaky_relu(norm(conv(x, channels, mode, "conv_1"), "norm_1"))
@@ -52,7 +62,13 @@ class Residual(Block, kind="residual"):
 
 @dataclass(frozen=True)
 class Decoder(Part):
-    """It runs in the Haiku scope `decoder`. The model adds the head, and interpolates to the image's size."""
+    """Raises an encoder's features to a finer grid, in the scope `decoder`. The model adds the head and resizes.
+
+    Example:
+        >>> class OneBlock(kireji.Decoder):
+        ...     def __call__(self, features, image, model, mode):
+        ...         return model.unit(features.final, model.features, mode, "block")
+    """
 
     def __call__(self, features: Features, image: jax.Array, model: Owner, mode: Mode) -> jax.Array:
         """A grid `[batch, *space, channels]` of any resolution. `model.unit` applies the model's block and norm."""
@@ -64,7 +80,11 @@ class Decoder(Part):
 
 @dataclass(frozen=True)
 class Skips(Decoder, kind="skips"):
-    """UNETR's own. Each level doubles the resolution, halves the channels and merges a skip connection."""
+    """UNETR's decoder. Each level doubles the resolution, halves the channels and merges a skip connection.
+
+    Example:
+        >>> kireji.UNETR(decoder=kireji.Skips())
+    """
 
     def __call__(self, features: Features, image: jax.Array, model: Owner, mode: Mode) -> jax.Array:
         x = features.final

@@ -26,7 +26,12 @@ _FIXED_BY_WEIGHTS = (
 
 
 class Features(NamedTuple):
-    """What an encoder makes of a batch."""
+    """An encoder's outputs for a batch.
+
+    Example:
+        >>> grid = np.zeros((2, 14, 14, 384))
+        >>> kireji.Features(pooled=grid.mean((1, 2)), final=grid)
+    """
 
     pooled: jax.Array
     """`[batch, width]`."""
@@ -42,7 +47,11 @@ class Features(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder(Part, kind="vit"):
-    """A ViT without a head. Pretrained weights decide whatever is left at its default."""
+    """A ViT without a head. Pretrained weights decide whatever is left at its default.
+
+    Example:
+        >>> kireji.Encoder(size="B", patch=8, stochastic_depth=0.1)
+    """
 
     size: Literal["Ti", "S", "B", "L"] | None = None
     """Width, depth and heads by name. Without weights the default is S."""
@@ -76,7 +85,7 @@ class Encoder(Part, kind="vit"):
     """Resize the learned positions with antialiasing."""
 
     def features(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> Features:
-        """What models call. `visible` holds `[batch, count]` numbers of patches, and only those are computed."""
+        """Encodes a batch. `visible` holds `[batch, count]` numbers of patches, and only those are computed."""
         final, hidden = self(x, mode) if visible is None else self(x, mode, visible)
         grid = [size // self.patch for size in x.shape[1:-1]] if visible is None else visible.shape[1:]
         first_patch = self.class_token + self.registers
@@ -88,7 +97,7 @@ class Encoder(Part, kind="vit"):
         return Features(pooled, on_grid(final), tuple(map(on_grid, hidden)))
 
     def pooled(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> jax.Array:
-        """`features(...).pooled`, for less: after the last attention, only a class token matters."""
+        """Computes `features(...).pooled` with less work: after the last attention, only a class token matters."""
         if not self.class_token or type(self) is not Encoder:  # A subclass may use any token.
             return self.features(x, mode, *([] if visible is None else [visible])).pooled
         with hk.name_scope("encoder"):
@@ -100,7 +109,7 @@ class Encoder(Part, kind="vit"):
             return self.through_blocks(self._tokens(x, mode, visible), mode)
 
     def through_blocks(self, x: jax.Array, mode: Mode, wanted: int | None = None) -> tuple[jax.Array, list[jax.Array]]:
-        """The same from tokens, in the current Haiku scope. The last block gives only the first `wanted` tokens."""
+        """Runs the blocks on tokens, in the current Haiku scope. The last gives only the first `wanted` tokens."""
         _, depth, _, _ = self.dimensions
         hidden = []
         for index in range(depth):
@@ -116,7 +125,7 @@ class Encoder(Part, kind="vit"):
         return kernels.attention(q, k, v, mode)
 
     def some_patches(self, x: jax.Array, share: float, mode: Mode) -> jax.Array:
-        """For `visible`: a random `share` of each example's patches. It is at least one, and not all."""
+        """Draws a random `share` of each example's patches, for `visible`. It is at least one, and not all."""
         patches = math.prod(size // self.patch for size in x.shape[1:-1])
         count = max(min(round(share * patches), patches - 1), 1)
         return jax.vmap(lambda key: jax.random.permutation(key, patches)[:count])(mode.keys(x))
@@ -206,7 +215,7 @@ class Encoder(Part, kind="vit"):
         return replace(resolved, grid=self.grid or tuple(size // self.patch for size in shape))
 
     def matched(self, origin: "Encoder") -> Self:
-        """With the architecture of pretrained weights. Only the depth may be less than theirs."""
+        """Takes the architecture of pretrained weights. Only the depth may be less than theirs."""
         asked, origin = self._written_out() if self.size else self, origin._written_out()
         taken = {}
         for name in (*_FIXED_BY_WEIGHTS, "depth"):

@@ -22,7 +22,11 @@ _HEAD_WIDTH = 32
 
 @dataclass(frozen=True)
 class MaskedAutoencoder(Model, kind="mae"):
-    """The encoder sees a few random patches, and a small transformer predicts the others from its tokens."""
+    """A masked autoencoder: the encoder sees a few patches, and a small transformer predicts the others.
+
+    Example:
+        >>> kireji.MaskedAutoencoder(hidden_share=0.75, decoder_depth=4)
+    """
 
     encoder: Encoder = Encoder(positions="sincos")
     hidden_share: Annotated[float, Range(0.01, 0.99)] = 0.75
@@ -33,7 +37,7 @@ class MaskedAutoencoder(Model, kind="mae"):
     """Predict each patch less its mean and over its standard deviation. Pictures get those two back from the input."""
 
     def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> Outputs:
-        """`main` is `x` with the `hidden` patches rebuilt. `patch_error` is the mean squared error on them."""
+        """Returns `x` with the `hidden` patches rebuilt as `main`, and their mean squared error as `patch_error`."""
         on_grid = patchify(x, self.encoder.patch)
         grid, patches = on_grid.shape[1:-1], jax.lax.collapse(on_grid, 1, x.ndim - 1)
         visible = self.encoder.some_patches(x, 1 - self.hidden_share, mode)
@@ -57,7 +61,7 @@ class MaskedAutoencoder(Model, kind="mae"):
     def _predicted(
         self, tokens: jax.Array, places: jax.Array, is_hidden: jax.Array, grid: tuple[int, ...], values: int, mode: Mode
     ) -> jax.Array:
-        """`places` is `[batch, visible, patches]`, one-hot. Every other place gets the one mask token."""
+        """Predicts every patch. `places` is `[batch, visible, patches]`, one-hot; the rest get the mask token."""
         width = self.decoder_width
         x = jnp.einsum("bvp,bvw->bpw", places.astype(mode.dtype), dense(tokens, width, mode, "embed"))
         x = jnp.where(is_hidden, parameter("mask_token", "embedding", (width,), Normal(0.02)), x)

@@ -10,7 +10,11 @@ import jax.numpy as jnp
 
 @dataclass(frozen=True)
 class Mode:
-    """The circumstances of one forward pass."""
+    """Tells every layer whether a forward pass trains, in which precision, and on what.
+
+    Example:
+        >>> kireji.Mode(train=True, bfloat16=True)
+    """
 
     train: bool = False
     bfloat16: bool = False

@@ -18,7 +18,11 @@ from kireji.models.mode import Mode
 
 @dataclass(frozen=True)
 class ResNet(Model, kind="resnet"):
-    """ResNet-50 by default."""
+    """A ResNet classifier, ResNet-50 by default.
+
+    Example:
+        >>> kireji.ResNet(blocks=(3, 4, 23, 3))
+    """
 
     blocks: tuple[Count, Count, Count, Count] = (3, 4, 6, 3)
     batch_norm: BatchNorm = BatchNorm()

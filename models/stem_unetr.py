@@ -21,8 +21,14 @@ _BLOCKS_READ = 4
 
 @dataclass(frozen=True)
 class StemUNETR(Model, kind="stem_unetr"):
-    """Level n has cells of 2ⁿ pixels. The stem goes down the levels, the transformer works on the last, and the
-    decoder comes back up. An input axis of length 1 is left out, so slices of a volume meet a 2-D network."""
+    """A UNETR whose skip connections come from a convolutional stem.
+
+    Level n has cells of 2ⁿ pixels. The stem goes down the levels, the transformer works on the last, and the decoder
+    comes back up. An input axis of length 1 is left out, so slices of a volume meet a 2-D network.
+
+    Example:
+        >>> kireji.StemUNETR(encoder_input="stem", levels=4, features=32)
+    """
 
     encoder: Encoder = Encoder()
     encoder_input: Literal["image", "stem"] = "image"
@@ -80,7 +86,7 @@ class StemUNETR(Model, kind="stem_unetr"):
         return x if level == self.levels else self._convolved(x, level, axes, mode, "block")
 
     def _projected(self, tokens: Features, channels: int, mode: Mode) -> jax.Array:
-        """A pretrained encoder's earlier blocks know more of edges and textures, so several are read."""
+        """Projects the tokens to `channels`. Of a pretrained encoder it reads several blocks, for their textures."""
         grids = [tokens.final]
         if self.encoder_input == "image":
             spaced = tokens.hidden[:: -max(len(tokens.hidden) // _BLOCKS_READ, 1)][1:_BLOCKS_READ]
@@ -89,7 +95,7 @@ class StemUNETR(Model, kind="stem_unetr"):
             return self.batch_norm(dense(jnp.concatenate(grids, -1), channels, mode, "linear", bias=False), mode)
 
     def _raised(self, x: jax.Array, skip: jax.Array, level: int, axes: "_Axes", mode: Mode) -> jax.Array:
-        """Adding the skip costs half of what joining it would."""
+        """Upsamples one level and adds the skip, which costs half of what concatenating it would."""
         x = interpolate(dense(x, skip.shape[-1], mode, "up", bias=False), axes.cell(level, level + 1))
         return self._convolved(self._activated(x, mode) + skip, level, axes, mode, "block")
 
@@ -125,7 +131,7 @@ class StemUNETR(Model, kind="stem_unetr"):
             raise UserError("With --model.delays the transformer must read the stem: --model.encoder_input=stem.")
 
     def resolve(self, shape: tuple[int, ...], origin: Encoder | None) -> Self:
-        """The levels decide the encoder's patch."""
+        """Fills in the encoder, whose patch follows from the levels."""
         axes = _Axes(shape, self.delays)
         if self.encoder_input == "image":
             patch, sides = 2**self.levels, axes.sides
@@ -165,7 +171,7 @@ class _Axes:
         return [cells.get(axis, 1) for axis in range(len(self._shape))]
 
     def conv(self, x: jax.Array, channels: int, level: int, mode: Mode) -> jax.Array:
-        """The axes that this level leaves alone join the batch."""
+        """Convolves at `level`. The axes that this level leaves alone join the batch."""
         waiting = sum(delay > level for delay in self.delays)
         y = conv(jax.lax.collapse(x, 0, 1 + waiting), channels, mode, "conv")
         return y.reshape(*x.shape[:-1], channels)

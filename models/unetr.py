@@ -18,7 +18,11 @@ from kireji.models.mode import Mode
 
 @dataclass(frozen=True)
 class UNETR(Model, kind="unetr"):
-    """The decoder doubles the resolution and halves the channels at each level, down to `features`."""
+    """A ViT encoder with a convolutional decoder, which predicts at every position of an image or a volume.
+
+    Example:
+        >>> kireji.UNETR(encoder=kireji.Encoder(size="S"), features=16, norm="instance")
+    """
 
     encoder: Encoder = Encoder()
     features: Count = 16

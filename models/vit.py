@@ -15,7 +15,11 @@ from kireji.models.mode import Mode
 
 @dataclass(frozen=True)
 class ViT(Model, kind="vit"):
-    """A ViT classifier."""
+    """A Vision Transformer classifier, for images and volumes.
+
+    Example:
+        >>> kireji.ViT(pretrained="facebook/dinov2-small", pool="mean")
+    """
 
     encoder: Encoder = Encoder()
     pool: Literal["token", "mean"] = "token"
@@ -50,7 +54,7 @@ class ViT(Model, kind="vit"):
         self.encoder.check(shape)
 
     def resolve(self, shape: tuple[int, ...], origin: Encoder | None) -> Self:
-        """Pretrained weights without a class token are pooled by their mean."""
+        """Fills in the encoder. Pretrained weights without a class token are pooled by their mean."""
         model = replace(self, pool="mean") if origin and not origin.class_token else self
         return replace(model, encoder=model._pooling_encoder().resolve(shape, origin))
 

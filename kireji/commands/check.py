@@ -85,7 +85,7 @@ def _kill_once_saved(command: list[str], workdir: Workdir) -> None:
 
 
 def beside_the_peers(python: str | None) -> Finding:
-    """The benchmark prints its own table."""
+    """Runs the speed benchmark, which prints its own table."""
     check = "Speed beside MONAI and timm"
     if not python or not (_ROOT / "benchmarks/speed").is_dir():
         return Finding(check, "not run", "it needs a checkout and --peers=PYTHON; see docs/performance.md")
@@ -107,7 +107,7 @@ _VIT_B_ATTENTION = (2, 197, 12, 64)
 
 
 def steps(devices: Devices) -> Iterator[Finding]:
-    """The gradient of a recipe's whole step, augmentation included, with a small network."""
+    """Compares the gradient of each recipe's whole step, on a small network, with that of one CPU in float32."""
     one_cpu = Devices(1, local=jax.devices("cpu"), platform="plain")
     precisions = [name for name in LIMITS if name != "tf32" or devices.platform == "gpu"]
     for name, keys in _RECIPES.items():
@@ -122,14 +122,14 @@ def steps(devices: Devices) -> Iterator[Finding]:
 
 
 def _worst_error(found: dict[str, Any], expected: dict[str, Any]) -> float:
-    """The encoder's gradient could hide behind a larger one."""
+    """Returns the larger error of encoder and rest, so that the encoder's cannot hide behind a larger gradient."""
     in_encoder = [name for name in expected if "encoder/" in name]
     parts = in_encoder, [name for name in expected if name not in in_encoder]
     return max(_relative_error([found[name] for name in part], [expected[name] for name in part]) for part in parts)
 
 
 def _gradient(experiment: Experiment, precision: str, devices: Devices) -> Any:
-    """After one step, SGD's momentum is the gradient."""
+    """Computes a step's gradient, as SGD's momentum after that one step."""
     experiment = override(replace(experiment, optimizer=Optimizer(name="sgd")), {"train.precision": precision})
     setup, rng = set_up(experiment, devices), np.random.default_rng(0)
     weights, step = setup.first_weights(), step_of(setup)

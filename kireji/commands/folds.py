@@ -62,7 +62,7 @@ def _plan_of(workdir: Workdir) -> dict[str, str]:
 
 
 def _report(folds: list[Workdir], root: Workdir) -> None:
-    """Each example counts once, as scored by the fold that held it out."""
+    """Prints the out-of-fold scores. Each example counts once, as scored by the fold that held it out."""
     parts = []
     for fold in folds:
         if not (part := Evidence.read(fold.evidence("valid"))):

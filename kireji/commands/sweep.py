@@ -67,7 +67,7 @@ def main(options: Options, keys: dict[str, str]) -> int:
 
 
 def _settings(sweep: Sweep, options: Options) -> list[dict[str, str]]:
-    """Each trial's, with its `experiment`."""
+    """Lists each trial's settings, its `experiment` included."""
     count = options.count or (None if sweep.draws is None else sweep.run_cap)
     if sweep.draws is None and sweep.run_cap and not count:
         log.warning("%s: in a grid, only W&B acts on run_cap. Here --count limits the trials.", options.sweep)

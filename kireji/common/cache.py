@@ -32,7 +32,7 @@ ALWAYS_READ = 64_000_000
 
 @dataclass(frozen=True)
 class Mark:
-    """What a seal holds of one file."""
+    """The size, checksum and change time of one file."""
 
     size: int
     checksum: int
@@ -42,6 +42,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Seal:
+    """The sizes and checksums of a folder's files as they were built."""
+
     marks: dict[str, Mark]
     origin: str = ""
     """The data that the folder was made from, for people to read."""
@@ -59,7 +61,7 @@ class Seal:
 
     @classmethod
     def read(cls, path: Path) -> "Seal | None":
-        """None if the seal is missing, or is damaged itself."""
+        """Reads a seal, or returns None if it is missing or damaged."""
         try:
             fields = json.loads(path.read_bytes())
             return cls({name: Mark(**mark) for name, mark in fields["marks"].items()}, fields["origin"])
@@ -111,6 +113,8 @@ _held: deque[int] = deque()
 
 @dataclass(frozen=True)
 class Entry:
+    """One folder of the cache, and the small files beside it."""
+
     folder: Path
 
     def beside(self, suffix: str) -> Path:
@@ -164,7 +168,7 @@ class Entry:
         return False
 
     def remove(self) -> None:
-        """Raises `Busy` if a live process reads or builds it."""
+        """Deletes the entry, or raises `Busy` if a live process reads or builds it."""
         with exclusively(self.beside(".lock"), wait=False), self.beside(".use").open("a") as use:
             try:
                 fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -178,7 +182,7 @@ class Entry:
                 self.beside(suffix).unlink(missing_ok=True)
 
     def size(self) -> int:
-        """In bytes, with the drafts that a killed process left."""
+        """Returns the entry's bytes, with the drafts that a killed process left."""
         total = 0
         for folder in (self.folder, *self._drafts()):
             for path in folder.rglob("*"):
@@ -266,7 +270,7 @@ def announce(draft: Path, size: int, exact: bool = True) -> None:
 
 
 def entries() -> dict[str, Entry]:
-    """By name, all that Kireji put in the cache root, which may hold other people's files too."""
+    """Lists our entries by name. The cache root may hold other people's files too."""
     root = cache_root()
     found = [path.with_suffix("") for path in (*root.glob("*/*.lock"), *root.glob(f"{PROGRAMS}/*"))]
     folders = {path for path in found if re.fullmatch("[0-9a-f]{20}", path.name)}

@@ -66,7 +66,7 @@ def role_of(cls: Any, key: str, keys: Mapping[str, Any]) -> Role:
 
 
 def to_dict(value: Any) -> Any:
-    """A config as JSON values. A tuple of parts becomes a mapping from each part's kind."""
+    """Converts a config to JSON values. A tuple of parts becomes a mapping from each part's kind."""
     if dataclasses.is_dataclass(value):
         undecorated = "__dataclass_fields__" not in vars(type(value))
         if undecorated and inspect.get_annotations(type(value)):
@@ -84,7 +84,7 @@ def to_dict(value: Any) -> Any:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
@@ -152,7 +152,7 @@ def _classes_in(*values: Any) -> list[type[Part]]:
 
 
 def _refuse_lost_subclasses(config: Any, key: str) -> None:
-    """Only a part is stored with its class. Any other config comes back as the type of its field."""
+    """Refuses a subclass of a config that is no part, since only a part is stored with its class."""
     for name, hint in hints_of(config.__class__).items():
         value = getattr(config, name, None)
         plain = dataclasses.is_dataclass(hint) and dataclasses.is_dataclass(value) and not isinstance(value, Part)

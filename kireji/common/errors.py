@@ -14,11 +14,18 @@ class Explained(Exception):
 
 
 class UserError(Explained):
-    """The user's input is wrong. The message names cause and remedy; the exit status is 2."""
+    """Raised for wrong input. The message names cause and remedy; the command line exits with 2.
+
+    Example:
+        >>> try:
+        ...     kireji.get("no_such_recipe")
+        ... except kireji.UserError as error:
+        ...     print(error)
+    """
 
 
 class Fault(Explained):
-    """The run cannot go on, for a known reason such as a full disk. The message says what to do."""
+    """Raised when a run cannot go on for a known reason, such as a full disk. The message says what to do."""
 
     status = 1
 
@@ -53,6 +60,7 @@ _commands_running = 0
 
 @contextlib.contextmanager
 def command_line() -> Iterator[None]:
+    """Marks a command as running, so that messages keep their flags."""
     global _commands_running
     _commands_running += 1
     try:
@@ -62,6 +70,7 @@ def command_line() -> Iterator[None]:
 
 
 def worded(message: str) -> str:
+    """Rewrites `--flag` as the Python argument, unless a command is running."""
     if _commands_running:
         return message
     return _COMMAND_OR_FLAG.sub(lambda found: _ARGUMENTS.get(found[1], found[1]) if found[1] else found[0], message)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """A hidden name to write to, with the same suffix. It replaces `path` only if the block succeeds."""
+    """Yields a temporary path with the same suffix, which replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".draft{os.getpid()}{''.join(path.suffixes[-2:])[-32:]}")
     try:
@@ -19,7 +19,7 @@ def drafted(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """It also outlasts a power cut."""
+    """Writes to a temporary file, syncs it, then renames it."""
     with drafted(path) as draft, draft.open("wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
         file.flush()

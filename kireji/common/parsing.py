@@ -42,7 +42,7 @@ def member(base: type[Part], kind: str, key: str, own: Own = ()) -> Any:
 
 
 def from_dict(hint: Any, value: Any, key: str = "", own: Own = ()) -> Any:
-    """`value` as the type `hint`. `key` locates it in messages."""
+    """Converts `value` to the type `hint`. `key` locates it in messages."""
     origin, args = get_origin(hint), get_args(hint)
     if origin is Annotated:
         return _in_range(from_dict(args[0], value, key, own), args[1:], key)
@@ -67,7 +67,7 @@ def _in_range(number: Any, notes: Sequence[object], key: str) -> Any:
 
 
 def _union(options: tuple[Any, ...], value: Any, key: str, own: Own) -> Any:
-    """The first option that takes the value. Text comes last, since it takes anything."""
+    """Converts to the first option that takes the value. Text comes last, since it takes anything."""
     if type(None) in options and value in (None, "None", "none", "null"):
         return None
     errors = []
@@ -124,7 +124,7 @@ def _parts(base: type[Part], value: Any, key: str, own: Own) -> tuple[Any, ...]:
 
 
 def _items(text: str) -> list[Any]:
-    """A list as JSON, as Python prints it, or with commas alone."""
+    """Parses a list written as JSON, as Python prints it, or with commas alone."""
     if text.startswith("["):
         with contextlib.suppress(ValueError):
             return list(json.loads(text))

@@ -16,7 +16,7 @@ _RESERVED = {
     "Task": "classification segmentation reconstruction",
     "Loss": "cross_entropy focal jaccard dice l1 ssim",
 }
-"""The first release's kinds. The list never grows: a user's file may already have taken any other name."""
+"""The kinds that a user's class may not take. It overrides any other built-in kind of the same name."""
 
 
 class Part:
@@ -65,7 +65,7 @@ def unannotated(config: Any) -> list[str]:
 
 
 def configs_in(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """`value`, if it is a config, and every config inside it, each with its dotted key."""
+    """Yields `value`, if it is a config, and every config inside it, each with its dotted key."""
     if isinstance(value, tuple | list):
         for item in value:
             yield from configs_in(item, f"{key}.{item.kind}" if isinstance(item, Part) else key)

@@ -1,4 +1,4 @@
-"""How long the present command has been running, which a budget counts from."""
+"""Times the running command, for the time budget."""
 
 import time
 

@@ -4,6 +4,6 @@ import re
 
 
 def csv_text(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Escapes a CSV cell that a spreadsheet would run as a formula."""
     is_number = re.fullmatch(r"[+-]?\d*\.?\d+(e[+-]?\d+)?", text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else text

@@ -29,7 +29,7 @@ _NULL = ("~", "Null", "NULL")
 
 @dataclass(frozen=True)
 class Sweep:
-    """Values are flag text, since YAML's own types read 1e-3 as a string."""
+    """A parsed sweep file. Values are flag text, since YAML's own types read 1e-3 as a string."""
 
     grid: dict[str, list[str]]
     """The values of each parameter. In a random search, those of the parameters that have only one."""
@@ -41,7 +41,7 @@ class Sweep:
         return key in (self.draws or ()) or len(self.grid.get(key, ())) > 1
 
     def trials(self, seed: int) -> Iterator[dict[str, str]]:
-        """A random search has no end. Each value depends only on the seed, the trial's number and its own key."""
+        """Yields each trial's values, for ever in a random search. A draw depends only on seed, trial and key."""
         points = (dict(zip(self.grid, values, strict=True)) for values in itertools.product(*self.grid.values()))
         if self.draws is None:
             yield from points
@@ -118,7 +118,7 @@ def _load(path: Path) -> Any:
 
 
 def _refuse_commas_in_numbers(path: Path, node: Any) -> None:
-    """YAML reads `[0,5, 0,9]` and `[500, 1,000]` as four and three values."""
+    """Refuses `[0,5, 0,9]` and `[500, 1,000]`, which YAML reads as four and three values."""
     pairs = list(itertools.pairwise(item for item in node.value if item.id == "scalar"))
     tight = [(left, right) for left, right in pairs if right.start_mark.index == left.end_mark.index + 1]
     for left, right in tight:
@@ -169,7 +169,7 @@ def categorical(values: Sequence[str], probabilities: Any) -> Draw:
 
 
 def numeric(spec: Mapping[str, Any]) -> Draw:
-    """`spec` holds text. Without a `distribution`, whole `min` and `max` mean whole values."""
+    """Builds a numeric distribution. Without a `distribution`, whole `min` and `max` mean whole values."""
     are_whole = all(re.fullmatch(r"[+-]?\d+", str(spec.get(end))) for end in ("min", "max"))
     name = spec.get("distribution", "int_uniform" if are_whole else "uniform")
     if name not in _NAMES:

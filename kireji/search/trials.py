@@ -34,7 +34,7 @@ class Trial:
 
     @classmethod
     def of(cls, number: int, name: str, changes: dict[str, Any], folder: Path, devices: int | None) -> "Trial":
-        """Checks the settings, so that a mistake in the last trial shows before the first has run."""
+        """Builds a trial and checks its settings, so that a mistake in the last shows before the first has run."""
         experiment, workdir = checked(flags.apply(experiments.get(name), changes)), Workdir(folder)
         if workdir.config.exists():
             try:
@@ -58,7 +58,7 @@ class Seat:
 
 
 def seats(count: int) -> list[Seat]:
-    """Equal shares of the GPUs, or without any, of the CPU's cores. Asking JAX would claim the devices."""
+    """Divides the GPUs, or without any the CPU's cores, into equal shares. Asking JAX would claim the devices."""
     if count == 1:
         return [Seat()]
     if importlib.util.find_spec("libtpu"):
@@ -74,7 +74,7 @@ def seats(count: int) -> list[Seat]:
 
 
 def run_all(trials: Sequence[Trial], parallel: int = 1) -> bool:
-    """Whether all succeeded. It goes on past a failure. A signal lets the running trials save, and then ends it."""
+    """Runs the trials, past any failure, and returns whether all succeeded. A signal lets them save first."""
     free: queue.SimpleQueue[Seat] = queue.SimpleQueue()
     for seat in seats(parallel):
         free.put(seat)
@@ -129,7 +129,7 @@ def _started(trial: Trial, seat: Seat) -> subprocess.Popen:
 
 @contextlib.contextmanager
 def _on_signals(act: Callable[[], None]) -> Iterator[list[int]]:
-    """Gives the list of the signals that have come."""
+    """Calls `act` at each signal, and yields the list of those that have come."""
     received: list[int] = []
 
     def handle(number: int, frame: object) -> None:

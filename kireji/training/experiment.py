@@ -19,7 +19,11 @@ from kireji.training.tasks.base import Task
 
 @dataclass(frozen=True)
 class Train:
-    """How long to train, and how often to look. Batch sizes are global, over all hosts."""
+    """How long to train, and how often to log, evaluate and save. Batch sizes are global, over all hosts.
+
+    Example:
+        >>> kireji.Train(steps=1000, batch_size=16, eval_every=200)
+    """
 
     epochs: Amount = 10
     steps: Count | None = None
@@ -96,6 +100,12 @@ class Plan:
 
 @dataclass(frozen=True)
 class Experiment:
+    """Everything that decides a run: its data, model, task, augmentation, optimizer and length.
+
+    Example:
+        >>> kireji.Experiment(kireji.FakeLabels(), kireji.ViT(), kireji.Classification(), train=kireji.Train(steps=100))
+    """
+
     data: Source = setting(role="scores")
     model: Model = setting(role="scores")
     task: Task = setting(role="scores")

@@ -30,6 +30,8 @@ from kireji.training.workdir.layout import Workdir
 
 
 class Loop:
+    """Runs steps, and saves, evaluates and logs when each is due."""
+
     def __init__(
         self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, state: State, meter: Meter
     ) -> None:
@@ -48,7 +50,7 @@ class Loop:
         self._scores: Scores | None = None
 
     def rehearse_step(self) -> None:
-        """Traces it, so that whatever it would refuse is refused now. JAX keeps the trace for the real one."""
+        """Traces the step, so that a mistake in it shows before the workdir changes. JAX keeps the trace."""
         with contextlib.closing(prefetch(self._dataset.train(self._done))) as batches:
             self._step.lower(self._state, self._devices.shard(next(batches)))
 
@@ -73,7 +75,7 @@ class Loop:
         return Last(self._done, self._scores)
 
     def _is_out_of_patience(self) -> bool:
-        """The history tells, so that a resumed run ends where an undisturbed one would."""
+        """Early stopping. It reads `metrics.jsonl`, so it survives a resume."""
         patience = self._train.patience
         if not patience or self._devices.from_lead(self._listener.evaluations_since_best) < patience:
             return False
@@ -119,7 +121,7 @@ class Loop:
             self._listener.advance(number, metrics["loss"])
 
     def _do_what_is_due(self) -> None:
-        """Every host takes the same branches."""
+        """Saves, stops, evaluates and logs as this step requires. Every host takes the same branches."""
         evaluate = self._is_due(self._train.eval_every or math.ceil(self._total / 5))
         stop = self._stop_agreed or self._stopping_alone()
         if evaluate or stop or self._save_agreed or self._is_due(self._train.checkpoint_every):
@@ -137,7 +139,7 @@ class Loop:
         return bool(seconds) and time.monotonic() - self._saved_at > seconds
 
     def _stopping_alone(self) -> bool:
-        """A single host has no one to agree with, so it need not wait for its request to come back."""
+        """Whether a single host has had a signal. It need not wait for other hosts to agree."""
         return self._devices.host.total == 1 and bool(self._signals.received)
 
     def _save(self) -> None:
@@ -184,6 +186,8 @@ class Loop:
 
 
 class Profiler:
+    """Traces a span of steps with JAX's profiler."""
+
     def __init__(self, span: tuple[int, int] | None, folder: Path, wait: Callable[[], None]) -> None:
         """`span` is the first and the last step. `wait` returns once the devices are idle."""
         self._first, self._last = span or (0, 0)

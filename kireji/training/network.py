@@ -31,7 +31,7 @@ class Weights(NamedTuple):
     """Haiku's state: the running statistics of batch norm."""
 
     def flat(self) -> dict[str, Any]:
-        """Under the names that checkpoints and exports use, such as `params/head/w`."""
+        """The arrays by the names that checkpoints and exports use, such as `params/head/w`."""
         return {
             f"{part}/{module}/{name}": leaf
             for part, tree in self._asdict().items()
@@ -104,13 +104,13 @@ class Network:
         if pretrained:
             their_params, their_state = pretrained.load()
             antialias = bool(pretrained.encoder and pretrained.encoder.antialias)
-            params, fates = transfer(their_params, params, self._head_rows(pretrained), antialias)
+            params, report = transfer(their_params, params, self._head_rows(pretrained), antialias)
             state = transfer(their_state, state, None)[0] if their_state else state
-            log.info("Weights:    %s: %s", pretrained.name, fates)
+            log.info("Weights:    %s: %s", pretrained.name, report)
         return Weights(draw(params, self.experiment.seed), draw(state, self.experiment.seed))
 
     def _head_rows(self, pretrained: Pretrained) -> list[int] | None:
-        """Codes tell classes apart where names, such as ImageNet's two cranes, do not."""
+        """Finds our classes in a pretrained head, by code if possible, since names such as ImageNet's repeat."""
         ours, theirs = self.experiment.data.classes, pretrained.classes
         if ours and set(ours) <= set(theirs):
             return [theirs.index(code) for code in ours]

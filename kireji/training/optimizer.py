@@ -23,7 +23,11 @@ from kireji.models.layers.initialize import Tree
 
 @dataclass(frozen=True)
 class Optimizer(Part, kind="standard"):
-    """The update rule and its schedule."""
+    """The update rule and its schedule.
+
+    Example:
+        >>> kireji.Optimizer(name="adamw", learning_rate=3e-4, weight_decay=0.05, encoder_learning_rate=3e-5)
+    """
 
     name: Literal["adamw", "adam", "sgd", "muon", "lion", "lamb", "lars"] = "adamw"
     learning_rate: Amount = 1e-3
@@ -57,7 +61,7 @@ class Optimizer(Part, kind="standard"):
         return None
 
     def direction(self) -> optax.GradientTransformation:
-        """From gradients to what is subtracted from the parameters at a learning rate of 1."""
+        """Returns the rule that turns gradients into what is subtracted at a learning rate of 1."""
         decay = optax.add_decayed_weights(self.weight_decay, _kernels)
         match self.name:
             case "adamw":
@@ -95,7 +99,7 @@ class Optimizer(Part, kind="standard"):
         )
 
     def curve(self, steps: int) -> optax.Schedule:
-        """From a step, counted from 0, to the factor on every rate."""
+        """Returns the schedule, from a step counted from 0 to the factor on every rate."""
         warmup = min(round(self.warmup * steps), steps - 1)
         decay = {
             "cosine": optax.cosine_decay_schedule(1.0, steps - warmup),
@@ -187,7 +191,7 @@ def encoder_depth(params: Tree) -> int:
 
 
 def _block_of(path: str, depth: int) -> int:
-    """The embeddings come before block 0, and the final norm after the last."""
+    """Returns a parameter's block. The embeddings come before block 0, and the final norm after the last."""
     if block := re.match(r"encoder/block_(\d+)/", path):
         return int(block[1])
     return depth if path.startswith("encoder/norm/") or not depth else -1
@@ -198,7 +202,7 @@ def _kernels(params: Tree) -> Tree:
 
 
 def _as_matrices(params: Tree, encoder: bool) -> Tree:
-    """A kernel is a matrix from all its other axes to its last. Embeddings, biases and scales are none."""
+    """Tells Muon which parameters are matrices: each kernel, from all its other axes to its last."""
 
     def axes(module: str, name: str, leaf: Any) -> Any:
         rank = getattr(leaf, "ndim", 0)  # Optax also asks about leaves that it has masked out.
@@ -215,6 +219,8 @@ _RATES_AT_ONCE = 4096
 
 
 class Updater:
+    """Runs an optimizer. It keeps the state as plain arrays by name, so that a checkpoint can hold any."""
+
     def __init__(self, optimizer: Optimizer, params: Tree) -> None:
         """`params` need only shapes and types."""
         self.optimizer, self._depth = optimizer, encoder_depth(params)
@@ -296,7 +302,7 @@ def _is_key(leaf: Any) -> bool:
 
 
 def _names(state: optax.OptState) -> list[str]:
-    """Optax's tuples are left out, so that names outlast its releases. A name that repeats gets a number."""
+    """Names the leaves of a state. Optax's tuples are left out, so that names survive its releases."""
     uses = Counter(["step"])  # A checkpoint keeps the run's own step beside these.
     names = []
     for path, _ in jax.tree.leaves_with_path(state):

@@ -34,9 +34,15 @@ from kireji.training.workdir.lock import claim
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run."""
+    """A finished run, as `kireji.train` returns it.
+
+    Example:
+        >>> run = kireji.train(kireji.get("vit_fake"), "runs/first")
+        >>> run.summary["test/accuracy"], run.history[-1]["train/loss"]
+    """
 
     workdir: Path
+    """The run's folder, which `kireji.load` opens."""
     summary: Row
     """The content of `summary.json`."""
 

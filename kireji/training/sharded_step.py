@@ -45,7 +45,7 @@ class ShardedStep(Step):
         return self.devices.host.total == 1
 
     def initial_state(self, weights: Weights) -> State:
-        """It may not fit one accelerator, so the CPU makes it, unless JAX_PLATFORMS leaves that out."""
+        """Builds the first state on the CPU, if JAX has one, since it may not fit one accelerator."""
         has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")  # type: ignore[attr-defined]
         with jax.default_device("cpu" if has_cpu else None):
             return super().initial_state(weights)
@@ -70,7 +70,7 @@ class ShardedStep(Step):
             )
 
     def fetch(self, state: State) -> State:
-        """All hosts must call it together. Only one array at a time is whole on a device."""
+        """Gathers the state one array at a time. All hosts must call it together."""
 
         def within_reach(leaf: jax.Array) -> Any:
             is_here = leaf.is_fully_addressable or leaf.is_fully_replicated
@@ -110,7 +110,7 @@ class ShardedStep(Step):
         return state, Results(self._for_each_device(metrics), self._for_each_device(requests), aux.pictures)
 
     def _scattered_gradients(self, state: State, inputs: StepInputs) -> tuple[Tree, StepAux]:
-        """Each device gets its part of the summed gradient. The EMA is gathered only for an objective that calls it."""
+        """Reduce-scatters the gradient. The EMA is gathered only for an objective that calls it."""
 
         def summed(grad: jax.Array) -> jax.Array:
             if (axis := self._axis(grad)) is None:

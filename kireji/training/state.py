@@ -20,7 +20,7 @@ class State(NamedTuple):
         return self.ema or self.weights
 
     def is_finite(self) -> jax.Array:
-        """A single number of the optimizer may be infinite, as a best loss so far is at first."""
+        """Whether every array is finite. A scalar of the optimizer may be infinite, as a best loss is at first."""
         numbers = [leaf for leaf in self.optimizer.values() if not leaf.ndim]
         arrays = jax.tree.leaves((self.weights, self.ema)) + [leaf for leaf in self.optimizer.values() if leaf.ndim]
         verdicts = [jnp.isfinite(leaf).all() for leaf in arrays] + [~jnp.isnan(number) for number in numbers]

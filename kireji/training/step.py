@@ -1,4 +1,4 @@
-"""The step that advances a run. It is written for one device of many."""
+"""The train step: augment, take the gradient, update. It is written for one device of many."""
 
 import functools
 from collections.abc import Callable
@@ -76,6 +76,8 @@ class StepAux(NamedTuple):
 
 
 class Step:
+    """Builds, compiles and runs the train step under `pmap`."""
+
     def __init__(self, network: Network, devices: Devices, teachers: dict[str, Trained]) -> None:
         self.network, self.experiment, self.devices = network, network.experiment, devices
         self.updater = Updater(self.experiment.optimizer, network.spec.params)
@@ -102,11 +104,11 @@ class Step:
         return State(np.int32(0), weights, self.updater.spec(), weights if self.experiment.train.ema else None)
 
     def place(self, state: State) -> State:
-        """From the host to the devices."""
+        """Copies the state from the host to the devices."""
         return self.devices.replicate(state)
 
     def fetch(self, state: State) -> State:
-        """From the devices to the host."""
+        """Copies the state from the devices to the host."""
         return self.devices.first(state)
 
     def scored(self, state: State) -> Weights:
@@ -114,11 +116,11 @@ class Step:
         return state.scored
 
     def is_finite(self, state: State) -> bool:
-        """The devices look, since they are far quicker than the host. Replicas are equal, so one will do."""
+        """Checks one replica for NaN and infinity, on its device."""
         return bool(_is_finite(self.devices.one_replica(state)))
 
     def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Results]:
-        """`state` is placed and is donated, and `batch` is sharded."""
+        """Takes one step. `state` is placed and is donated, and `batch` is sharded."""
         return self.program(*self.arguments(state, batch, controls))
 
     def lower(self, state: State, batch: Batch) -> Any:
@@ -130,7 +132,7 @@ class Step:
         return self.devices.pmap(self._advance, donate=0)
 
     def arguments(self, state: State, batch: Batch, controls: Controls) -> tuple[State, StepInputs]:
-        """What `program` takes."""
+        """Builds the arguments of `program`."""
         requests = Requests(*map(np.int32, controls.requests))
         rates, progress = np.float32(controls.rates), np.float32(controls.progress)
         typed = np.uint32(self.experiment.seed), Controls(rates, progress, requests)
@@ -183,7 +185,7 @@ class Step:
         return views
 
     def _terms(self, batch: Batch, model_key: jax.Array, networks: Networks) -> tuple[Terms, dict[str, jax.Array]]:
-        """What the objective logs, and what it pictures."""
+        """Calls the objective, and returns what it logs and what it pictures."""
         objective = self.experiment.objective
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(model_key, _OBJECTIVE_STREAM), batch["rows"])
         terms = objective(batch, keys, networks)
@@ -207,7 +209,7 @@ def _is_finite(replica: State) -> jax.Array:
 
 
 def _agreed(model_state: Tree) -> Tree:
-    """Replicas must stay equal, whoever wrote the state, since a checkpoint holds only one."""
+    """Averages the model's state over the replicas, which must stay equal since a checkpoint holds only one."""
     if jax.lax.axis_size(AXIS) == 1:
         return model_state
 

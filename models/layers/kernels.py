@@ -110,19 +110,19 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array
 
 @jax.custom_jvp
 def _cpu_softmax(logits: jax.Array) -> jax.Array:
-    """Its slope needs only its result, where autodiff keeps the exponentials too."""
+    """Softmax whose gradient needs only its result, where autodiff keeps the exponentials too."""
     return jax.nn.softmax(logits)
 
 
 @_cpu_softmax.defjvp
-def _softmax_slope(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     shares, change = _cpu_softmax(*primals), tangents[0]
     return shares, shares * (change - (shares * change).sum(-1, keepdims=True))
 
 
 @functools.cache
 def cudnn_takes(shape: tuple[int, ...]) -> bool:
-    """cuDNN's limits vary with its version and the GPU, so ask by compiling."""
+    """Whether cuDNN fuses attention of this shape. Its limits vary with version and GPU, so it compiles to see."""
 
     def total(x: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()
@@ -143,7 +143,7 @@ Parameters = dict[str, jax.Array]
 
 
 def stored(x: jax.Array, mode: Mode) -> jax.Array:
-    """`x`, computed once. XLA would add up all earlier branches again wherever a residual stream is read."""
+    """Forces XLA to store `x`. It would sum all earlier branches again wherever a residual stream is read."""
     return _stored(x) if mode.is_on("cpu") else x
 
 
@@ -157,7 +157,7 @@ _stored.defvjp(lambda x: (_unfusable(x), None), lambda _, g: (_unfusable(g),))
 
 
 def lean(layer: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> jax.Array:
-    """`layer(x)`, for cheap work that ends in a matmul. To save memory, the backward pass repeats that work."""
+    """Applies `layer`, cheap work that ends in a matmul, and repeats it in the backward pass to save memory."""
     return (hk.remat(layer) if mode.train and mode.is_on("cpu") else layer)(x)
 
 
@@ -176,7 +176,7 @@ def _note_the_trained(x: Any, parameters: dict[str, Any]) -> tuple[tuple[jax.Arr
 
 
 def _wait_for_the_trained(trained: dict[str, None], cotangents: tuple[Any, dict[str, Any]]) -> tuple[Any, Any]:
-    """To wait for a frozen parameter's gradient would be to compute it."""
+    """Makes the input's gradient wait for those of the trained parameters. A frozen one's is never computed."""
     dx, gradients = cotangents
     for name in trained:
         dx = _after(gradients[name], dx)

@@ -33,13 +33,36 @@ def _mapped(x: jax.Array, w: jax.Array, mode: Mode, bias: bool) -> jax.Array:
 
 
 def dense(x: jax.Array, width: int, mode: Mode, name: str, *, bias: bool = True, std: float | None = None) -> jax.Array:
-    """A linear map of the last axis, which is also a 1×1 convolution."""
+    """Applies a linear map to the last axis, which is also a 1×1 convolution.
+
+    Args:
+        x: `[..., channels]`.
+        width: The output's channels.
+        mode: The forward pass's `Mode`.
+        name: The Haiku scope of the parameters.
+        bias: Whether to add one.
+        std: Of the first weights. By default PyTorch's.
+
+    Example:
+        >>> logits = kireji.dense(x, 10, mode, "head", std=0.0)
+    """
     with hk.name_scope(name):
         return _mapped(x, _kernel("w", (x.shape[-1], width), x.shape[-1], std), mode, bias)
 
 
 def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -> jax.Array:
-    """A convolution that keeps the spatial shape. It has no bias, since a norm follows."""
+    """Applies a convolution that keeps the spatial shape. It has no bias, since a norm follows.
+
+    Args:
+        x: `[batch, *space, channels]`.
+        channels: The output's channels.
+        mode: The forward pass's `Mode`.
+        name: The Haiku scope of the parameters.
+        size: The kernel's side.
+
+    Example:
+        >>> y = kireji.conv(x, 32, mode, "conv", size=5)
+    """
     shape = (size,) * (x.ndim - 2) + (x.shape[-1], channels)
     with hk.name_scope(name):
         w = _kernel("w", shape, math.prod(shape[:-1]), None)
@@ -48,7 +71,17 @@ def conv(x: jax.Array, channels: int, mode: Mode, name: str, *, size: int = 3) -
 
 
 def upsample(x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
-    """A transposed convolution of size and stride 2. Its taps never overlap, so it is a matmul."""
+    """Doubles each spatial axis by a transposed convolution of size and stride 2, computed as a matmul.
+
+    Args:
+        x: `[batch, *space, channels]`.
+        channels: The output's channels.
+        mode: The forward pass's `Mode`.
+        name: The Haiku scope of the parameters.
+
+    Example:
+        >>> y = kireji.upsample(x, 16, mode, "up")
+    """
     rank = x.ndim - 2
     with hk.name_scope(name):
         w = _kernel("w", (x.shape[-1], *(2,) * rank, channels), x.shape[-1], None)
@@ -89,7 +122,7 @@ def interpolate(x: jax.Array, factors: tuple[int, ...]) -> jax.Array:
 
 
 def _enlarged(x: jax.Array, axis: int, factor: int) -> jax.Array:
-    """It avoids `jnp.pad` and `jnp.stack`, which the ONNX converter gets wrong or lacks."""
+    """Enlarges one axis, without `jnp.pad` and `jnp.stack`, which the ONNX converter gets wrong or lacks."""
     side = x.shape[axis]
     first, last = (jax.lax.index_in_dim(x, index, axis) for index in (0, side - 1))
     padded = jnp.concatenate([first, x, last], axis)
@@ -105,7 +138,17 @@ def _each_axis(patch: int | tuple[int, ...], x: jax.Array) -> tuple[int, ...]:
 
 
 def dropout(x: jax.Array, rate: float, mode: Mode, *, whole_example: bool = False) -> jax.Array:
-    """Dropout, or with `whole_example` stochastic depth, with one key for each example."""
+    """Applies dropout in training, with one key for each example, so that any number of devices draws alike.
+
+    Args:
+        x: `[batch, ...]`.
+        rate: The chance of dropping a value.
+        mode: The forward pass's `Mode`.
+        whole_example: Drop examples whole, as stochastic depth does.
+
+    Example:
+        >>> y = kireji.dropout(x, 0.1, mode)
+    """
     if not (mode.train and rate):
         return x
     shape = (1,) * (x.ndim - 1) if whole_example else x.shape[1:]

@@ -38,8 +38,8 @@ def _by_own_moments(average: Average, x: jax.Array, mean: jax.Array, factor: jax
 
 
 @_by_own_moments.defjvp
-def _whole_slope(average: Average, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """It includes the slope through the moments, and keeps one array of the input's size, where autodiff keeps two."""
+def _standardize_jvp(average: Average, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Differentiates through the moments too. It keeps one array of the input's size, where autodiff keeps two."""
     y, factor, change = _by_own_moments(average, *primals), primals[2], tangents[0]
     return y, factor * (change - average(change) - y * average(change * y))
 
@@ -51,7 +51,11 @@ def _affine(x: jax.Array, scale_init: Normal = ONES) -> jax.Array:
 
 @dataclass(frozen=True)
 class BatchNorm:
-    """Batch norm (Ioffe and Szegedy, arXiv 1502.03167), with running statistics as Haiku state."""
+    """Batch norm (Ioffe and Szegedy, arXiv 1502.03167), with running statistics as Haiku state.
+
+    Example:
+        >>> kireji.UNETR(batch_norm=kireji.BatchNorm(momentum=0.99, sync=False))
+    """
 
     momentum: Rate = 0.9
     """The share of the running statistics that each step keeps."""
@@ -96,5 +100,15 @@ def instance_norm(x: jax.Array, epsilon: float) -> jax.Array:
 
 
 def layer_norm(x: jax.Array, epsilon: float, name: str) -> jax.Array:
+    """Normalises the last axis, with a learned scale and offset.
+
+    Args:
+        x: `[..., channels]`.
+        epsilon: Added to the variance.
+        name: The Haiku scope of the parameters.
+
+    Example:
+        >>> y = kireji.layer_norm(x, 1e-6, "norm")
+    """
     with hk.name_scope(name):
         return _affine(_standardize(x, (-1,), epsilon)[0]).astype(x.dtype)

@@ -29,7 +29,7 @@ def cubic_matrix(old: int, new: int) -> np.ndarray:
 
 
 def antialiased_matrix(old: int, new: int) -> np.ndarray:
-    """The same with PyTorch's `antialias=True`, whose kernel widens as the grid shrinks."""
+    """The `[new, old]` matrix of PyTorch's bicubic resize with `antialias=True`."""
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     weights = _cubic(np.abs(np.arange(old) - centres[:, None]) / max(old / new, 1), a=-0.5)
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)

@@ -12,6 +12,8 @@ from kireji.models.layers.initialize import Tree
 
 
 class Tensors:
+    """A checkpoint's tensors, taken one by one, so that what is missing or left over is noticed."""
+
     def __init__(self, name: str, arrays: dict[str, np.ndarray], prefix: str) -> None:
         """A checkpoint with a head has `prefix` before the encoder's names, and a bare one may not."""
         self.name = name
@@ -47,7 +49,7 @@ _GELUS: dict[str, Literal["exact", "tanh"]] = {
 
 
 class ViT:
-    """The other layouts say how they differ from this one."""
+    """Converts the ViT layout. The other layouts say how they differ from it."""
 
     prefix: ClassVar[str] = "vit."
     unused: ClassVar[tuple[str, ...]] = ("embeddings.mask_token", "pooler.")
@@ -87,7 +89,7 @@ class ViT:
         return params
 
     def outer_layers(self, tensors: Tensors) -> Tree:
-        """The class token's position is folded into the token."""
+        """Converts the layers outside the blocks. The class token's position is folded into the token."""
         positions = tensors.take("embeddings.position_embeddings")[0]
         return {
             "patches": tensors.layer("embeddings.patch_embeddings.projection"),
@@ -155,7 +157,7 @@ class DINOv2WithRegisters(DINOv2):
 
 
 class SigLIP(ViT):
-    """Its image tower, without the attention pooling that aligns it with text."""
+    """Converts SigLIP's image tower, without the attention pooling that aligns it with text."""
 
     prefix: ClassVar = "vision_model."
     unused: ClassVar = ("text_model.", "head.", "logit_")

@@ -30,8 +30,8 @@ class Pretrained:
 
 
 @dataclass
-class Fates:
-    """What became of each module."""
+class TransferReport:
+    """Lists the modules that a transfer loaded, resized, left fresh or did not use."""
 
     loaded: list[str] = field(default_factory=list)
     resized: list[str] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Fates:
         return "; ".join([f"{len(self.loaded)} layers loaded", *listed])
 
     def _names(self, modules: list[str]) -> str:
-        """A block or a decoder goes by its own name, unless a part of it was loaded."""
+        """Names modules briefly: a block or a decoder by its own name, unless a part of it was loaded."""
         partly_loaded = {_unit(module) for module in self.loaded}
         names = (module if _unit(module) in partly_loaded else _unit(module) for module in modules)
         return ", ".join(dict.fromkeys(names))
@@ -60,7 +60,7 @@ def _is_head(module: str) -> bool:
 
 def transfer(
     source: Tree, target: Tree, head_rows: Sequence[int] | None, antialias: bool = False
-) -> tuple[Tree, Fates]:
+) -> tuple[Tree, TransferReport]:
     """`target` with the leaves of `source` in place. `head_rows` picks their classes, or is None for a fresh head.
 
     What `source` lacks stays fresh if it is a whole top-level scope (a decoder), or an addition to the encoder.
@@ -69,13 +69,13 @@ def transfer(
     source = _with_head(source, head_rows)
     their_scopes = {module.split("/")[0] for module in source}
     merged: Tree = {module: dict(leaves) for module, leaves in target.items()}
-    fates, problems = Fates(), []
+    report, problems = TransferReport(), []
     for module, leaves in target.items():
         theirs, scope = source.get(module, {}), module.split("/")[0]
         fits = all(name in theirs and theirs[name].shape == leaf.shape for name, leaf in leaves.items())
         other_head = _is_head(module) and not (fits and head_rows is not None)
         if other_head or scope not in their_scopes or (scope == "encoder" and not theirs):
-            fates.fresh.append(module)
+            report.fresh.append(module)
             continue
         for name, leaf in leaves.items():
             value = _fit(module, theirs[name], leaf.shape, antialias) if name in theirs else None
@@ -83,26 +83,26 @@ def transfer(
             if value is None or value.shape != leaf.shape:
                 found = theirs[name].shape if name in theirs else "nothing"
                 problems.append(f"{module}/{name}: the model needs {leaf.shape}, the weights have {found}")
-        (fates.loaded if fits else fates.resized).append(module)
-    fates.unused = [module for module in source if module not in target]
-    if target and not fates.loaded:
+        (report.loaded if fits else report.resized).append(module)
+    report.unused = [module for module in source if module not in target]
+    if target and not report.loaded:
         problems.append("they have no layer in common; an Encoder must be called outside any other Haiku scope")
-    problems += _left_out_of_the_encoder(fates)
+    problems += _left_out_of_the_encoder(report)
     if problems:
         raise UserError(f"The pretrained weights do not fit the model:{bullets(problems, 8)}")
-    return merged, fates
+    return merged, report
 
 
-def _left_out_of_the_encoder(fates: Fates) -> list[str]:
-    """An encoder may stop early. Without any other of its layers, the rest would compute something else."""
-    blocks = {_unit(module) for module in fates.loaded if module.startswith("encoder/block_")}
+def _left_out_of_the_encoder(report: TransferReport) -> list[str]:
+    """Lists the pretrained layers that the encoder needs and lacks. It may only stop early."""
+    blocks = {_unit(module) for module in report.loaded if module.startswith("encoder/block_")}
     needed = {*blocks, "encoder/class_token", "encoder/registers", "encoder/positions"} if blocks else set()
     remedy = "make its Encoder a field of the model, which the weights can then configure"
-    return [f"the model has no place for {module}; {remedy}" for module in fates.unused if _unit(module) in needed]
+    return [f"the model has no place for {module}; {remedy}" for module in report.unused if _unit(module) in needed]
 
 
 def _with_head(source: Tree, rows: Sequence[int] | None) -> Tree:
-    """With the last layer cut down to these classes. A head without classes has no rows, and stays whole."""
+    """Cuts the last layer down to these classes. A head without classes has no rows, and stays whole."""
     last_layers = [module for module in source if rows and _is_head(module) and not module.endswith("pre_head")]
     cut = {module: {name: leaf[..., rows] for name, leaf in source[module].items()} for module in last_layers}
     return source | cut

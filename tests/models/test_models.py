@@ -329,8 +329,8 @@ def test_patch_dropout_shows_each_example_its_own_half_in_training_and_all_of_it
 
     def patches_seen(mode):
         params, state, apply = build(lambda x: model.represent(x, mode).pooled[:, 0], x)
-        slope = jax.jit(jax.grad(lambda x: apply(params, state, jax.random.key(0), x)[0].sum()))(x)
-        return np.asarray(layers.patchify(slope, 4)).any(-1).reshape(8, 16)
+        gradient = jax.jit(jax.grad(lambda x: apply(params, state, jax.random.key(0), x)[0].sum()))(x)
+        return np.asarray(layers.patchify(gradient, 4)).any(-1).reshape(8, 16)
 
     seen = patches_seen(TRAIN)
     assert (seen.sum(1) == 8).all() and len(np.unique(seen, axis=0)) == 8 and patches_seen(Mode()).all()

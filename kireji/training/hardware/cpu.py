@@ -27,7 +27,7 @@ def _only_cpu() -> bool:
 
 
 def _flags() -> list[str]:
-    """Eigen is faster than YNNPACK at kernel gradients, and on x86 at large float32 matmuls. It lacks bfloat16."""
+    """Chooses XLA's flags. Eigen beats YNNPACK at kernel gradients, and on x86 at large float32 matmuls."""
     matmuls = ",-individual_dot" if "avx2" in cpu_flags() and not cpu_has_bfloat16() else ""
     return [
         f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution{matmuls}",
@@ -37,7 +37,7 @@ def _flags() -> list[str]:
 
 @contextlib.contextmanager
 def xla_flags() -> Iterator[None]:
-    """XLA reads its flags once, as the backend starts. TensorFlow has an XLA of its own, which must not see them."""
+    """Sets XLA's flags while the backend starts. TensorFlow has an XLA of its own, which must not see them."""
     theirs = os.environ.get("XLA_FLAGS", "")
     names_a_file = theirs.strip()[:1] not in ("", "-")
     version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]]
@@ -58,7 +58,7 @@ def peak_memory() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Each step asks for one large block. Stops glibc from returning it to the kernel, only to fault it in again."""
+    """Stops glibc from returning each step's large block to the kernel, only to fault it in again."""
     chosen = any(name.startswith("MALLOC_") for name in os.environ)
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" and _only_cpu() and not chosen:
         libc = ctypes.CDLL(None)

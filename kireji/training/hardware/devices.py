@@ -23,6 +23,8 @@ AXIS = "batch"
 
 
 class Devices:
+    """The devices that a run uses, on this host and over all hosts."""
+
     def __init__(self, limit: int | None = None, *, local: Sequence[Any] = (), platform: str | None = None) -> None:
         """Uses `limit` of this host's devices, or all. `local` names others, and `platform` picks other kernels."""
         self.limit = limit
@@ -56,7 +58,7 @@ class Devices:
         return Mesh(np.ravel(by_host), (AXIS,))
 
     def dividing(self, rows: int) -> "Devices":
-        """The most of them that share `rows` evenly, with as many on every host. A limit is the user's, and stays."""
+        """The most devices that share `rows` evenly, with as many on every host. A user's limit stays."""
         counts = [count for count in range(1, len(self.local) + 1) if rows % (count * self.host.total) == 0]
         if self.limit or not counts:
             return self
@@ -76,11 +78,11 @@ class Devices:
         return jax.device_put(split, self._sharding)
 
     def spread(self, batch: np.ndarray) -> jax.Array:
-        """For `jit`: a batch that keeps its shape, with its rows shared among this host's devices."""
+        """Shards a batch's rows over this host's devices for `jit`, keeping its shape."""
         return jax.device_put(batch, self._sharding)
 
     def everywhere(self, tree: T) -> T:
-        """For `jit`: arrays that keep their shapes, whole on each of this host's devices."""
+        """Replicates arrays on this host's devices for `jit`, keeping their shapes."""
         return jax.device_put(tree, NamedSharding(self._sharding.mesh, PartitionSpec()))
 
     def one_replica(self, tree: T) -> T:

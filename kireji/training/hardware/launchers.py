@@ -26,7 +26,7 @@ class Launch:
 
 
 def find() -> Launch | None:
-    """None if this process was started alone."""
+    """Reads the launcher's variables, or returns None if this process was started alone."""
     # Inside a Slurm job, `mpirun` passes on the variables of the step that runs its own daemons.
     launch = _open_mpi() if "OMPI_COMM_WORLD_SIZE" in os.environ else _slurm()
     return launch if launch and launch.size > 1 else None
@@ -58,7 +58,7 @@ def _slurm() -> Launch | None:
 
 
 def _slurm_tasks_a_node(size: int) -> int | None:
-    """The most on any node, so that every task gets as many GPUs. Slurm writes 4, 4 and 3 as `4(x2),3`."""
+    """Returns the most tasks on any node, so that each gets as many GPUs. Slurm writes 4, 4 and 3 as `4(x2),3`."""
     if counts := re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
         return max(map(int, counts))
     nodes = _number("SLURM_STEP_NUM_NODES")
@@ -66,7 +66,7 @@ def _slurm_tasks_a_node(size: int) -> int | None:
 
 
 def _typed_in_a_slurm_shell() -> bool:
-    """`srun --pty bash` may have several tasks, but a command typed there runs only in the first."""
+    """Whether this was typed in `srun --pty bash`, which may have several tasks but runs it only in the first."""
     task = _number("SLURM_TASK_PID")
     if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID") or task == os.getpid():
         return False
@@ -77,7 +77,7 @@ def _typed_in_a_slurm_shell() -> bool:
 
 
 def slurm_port() -> int:
-    """JAX's own choice depends on the job alone, so two steps of one job would meet on one port."""
+    """Chooses a port by job and step. JAX goes by the job alone, so two of its steps would collide."""
     job, step = _number("SLURM_JOB_ID") or 0, _number("SLURM_STEP_ID") or 0
     return _PORTS[(job + 257 * step) % len(_PORTS)]
 

@@ -34,7 +34,7 @@ def remove_damaged(folder: Path) -> None:
 
 
 def _is_intact(program: bytes) -> bool:
-    """JAX compresses with Zstandard where it is installed, and else with zlib."""
+    """Whether a program decompresses. JAX uses Zstandard where it is installed, and else zlib."""
     library = "compression.zstd" if sys.version_info >= (3, 14) else "zstandard"
     try:
         return bool(importlib.import_module(library if program.startswith(_ZSTANDARD) else "zlib").decompress(program))
@@ -55,7 +55,7 @@ def use_cache() -> None:
 
 
 def agree_on_cache(devices: Devices) -> None:
-    """A host that loads a program can deadlock with hosts that compile it, so all use the cache or none does.
+    """Turns the cache on for all hosts or for none, since one that loads can deadlock with one that compiles.
 
     Only host 0 writes programs, so the others need to see its folder. On CPUs they would not load them even then.
     """

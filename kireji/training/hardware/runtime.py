@@ -43,7 +43,7 @@ class Hardware:
 
 
 def start(hardware: Hardware = Hardware()) -> Devices:
-    """Call it before anything else uses a JAX backend."""
+    """Starts JAX and joins the cluster. Call it before anything else uses a JAX backend."""
     programs.use_cache()
     if hardware.devices and jax.config.jax_num_cpu_devices < hardware.devices:  # type: ignore[attr-defined]
         try:
@@ -99,7 +99,7 @@ def _named_cluster(hardware: Hardware, launch: launchers.Launch | None) -> dict[
 
 
 def _on_tpu_vm() -> bool:
-    """Importing JAX sets this variable if it finds TPU chips."""
+    """Whether this is a TPU VM, by a variable that importing JAX sets if it finds TPU chips."""
     return "TPU_ML_PLATFORM" in os.environ and os.environ.get("JAX_PLATFORMS") != "cpu"
 
 
@@ -155,7 +155,7 @@ class _Complaints(logging.Handler):
 
 
 def start_backend() -> None:
-    """Call it once the hosts have joined, and before anything else asks JAX for a device."""
+    """Starts JAX's backend, and warns if a GPU goes unused. The hosts must have joined."""
     if reason := gpu_trouble():
         log.warning("%s", reason)
 
@@ -183,7 +183,7 @@ def _started() -> tuple[str, list[str]]:
 
 
 def has_gpu(devices: str = "/dev") -> bool:
-    """A container may show only the control device or a GPU of any number, and WSL shows neither."""
+    """Looks for an NVIDIA GPU. A container may show only the control device, and WSL shows none."""
     if glob.glob(f"{devices}/nvidia[0-9]*") or os.path.exists(f"{devices}/nvidiactl"):
         return True
     return os.path.exists(f"{devices}/dxg") and bool(shutil.which("nvidia-smi"))

@@ -14,7 +14,7 @@ _ENDING = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class Stopped(BaseException):
-    """A signal ended the run. Nothing was lost."""
+    """Raised when a signal has ended the run. Nothing was lost."""
 
     def __init__(self, number: int | None) -> None:
         super().__init__("stopped by a signal")
@@ -58,14 +58,14 @@ class Signals:
 
 
 def exit_when_told() -> None:
-    """For the command line. While no `Signals` has anything to save, SIGTERM and SIGUSR1 exit at once with 143."""
+    """Makes SIGTERM and SIGUSR1 exit at once with 143, while no `Signals` has anything to save."""
     for number in _ENDING:
         signal.signal(number, _exit)
     signal.set_wakeup_fd(_wake_up_socket(_exit_if_unhandled).detach())
 
 
 def _wake_up_socket(watch: Callable[[socket.socket], None]) -> socket.socket:
-    """Python's handlers wait while XLA compiles or runs. A thread that watches the wake-up socket does not."""
+    """Starts a thread that watches for signals, since Python's handlers wait while XLA compiles or runs."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     threading.Thread(target=watch, args=(reader,), daemon=True).start()

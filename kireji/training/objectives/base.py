@@ -32,7 +32,7 @@ class View:
         return self.unlabelled is not None
 
     def __call__(self, augment: Augment, draw: int = 0, *, unlabelled: bool = False) -> Batch:
-        """Views of one `draw` share their flips and warps.
+        """Returns an augmented batch. Views of one `draw` share their flips and warps.
 
         An `unlabelled` view has other examples, as many. Its targets are the first class, and none outside the image.
         """
@@ -58,6 +58,14 @@ Terms = dict[str, Any]
 
 @dataclass(frozen=True)
 class Objective(Part):
+    """What a training step minimises. A subclass implements `__call__`, and may ask for other `views`.
+
+    Example:
+        >>> class Plain(kireji.Objective):
+        ...     def __call__(self, batch, keys, networks):
+        ...         return networks.task_loss(networks.trained(batch["inputs"]), batch)
+    """
+
     unlabelled_data: ClassVar[Literal["unused", "optional", "needed", "all"]] = "unused"
     """Whether `views` asks for unlabelled examples. With `all`, the training examples are among them."""
     ema_decay: ClassVar[float] = 0.0
@@ -66,7 +74,13 @@ class Objective(Part):
     """About how many supervised steps one of its own costs, for the plan."""
 
     def __call__(self, batch: Batch, keys: jax.Array, networks: Any) -> Terms:
-        """`batch` is what `views` made, with the run's `progress` from 0 to 1. `keys` has a random key an example."""
+        """Returns `loss` and other terms to log, each with one value an example.
+
+        Args:
+            batch: What `views` made, with the run's `progress` from 0 to 1.
+            keys: A random key for each example.
+            networks: A `Networks`, which calls the `trained` network, its `ema` or a `teacher(name)`.
+        """
         raise NotImplementedError
 
     def views(self, view: View, augment: Augment) -> Batch:

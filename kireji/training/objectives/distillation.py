@@ -24,7 +24,11 @@ _OF_SPLITS = ("fold", "folds", "valid_fraction", "test_fraction", "group_pattern
 
 @dataclass(frozen=True)
 class Distillation(Objective, kind="distillation"):
-    """Learn the targets, and a frozen teacher's class probabilities on labelled and unlabelled examples."""
+    """Learns the targets, and a frozen teacher's class probabilities on labelled and unlabelled examples.
+
+    Example:
+        >>> kireji.Distillation(teacher=("runs/large",), temperature=4.0)
+    """
 
     teacher: tuple[str, ...] = ()
     """A workdir, an export or hub weights. Several, with commas between, are an ensemble."""
@@ -84,7 +88,7 @@ class Distillation(Objective, kind="distillation"):
 
 
 def _logits(teacher: Frozen, inputs: jax.Array, ours: Source) -> jax.Array:
-    """A teacher that was trained on whole images of another size gets them at that size."""
+    """Calls a teacher. One that was trained on whole images of another size gets them at that size."""
     theirs = teacher.model.experiment.data
     if theirs.windowed or ours.windowed or theirs.size == ours.size:
         return teacher(inputs)["main"]

@@ -18,7 +18,11 @@ _HOW = "Use --experiment=vit_mae, and then give its workdir as --model.pretraine
 
 @dataclass(frozen=True)
 class Masked(Objective, kind="masked"):
-    """Minimise the model's `patch_error` on the training and the unlabelled examples alike. No target is read."""
+    """Minimises the model's `patch_error` on training and unlabelled examples alike. It reads no target.
+
+    Example:
+        >>> dataclasses.replace(kireji.get("vit_mae"), objective=kireji.Masked())
+    """
 
     unlabelled_data: ClassVar = "all"
 

@@ -85,6 +85,8 @@ class InTraining:
 
 
 class Networks:
+    """The networks that an objective can call: the one in training, its EMA and any teachers."""
+
     def __init__(
         self, trained: InTraining, ema: Weights | None, teachers: dict[str, Trained], devices: Devices
     ) -> None:
@@ -100,7 +102,7 @@ class Networks:
         return self._frozen(Trained(unmirrored, self._ema, "EMA weights"))
 
     def teacher(self, name: str) -> Frozen:
-        """One of those that `Objective.teachers` names."""
+        """Returns one of the frozen networks that `Objective.teachers` names."""
         if name not in self._teachers:
             raise UserError(f"The objective's `teachers` has no {name!r}. {suggest(name, self._teachers)}")
         return self._frozen(self._teachers[name])
@@ -117,7 +119,7 @@ class Networks:
 
 
 def _rows_for(inputs: jax.Array, rows: jax.Array) -> jax.Array | None:
-    """Views that were joined into one batch each get rows of their own."""
+    """Numbers the rows of views that were joined into one batch, so that each gets its own random draws."""
     views, rest = divmod(len(inputs), len(rows))
     if rest:
         return None

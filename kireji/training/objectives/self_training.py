@@ -25,7 +25,11 @@ _ACROSS_EXAMPLES = ("mixup", "cutmix", "label_smoothing")
 
 @dataclass(frozen=True)
 class SelfTraining(Objective, kind="self_training"):
-    """Learn the targets, and the average's own confident answers on unlabelled examples."""
+    """Learns the targets, and the EMA's confident pseudo-labels on unlabelled examples.
+
+    Example:
+        >>> kireji.SelfTraining(threshold=0.95, warmup=0.1)
+    """
 
     threshold: Fraction = 0.9
     """The least confidence of a pseudo-label that is learned."""

@@ -13,7 +13,11 @@ from kireji.training.tasks.base import Task
 
 @dataclass(frozen=True)
 class Supervised(Objective, kind="supervised"):
-    """Learn the targets."""
+    """Minimises the task's own loss on one augmented view.
+
+    Example:
+        >>> dataclasses.replace(kireji.get("vit_fake"), objective=kireji.Supervised())
+    """
 
     def __call__(self, batch: Batch, keys: jax.Array, networks: Any) -> Terms:
         return networks.task_loss(networks.trained(batch["inputs"]), batch)

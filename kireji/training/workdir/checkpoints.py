@@ -33,7 +33,7 @@ def checksum(arrays: Arrays) -> int:
 
 
 def write(folder: Path, state: State, progress: Progress) -> None:
-    """The folder appears whole or not at all."""
+    """Writes a checkpoint. The folder appears whole or not at all."""
     import orbax.checkpoint as ocp
 
     items = jax.tree.map(np.asarray, _items(state))  # Orbax would give a NumPy scalar back as a Python number.
@@ -51,7 +51,7 @@ def write(folder: Path, state: State, progress: Progress) -> None:
 
 
 def read(folder: Path, names: Collection[str] = ITEMS) -> tuple[dict[str, Arrays], Progress]:
-    """Those of the items that the checkpoint has."""
+    """Reads and verifies those of the named items that the checkpoint has."""
     try:
         with _plainly_named(folder) as plain:
             progress = _json_handler().restore(plain / "progress")
@@ -65,7 +65,7 @@ def read(folder: Path, names: Collection[str] = ITEMS) -> tuple[dict[str, Arrays
 
 
 def read_weights(folder: Path, ema: bool) -> tuple[Weights, bool]:
-    """The weights, and whether they are the EMA. A step from before it was switched on has none."""
+    """Reads the weights, and says whether they are the EMA. A step from before it was switched on has none."""
     if ema and (items := read(folder, ["ema"])[0]):
         return Weights.from_flat(items["ema"]), True
     return Weights.from_flat(read(folder, ["weights"])[0]["weights"]), False
@@ -96,7 +96,7 @@ def _items(state: State) -> dict[str, Arrays]:
 
 
 def _as_array(leaf: Any) -> np.ndarray:
-    """The first release saved a model's single numbers without their type."""
+    """Restores the type of a single number, which older checkpoints do not store."""
     return np.asarray(leaf, {float: np.float32, int: np.int32}.get(type(leaf)))
 
 
@@ -112,7 +112,7 @@ def _read_item(plain: Path, folder: Path) -> Arrays:
 
 
 def _unmerged(item: Path) -> Path:
-    """Where the first release left the arrays under a path that Orbax took for a pattern, or that had a backslash."""
+    """Finds the arrays that Orbax left unmerged under a path that it took for a pattern, or that had a backslash."""
     if (item / "ocdbt.process_0").exists() or "\\" not in str(item):
         return item / "ocdbt.process_0"
     draft = f"{item.parent}.orbax-checkpoint-tmp/{item.name}.orbax-checkpoint-tmp/ocdbt.process_0"

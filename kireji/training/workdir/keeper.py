@@ -22,7 +22,7 @@ from kireji.training.workdir.ranking import Aim, Note, Ranking, Score
 
 
 class Keeper:
-    """Nothing is written before `begin`."""
+    """Makes every change to a run's checkpoints, history and config. Nothing is written before `begin`."""
 
     def __init__(self, workdir: Workdir, manifest: Manifest, stored: Manifest | None) -> None:
         self.workdir, self.manifest, self._stored = workdir, manifest, stored
@@ -40,7 +40,7 @@ class Keeper:
         self._has_read_back = False
 
     def restore(self, spec: State) -> tuple[State, dict[str, Any]] | None:
-        """The newest intact state, and the sums of its unfinished log line. None for a run that has yet to save."""
+        """Reads the newest intact state and the sums of its unfinished log line, or returns None if none is saved."""
         for step in reversed(self.workdir.saved_steps()):
             try:
                 items, progress = checkpoints.read(self.workdir.checkpoint(step))
@@ -65,7 +65,7 @@ class Keeper:
         folder = self.workdir.checkpoints
         if self._damaged_steps:
             raise UserError(f"Every checkpoint in {folder} is damaged. Restore a copy, or use a new --workdir.")
-        # The first release could log an evaluation while its first checkpoint was still being written.
+        # An older run could log an evaluation while its first checkpoint was still being written.
         evaluated = any(map(validation, self.history.rows)) and not self.workdir.leftovers()
         if evaluated or self.workdir.summary.exists() or (self._stored and self._stored.has_saved):
             raise UserError(
@@ -145,7 +145,7 @@ class Keeper:
             self.settle()
 
     def _take_in(self, saving: Future[int]) -> None:
-        """Then it deletes the checkpoints that this one has made needless."""
+        """Records a finished save, then deletes the checkpoints that it has made needless."""
         try:
             step = saving.result()
         except (OSError, ValueError, RuntimeError, Damaged) as error:  # TensorStore's full disk is a ValueError.
@@ -161,7 +161,7 @@ class Keeper:
         self._prune()
 
     def log(self, row: Row) -> None:
-        """A score waits for its checkpoint, so that a logged one always has its weights. Training goes on meanwhile."""
+        """Appends a row to the history. A score waits for its checkpoint, so that a logged one has its weights."""
         if validation(row) or self._waiting_rows:
             self._waiting_rows.append(row)
         else:
@@ -169,7 +169,7 @@ class Keeper:
         self.settle_if_saved()
 
     def evaluations_since_best(self) -> int:
-        """An equal score is no better."""
+        """Counts the evaluations since the score last improved. An equal score is no improvement."""
         ranks = [self._aim.rank(0, row) for row in (*self.history.rows, *self._waiting_rows) if validation(row)]
         return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
 
@@ -191,7 +191,7 @@ class Keeper:
                 shutil.rmtree(self.workdir.checkpoint(step).rename(self.workdir.discarded(step)))
 
     def unranked_contenders(self, examples: int) -> list[int]:
-        """If those that may be the best were not measured alike: the ones that lack a score on all `examples`."""
+        """Lists the candidates for best that lack a score on all `examples`, if they were not measured alike."""
         conditions = self.manifest.conditions()
         contenders = sorted(self._ranking.leaders(1, self._aim))
         measures = {measure for step in contenders for measure in self._ranking.measures(step) or [("", 0)]}

@@ -11,7 +11,7 @@ from kireji.common.errors import UserError, brief
 
 
 class Damaged(UserError):
-    """A file of a run cannot be read back as it was written. The message names it."""
+    """Raised when a file of a run cannot be read back as it was written. The message names it."""
 
 
 class _Entry:
@@ -65,7 +65,7 @@ class Workdir:
         return self.weights.exists() or bool(self.members())
 
     def member(self, number: int) -> "Workdir":
-        """The export of an ensemble holds an export of each member."""
+        """The export of one member, inside the export of an ensemble."""
         return Workdir(self.path / f"member_{number}")
 
     def members(self) -> list["Workdir"]:
@@ -85,7 +85,7 @@ class Workdir:
         return self.checkpoints / str(step)
 
     def note(self, step: int) -> Path:
-        """A checkpoint's scores lie inside it, so that they cannot pass to other weights."""
+        """The file of a checkpoint's scores. It lies inside, so that they cannot pass to other weights."""
         return self.checkpoint(step) / "scores.json"
 
     def saved_steps(self) -> list[int]:
@@ -135,7 +135,7 @@ class Workdir:
         return next((path for path in reversed(sheets) if path.exists()), None)
 
     def read_summary(self) -> dict[str, Any] | None:
-        """None until the run has finished."""
+        """Reads `summary.json`, or returns None if the run has not finished."""
         if not self.summary.exists():
             return None
         try:
@@ -149,7 +149,7 @@ class Workdir:
 
 
 def local_path(given: str | os.PathLike, flag: str) -> Path:
-    """`pathlib` would take a URL for a folder whose name ends in a colon."""
+    """Converts a flag to a path, and refuses a URL, which `pathlib` would take for a folder."""
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(given)):
         raise UserError(f"--{flag} must be on a mounted file system, not a URL. Mount the bucket, or copy afterwards.")
     return Path(given).expanduser()

@@ -16,7 +16,7 @@ from kireji.training.workdir.layout import Workdir
 
 
 def new_workdir(name: str) -> Path:
-    """`runs/<name>/<time>`, or under Slurm the job's id, so that a requeued job finds its run."""
+    """Names a new workdir: `runs/<name>/<time>`, or under Slurm the job's id, so that a requeued job finds it."""
     parent, env = Path("runs") / re.sub(r"[^\w.-]|^\.", "_", name), os.environ
     if "WANDB_SWEEP_ID" in env and "WANDB_RUN_ID" in env:  # An agent runs many trials in one job.
         return parent / Path(env["WANDB_RUN_ID"]).name
@@ -72,7 +72,7 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> Path:
 
 
 def _lock_default(first: Path, is_this_run: Callable[[Path], bool], stack: contextlib.ExitStack) -> Path:
-    """The runs of one job take `JOB`, `JOB-2` and so on. After a requeue each finds its own, in whatever order."""
+    """Locks this run's folder among `JOB`, `JOB-2` and so on. After a requeue each run finds its own."""
     siblings = [first, *sorted(first.parent.glob(f"{glob.escape(first.name)}-*"))]
     for folder in siblings:
         if _holds_a_run(folder) and is_this_run(folder):

@@ -117,7 +117,7 @@ class Manifest:
         return self.seal not in ("", self._seal())
 
     def load(self, workdir: Workdir) -> Experiment:
-        """The experiment. If it has code of its own, the folder's copy is run first."""
+        """Builds the experiment, after running the folder's copy of its own code, if it has any."""
         if original := self.experiment.get("code"):
             own_code.run_stored(workdir, (workdir.path / original).parent, old_imports=bool(self.code.get("imports")))
         try:

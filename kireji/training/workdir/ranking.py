@@ -37,7 +37,7 @@ class Score:
 
     @property
     def measure(self) -> tuple[str, int]:
-        """Equal for scores that were measured alike."""
+        """A value that is equal for scores that were measured alike."""
         return self.conditions, self.metrics.get("valid/examples", 0)
 
 
@@ -101,7 +101,7 @@ class Ranking:
 
 
 def _from_history(step: int, history: History, manifest: Manifest, newest: int) -> Note:
-    """For a checkpoint from the first release, which wrote no notes, or one whose note is lost."""
+    """Rebuilds the missing note of a checkpoint from `metrics.jsonl`."""
     if metrics := validation(history.at(step) or {}):
         if any(change["step"] >= step for change in manifest.changes):
             return Note(doubtful=True)  # Nothing says under which conditions these were measured.

@@ -77,7 +77,7 @@ def say_what_is_kept(requested: Experiment, kept: Experiment) -> None:
 
 
 def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Experiment, set[str]]:
-    """The stored experiment with the request's changes, and the keys of those that matter."""
+    """Applies the request's changes to the stored experiment. Also returns the changed keys that affect training."""
     earlier = from_dict(Experiment, stored.requested)
     asked, ran, now = (flatten(to_dict(experiment)) for experiment in (earlier, stored.resolved(), requested))
     changes = {key: value for key, value in now.items() if value not in (asked.get(key, ...), ran.get(key, ...))}
