@@ -4,7 +4,7 @@ import functools
 import json
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from kireji.common.config import completed, flatten
 from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.data import files
-from kireji.training.evidence import bootstrap
+from kireji.training.evidence.bootstrap import Bootstrap
 from kireji.training.evidence.record import Evidence
 from kireji.training.experiment import Experiment
 from kireji.training.workdir.history import History, Row, validation
@@ -69,6 +69,10 @@ class Result:
     def data(self) -> str:
         return self.manifest.data.get("hash", "")
 
+    def identity(self) -> str:
+        """Returns a text that is equal for runs that repeat a seed."""
+        return json.dumps([self.settings, self.data], sort_keys=True)
+
     def evidence(self, metric: str) -> Evidence | None:
         """With the replicates of a metric such as `test/dice`. Runs of the first release have none."""
         split, _, name = metric.partition("/")
@@ -79,8 +83,7 @@ class Result:
 class Resampled(NamedTuple):
     """The bootstrap of a row's mean over its runs."""
 
-    replicates: np.ndarray
-    groups: int
+    bootstrap: Bootstrap
     splits: frozenset[str]
     """Equal for two rows that were scored on the same examples."""
 
@@ -100,10 +103,10 @@ class Group:
         values = self.values(metric)
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
-    def by_data(self, metric: str) -> dict[str, float]:
-        """The mean for each set of splits, of which a row over folds has several."""
-        parts = {data: [run for run in self.runs if run.data == data] for data in self.data}
-        return {data: mean for data, runs in parts.items() if (mean := Group(runs).spread(metric)[0]) is not None}
+    def means_by(self, key: Callable[[Result], str], metric: str) -> dict[str, float]:
+        """Averages the metric over the runs that share a key."""
+        parts = {shared: [run for run in self.runs if key(run) == shared] for shared in map(key, self.runs)}
+        return {shared: mean for shared, runs in parts.items() if (mean := Group(runs).spread(metric)[0]) is not None}
 
     def resampled(self, metric: str) -> Resampled | None:
         """None unless every run has kept its evidence."""
@@ -115,15 +118,18 @@ class Group:
         found = [evidence for run in self.runs if (evidence := run.evidence(metric))]
         if len(found) < len(self.runs):
             return None
-        columns = [evidence.replicates[metric.partition("/")[2]] for evidence in found]
-        count = min(map(len, columns))
-        groups = {evidence.pairing: evidence.group_count for evidence in found}
-        mean = np.mean([column[:count] for column in columns], axis=0)
-        return Resampled(mean, sum(groups.values()), frozenset(groups))
+        each = [evidence.resampled(metric.partition("/")[2]) for evidence in found]
+        count = min(len(one.values) for one in each)
+        groups = {evidence.pairing: one.groups for evidence, one in zip(found, each, strict=True)}
+        # Folds count alike, so the smallest limits their mean. One with under three groups hides its own variance.
+        total = len(groups) ** 2 / sum(1 / n for n in groups.values()) if min(groups.values()) >= 3 else 0
+        mean = np.mean([one.values[:count] for one in each], axis=0)
+        return Resampled(Bootstrap(mean, round(total, 6)), frozenset(groups))
 
-    def interval(self, metric: str) -> tuple[float, float] | None:
+    def interval(self, metric: str) -> tuple[float, float] | str:
+        """Returns the 95% interval of the mean, or the reason why it has none."""
         found = self.resampled(metric)
-        return bootstrap.interval(found.replicates, found.groups) if found else None
+        return found.bootstrap.interval(metric) if found else "-"
 
     @property
     def aim(self) -> Aim:

@@ -3,7 +3,6 @@
 import csv
 import functools
 import io
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,15 +27,13 @@ class Table:
     """The settings that differ between the groups."""
     metrics: list[str]
     baseline: Group
+    verdicts: list[Verdict]
 
     @classmethod
     def of(cls, groups: list[Group], over: Sequence[str], extra: Sequence[str], baseline: str | None = None) -> "Table":
         keys, metrics = columns.settings(groups, over), columns.metrics(groups, extra)
-        return cls(groups, keys, metrics, find_baseline(groups, baseline))
-
-    @functools.cached_property
-    def verdicts(self) -> list[Verdict]:
-        return verdicts(self.groups, self.baseline)
+        against = find_baseline(groups, baseline)
+        return cls(groups, keys, metrics, against, verdicts(groups, against, is_chosen=baseline is not None))
 
     def settings(self, group: Group) -> list[str]:
         values = (group.runs[0].settings.get(key, "-") for key in self.keys)
@@ -55,7 +52,7 @@ class Table:
         notes += _changes(first.manifest.changes)
         if any(run.manifest.was_edited for run in group.runs):
             notes.append("config.json was edited after training")
-        if len({json.dumps(run.settings, sort_keys=True) for run in group.runs}) < len(group.runs):
+        if len({run.identity() for run in group.runs}) < len(group.runs):
             notes.append("repeats a seed")
         if keys := [key for key, value in first.plan.items() if any(run.plan.get(key) != value for run in group.runs)]:
             notes.append(f"plans differ in {', '.join(keys)}")
@@ -70,8 +67,8 @@ class Table:
             scores = [_spread(group, metric) for metric in self.metrics]
             lines.append([*self.settings(group), str(len(group.runs)), *scores])
         intervals = [group.interval(group.reported_metric) for group in self.groups]
-        if any(intervals):
-            spans = ["{:.4f} to {:.4f}".format(*ends) if ends else "-" for ends in intervals]
+        if set(intervals) != {"-"}:
+            spans = [ends if isinstance(ends, str) else "{:.4f} to {:.4f}".format(*ends) for ends in intervals]
             lines = _with_column(lines, "95% interval", spans)
         if len(self.groups) > 1:
             lines = _with_column(lines, f"verdict on {self.baseline.reported_metric}", list(map(str, self.verdicts)))
@@ -90,15 +87,15 @@ class Table:
         out = io.StringIO()
         writer = csv.writer(out)
         score_columns = [name for metric in self.metrics for name in (metric, f"{metric} std")]
-        evidence_columns = ["tested", "low", "high", "verdict", "difference", "p"]
+        evidence_columns = ["tested", "low", "high", "verdict", "difference", "p", "p_adjusted"]
         writer.writerow(map(csv_text, [*self.keys, "n", *score_columns, "note", "workdirs", *evidence_columns]))
         for group, verdict in zip(self.groups, self.verdicts, strict=True):
             settings = map(csv_text, self.settings(group))
             numbers = [value for metric in self.metrics for value in group.spread(metric)]
             folders = " ".join(str(run.workdir) for run in group.runs)
-            ends = group.interval(group.reported_metric) or (None, None)
+            ends = (None, None) if isinstance(found := group.interval(group.reported_metric), str) else found
             words = "; ".join(filter(None, [verdict.words, verdict.caveat]))
-            evidence = [group.reported_metric, *ends, words, verdict.difference, verdict.p]
+            evidence = [group.reported_metric, *ends, words, verdict.difference, verdict.p, verdict.p_adjusted]
             writer.writerow([*settings, len(group.runs), *numbers, self.note(group), csv_text(folders), *evidence])
         return out.getvalue()
 

@@ -171,11 +171,38 @@ def test_single_runs_get_scipys_paired_test(classifier, tmp_path):
     assert [rows[rate]["verdict"] for rate in answers] == [
         "baseline", "worse; seeds not counted", "cannot be told apart; seeds not counted",
     ]  # fmt: skip
+    assert float(rows["0.2"]["p_adjusted"]) == pytest.approx(2 * float(rows["0.2"]["p"]))
     for rate in ("0.2", "0.3"):
         expected = stats.ttest_rel(answers[rate] * 1.0, answers["0.1"] * 1.0).pvalue
         assert stats.norm.isf(float(rows[rate]["p"]) / 2) == pytest.approx(stats.norm.isf(expected / 2), rel=0.07)
     assert float(rows["0.1"]["low"]) < answers["0.1"].mean() < float(rows["0.1"]["high"])
     assert "exactly one row" in refused("compare", tmp_path, f"--baseline={tmp_path}")
+
+
+def test_a_verdict_against_the_best_of_many_rows_counts_every_pair(classifier, tmp_path):
+    for rate, wrong in {0.1: 0, 0.2: 6, 0.3: 1, 0.4: 2}.items():
+        write_run(classifier, tmp_path / str(rate), np.arange(100) >= wrong, rate)
+    row = verdicts(tmp_path)["0.2"]
+    assert float(row["p"]) < 0.05 and float(row["p_adjusted"]) == pytest.approx(6 * float(row["p"]))
+    assert row["verdict"].startswith("cannot be told apart")
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(5, "no test: too few groups"), (6, "not comparable: scored on other")])
+def test_too_few_or_other_examples_get_no_verdict_whatever_the_seeds_say(count, verdict, classifier, tmp_path):
+    for seed in (0, 1):
+        write_run(classifier, tmp_path / f"right-{seed}", np.arange(5) >= seed, 0.1, seed)
+        write_run(classifier, tmp_path / f"wrong-{seed}", np.zeros(count, bool), 0.2, seed)
+    rows = verdicts(tmp_path)
+    assert rows["0.2"]["verdict"].startswith(verdict) and rows["0.2"]["p"] == rows["0.1"]["low"] == ""
+    assert "too few groups" in ok("compare", tmp_path).out.splitlines()[2]
+
+
+def test_a_repeated_seed_is_one_seed(classifier, tmp_path):
+    for copy in "ab":
+        for rate, wrong in {0.1: 10, 0.2: 11}.items():
+            write_run(classifier, tmp_path / f"{rate}{copy}", np.arange(100) >= wrong, rate, has_rows=False)
+    row = verdicts(tmp_path)["0.2"]
+    assert row["verdict"].startswith("no test: one seed") and "repeats a seed" in row["note"]
 
 
 @pytest.mark.parametrize("has_rows", [True, False])

@@ -9,7 +9,9 @@ from PIL import Image
 from scipy import stats
 
 import kireji
+from benchmarks import coverage
 from kireji.training.evidence import bootstrap
+from kireji.training.evidence.bootstrap import Bootstrap
 from kireji.training.evidence.gallery import Gallery
 from kireji.training.evidence.record import Evidence
 from kireji.training.tasks.metrics import calibration_error
@@ -24,23 +26,82 @@ def table(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+def interval(x, metric, groups=None):
+    groups = np.arange(len(x)) if groups is None else groups
+    values = bootstrap.replicates({"x": x}, groups, mean)["mean"]
+    return Bootstrap.of(values, np.bincount(groups)[:, None]).interval(metric)
+
+
+def classified(labels, predictions, groups=None):
+    rows = {"label": labels, "prediction": predictions, "in_top5": labels == predictions}
+    rows["confidence"], names = np.full(len(labels), 0.9), list(map(str, range(len(labels))))
+    return Evidence.of(names, names if groups is None else groups, rows, kireji.Classification(), kireji.FakeLabels())
+
+
 def test_an_interval_is_scipys():
     x = np.random.default_rng(0).exponential(size=300)
-    ours = bootstrap.interval(bootstrap.replicates({"x": x}, np.arange(300), mean)["mean"], 300)
     theirs = stats.bootstrap([x], np.mean, method="percentile", rng=0).confidence_interval
-    np.testing.assert_allclose(ours, theirs, atol=0.015)
+    np.testing.assert_allclose(interval(x, "psnr"), theirs, atol=0.015)
+    low, high = interval(x, "mae")
+    assert low == pytest.approx(theirs.low, abs=0.015) and theirs.high + 0.03 < high < theirs.high + 0.08
+
+
+@pytest.mark.parametrize(("right", "count"), [(20, 20), (0, 20), (19, 20), (45, 60), (495, 500)])
+def test_an_accuracys_interval_is_close_to_the_exact_binomial_one(right, count):
+    exact = stats.binomtest(right, count).proportion_ci()
+    ours = interval(np.arange(count) < right, "accuracy")
+    np.testing.assert_allclose(ours, exact, atol=0.15 * (exact.high - exact.low))
+
+
+@pytest.mark.parametrize("groups", [np.arange(60) % 2, np.arange(60) % 5, np.maximum(np.arange(60) - 48, 0)])
+def test_few_groups_or_one_that_outweighs_the_rest_give_a_reason_and_no_interval(groups):
+    evidence = classified(np.arange(60) % 2, np.arange(60) % 3, groups)
+    assert evidence.intervals() == {} and evidence.no_interval()["accuracy"] == "too few groups"
+
+
+def test_a_mean_over_classes_rests_on_its_rarest_class():
+    labels = (np.arange(100) == 0).astype(int)
+    evidence = classified(labels, labels)
+    assert evidence.intervals().keys() == {"accuracy", "top5_accuracy"}
+    assert evidence.no_interval() == {"balanced_accuracy": "too few groups", "calibration_error": "biased estimate"}
+    pixels = np.stack([np.full(100, 90), 10 * (np.arange(100) < 3)], 1)
+    rows, names = {"margins": np.stack([pixels] * 3, 1)}, list(map(str, range(100)))
+    evidence = Evidence.of(names, names, rows, kireji.Segmentation(), kireji.FakeMasks(classes=("background", "spot")))
+    assert evidence.resampled("dice").groups == 3 and evidence.no_interval()["dice"] == "too few groups"
+    assert evidence.resampled("mean_iou").groups < 12 < 99 < evidence.resampled("pixel_accuracy").groups
+
+
+def test_a_constant_without_bounds_has_no_interval():
+    assert interval(np.full(30, 100.0), "percent_right") == "no spread"
+
+
+def test_the_simulation_resamples_as_a_run_does():
+    rng = np.random.default_rng(0)
+    labels, predictions = rng.choice(3, (2, 60), p=[0.7, 0.2, 0.1])
+    has = labels[:, None] == np.arange(3)
+    simulated = coverage.pooled(has * (labels == predictions)[:, None], has, 0).bootstrap().interval("accuracy")
+    ours = classified(labels, predictions, [f"{row:02}" for row in range(60)]).intervals()["balanced_accuracy"]
+    np.testing.assert_allclose(ours, simulated, atol=1e-5)
+
+
+@pytest.mark.parametrize("problem", coverage.INTERVALS)
+def test_intervals_cover_the_truth_wherever_they_are_given(problem):
+    given, covered = np.sum([coverage.coverage(problem, n, 40) for n in (3, 6, 20, 50, 200)], axis=0)
+    assert given >= 40 and stats.binomtest(covered, given, 0.95, "less").pvalue > 0.05
 
 
 def test_intervals_cover_the_truth_only_if_whole_groups_are_drawn(monkeypatch):
     monkeypatch.setattr(bootstrap, "_REPLICATES", 200)
     rng, patients = np.random.default_rng(0), np.tile(np.arange(12), 6)
-    covered = {"by group": [], "by example": []}
-    for _ in range(200):
-        x = rng.normal(size=12)[patients] + 0.3 * rng.normal(size=72)
-        for how, groups in {"by group": patients, "by example": np.arange(72)}.items():
-            low, high = bootstrap.interval(bootstrap.replicates({"x": x}, groups, mean)["mean"], len(set(groups)))
-            covered[how].append(low < 0 < high)
-    assert 0.91 <= np.mean(covered["by group"]) <= 0.99 and np.mean(covered["by example"]) < 0.7
+    samples = [rng.normal(size=12)[patients] + 0.3 * rng.normal(size=72) for _ in range(100)]
+    by_group, by_example = ([np.prod(interval(x, "psnr", how)) < 0 for x in samples] for how in (patients, None))
+    assert 0.93 <= np.mean(by_group) <= 0.99 and np.mean(by_example) < 0.7
+
+
+@pytest.mark.parametrize("problem", ["Dice, skewed", "Accuracy, unequal groups", "Balanced accuracy, rare classes"])
+def test_equal_methods_get_a_verdict_in_at_most_7_percent(problem):
+    tested, false = np.sum([coverage.false_verdicts(problem, n, 200) for n in (3, 6, 20, 50)], axis=0)
+    assert tested >= 300 and 0.01 < false / tested <= 0.07
 
 
 def test_the_test_of_two_equal_methods_errs_at_most_at_its_level():
@@ -48,12 +109,20 @@ def test_the_test_of_two_equal_methods_errs_at_most_at_its_level():
     for _ in range(1000):
         # Two methods, three seeds and 40 examples, each with luck of its own.
         scores = rng.normal(size=40) + 0.2 * rng.normal(size=(2, 3, 1)) + 0.5 * rng.normal(size=(2, 1, 40))
-        gaps = scores[0].mean(0) - scores[1].mean(0)
-        examples = bootstrap.over_examples(gaps[rng.integers(40, size=(200, 40))].mean(1), 40)
-        seeds = [bootstrap.Variance(runs.mean(1).var(ddof=1) / 3, 2) for runs in scores]
-        alarms.append([bootstrap.p_value(gaps.mean(), parts) < 0.05 for parts in ([examples, *seeds], [examples])])
+        ours, theirs = (coverage.mean(runs.mean(0), 0) for runs in scores)
+        seeds = tuple(bootstrap.Variance(runs.mean(1).var(ddof=1) / 3, 2) for runs in scores)
+        alarms.append([coverage.paired(ours, theirs, parts) < 0.05 for parts in (seeds, ())])
     with_seeds, without = np.mean(alarms, axis=0)
     assert 0.02 < with_seeds < 0.07 and without > 0.15
+
+
+def test_groups_that_all_differ_alike_get_the_sign_tests_p():
+    p = coverage.paired(coverage.mean(np.ones(6), 0), coverage.mean(np.zeros(6), 0))
+    assert p == pytest.approx(stats.binomtest(6, 6).pvalue)
+
+
+def test_holms_correction_follows_its_formula():
+    assert bootstrap.holm([0.04, 0.01, 0.6, 0.011], 4) == pytest.approx([0.08, 0.04, 0.6, 0.04])
 
 
 def test_a_volume_that_is_drawn_twice_counts_twice():
