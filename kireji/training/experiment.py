@@ -83,6 +83,8 @@ class Wandb:
     """By default the experiment's name."""
     tags: tuple[str, ...] = ()
     job_type: str = "train"
+    pictures: bool = False
+    """Also upload pictures, file names and paths of your own data. Public and generated data always are."""
 
 
 @dataclass(frozen=True)
