@@ -12,6 +12,7 @@ import numpy as np
 from kireji.common.config import Count, Part, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import UserError
+from kireji.common.parts import is_own
 from kireji.data import files
 from kireji.data.examples import Examples, InMemory
 from kireji.data.formats import images
@@ -135,6 +136,13 @@ class Source(Part):
     output_suffix: ClassVar[str] = ".png"
     not_augmentable: ClassVar[str] = ""
     """Why augmentation would be wrong for this data, if it would."""
+    published: ClassVar[bool] = False
+    """Whether this built-in source reads a dataset that anyone can download."""
+
+    @property
+    def public(self) -> bool:
+        """Whether pictures and names of its examples may be uploaded unasked. A user's subclass may read anything."""
+        return not self.unlabelled and (self.fake or (self.published and not is_own(type(self))))
 
     @property
     def target_type(self) -> Target:

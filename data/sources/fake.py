@@ -14,6 +14,7 @@ class FakeLabels(Source, kind="fake_labels"):
 
     size: tuple[Count, ...] = (32, 32)
     classes: tuple[str, ...] = ("red", "blue", "lime", "magenta")
+    published: ClassVar = True
 
     def load(self) -> Splits:
         return self.generate()

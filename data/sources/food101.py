@@ -18,6 +18,7 @@ class Food101(Streamed, kind="food101"):
     """Its official test split, which TFDS calls `validation`, is `test` here. Validation is carved."""
 
     known_classes: ClassVar = 101
+    published: ClassVar = True
 
     def read_splits(self) -> Splits:
         if self.dir and "://" not in self.dir and ((root := self.folder(_LAYOUT)) / "meta").is_dir():

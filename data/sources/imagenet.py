@@ -46,6 +46,7 @@ class ImageNet(Streamed, kind="imagenet"):
     """A name for each of the 1,000 synsets. By default from synset_words.txt, or from a pretrained head."""
 
     known_classes: ClassVar = 1000
+    published: ClassVar = True
 
     def class_names(self) -> tuple[str, ...]:
         words = dict(zip(synsets(), self.words, strict=False)) if self.words else {}

@@ -5,7 +5,7 @@ import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class MNIST(Labelled, kind="mnist"):
     channels: Count = 1
     test_fraction: Annotated[float, Range(0.0001, 0.5)] = 0.1
     """Where the files hold only one split, the share of it that is carved for test."""
+
+    published: ClassVar = True
 
     def default_classes(self) -> tuple[str, ...]:
         return self.classes or tuple("0123456789")[: self.num_classes]

@@ -30,6 +30,7 @@ class Pets(Source, kind="pets"):
 
     size: tuple[Count, ...] = (256, 256)
     target: ClassVar = "mask"
+    published: ClassVar = True
 
     def default_classes(self) -> tuple[str, ...]:
         return TRIMAP

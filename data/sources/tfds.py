@@ -1,6 +1,7 @@
 """Any TFDS dataset of images with one label each."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kireji.common.config import setting
 from kireji.common.errors import UserError
@@ -25,6 +26,18 @@ class TFDS(Streamed, kind="tfds"):
     label_key: str = "label"
     manual_dir: str | None = setting(None, role="path")
     """The folder of the archives, for a dataset that TFDS may not download itself."""
+
+    published: ClassVar = True
+
+    @property
+    def public(self) -> bool:
+        """Whether the dataset is in TFDS's catalogue, since a folder may also hold one that the user has built."""
+        if self.fake or not super().public:
+            return super().public
+        name, tfds = self.name.partition(":")[0].split("/")[0], tfds_store.tfds()
+        if self.manual_dir or name not in tfds.list_builders(with_community_datasets=False):
+            return False
+        return tfds.builder_cls(name).__module__.startswith("tensorflow_datasets.")
 
     def read_splits(self) -> Splits:
         builder = tfds_store.find_or_download(self.name, self.dir, self.manual_dir)

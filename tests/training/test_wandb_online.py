@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,11 @@ from scipy import sparse
 
 import kireji
 from kireji.training.evaluation import Scores
+from kireji.training.evidence.record import Evidence
 from kireji.training.reporting import wandb_run
 from kireji.training.reporting.tracker import Tracker
 from kireji.training.tasks.base import Picture
-from tests.helpers import ROOT, VIT, finish, in_process_of_its_own, ok, record, spawned, wait_for
+from tests.helpers import ROOT, VIT, finish, in_process_of_its_own, ok, photo, record, save, spawned, wait_for
 from tests.training.wandb_server import KEY, Server
 
 pytestmark = pytest.mark.slow
@@ -51,12 +53,12 @@ def client(*arguments, **options):
     return outcome
 
 
-def track(scores=SCORES, classes=("a", "b"), **keys):
+def track(scores=SCORES, classes=("a", "b"), experiment=None, workdir=Path("run"), **keys):
     """Logs one evaluated step and a summary, without training."""
     changes = {f"wandb.{key}": value for key, value in keys.items()}
     changes["data.classes"] = classes
-    Path("run").mkdir(exist_ok=True)
-    tracker = Tracker(kireji.override(kireji.get("vit_fake"), changes), Path("run"), "id")
+    workdir.mkdir(exist_ok=True)
+    tracker = Tracker(kireji.override(experiment or kireji.get("vit_fake"), changes), workdir, "id")
     tracker.start()
     tracker.log({"step": 1} | scores.metrics, scores)
     tracker.summarize({"best_step": 1, "steps": 1, "test/accuracy": 0.25}, [scores])
@@ -131,6 +133,60 @@ def test_the_clients_variables_label_a_run_unless_a_flag_does(flags, server, mon
     labels = [facts[name] for name in ("displayName", "groupName", "jobType", "project")]
     assert labels == (list(flags.values()) or ["N", "G", "J", "my-P"])
     assert facts["tags"] == ["z" * 64, "x", "y" * 64] and capsys.readouterr().err.count("does not accept") == 3
+
+
+def test_a_run_on_ones_own_folder_sends_no_picture_file_name_or_path(server, tmp_path, monkeypatch):
+    for number in range(40):
+        save(
+            photo(number), tmp_path / f"clinic/{['sick', 'well'][number % 2]}/smith{chr(97 + number // 2)}{number}.png"
+        )
+    flags = [*VIT[1:], "--experiment=vit_folder", "--model.pretrained=none", f"--data.dir={tmp_path}/clinic"]
+    monkeypatch.setattr(sys, "argv", [str(tmp_path / "run.py"), *flags])
+    assert "--wandb.pictures=true" in ok(*flags, "--train.steps=2", "--train.batch_size=8", "--workdir=run").err
+    (run,), sent = server.runs.values(), b"".join(server.received)
+    assert "smith" in Path("run/scores/valid.csv").read_text() and Path("run/images/worst_valid.png").exists()
+    assert "valid/accuracy" in run.summary and uploaded(server, "media/table/valid/confusion")
+    assert (run.config["data.classes"], run.config["data.dir"]) == (["sick", "well"], "(withheld)")
+    kept = b"".join(path.read_bytes() for path in Path("run/wandb").rglob("media/**/*") if path.is_file())
+    for secret in (b"smith", b"clinic", b"PNG", b"JFIF", bytes(tmp_path)):
+        assert secret not in sent and secret not in kept
+
+
+@pytest.mark.parametrize(("pictures", "mode"), [(False, "online"), (False, "offline"), (True, "online")])
+def test_only_the_flag_sends_pictures_mistakes_and_classes_that_are_files(pictures, mode, server, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["run.py", "--data.dir=clinic"])
+    keys = {"data.dir": "clinic", "model.pretrained": "/clinic/weights"}
+    experiment, rows = (
+        kireji.override(kireji.get("vit_folder"), keys),
+        {"accuracy": np.zeros(1), "confidence": np.ones(1)},
+    )
+    evidence = Evidence(np.array(["jones.png"]), np.array(["jones"]), {}, rows, {})
+    scores = Scores("valid", {"valid/f1/smith.png": 0.5}, SCORES.confusion, [SCAN], evidence=evidence, worst=[SCAN])
+    track(scores, ("a", "smith.png"), experiment, Path("data.dir=clinic,data.fold=1"), pictures=pictures, mode=mode)
+    if mode == "offline":
+        client("sync", *Path().glob("*/wandb/offline-run-*"))
+    sent, run = b"".join(server.received), server.runs["id"]
+    assert [secret in sent for secret in (b"smith", b"jones", b"clinic", b"PNG")] == [pictures] * 4
+    assert run.history[0]["valid/f1/smith.png" if pictures else "valid/f1/class_1"] == 0.5
+    assert run.facts["displayName"].endswith("data.fold=1")
+
+
+def test_only_generated_data_and_built_in_public_datasets_are_public():
+    @dataclass(frozen=True)
+    class Ward(kireji.Pets, kind="ward_in_the_layout_of_pets"):
+        pass
+
+    folder = kireji.get("vit_folder").data
+    public = [
+        kireji.Pets(),
+        kireji.MNIST(),
+        kireji.ImageNet(),
+        kireji.FakeMasks(),
+        kireji.TFDS(),
+        type(folder)(fake=True),
+    ]
+    own = [folder, Ward(), kireji.Pets(unlabelled="x"), kireji.Decathlon(), kireji.FastMRI(), kireji.TFDS(name="ward")]
+    assert all(source.public for source in public) and not any(source.public for source in own)
 
 
 def test_failed_media_cost_no_numbers(server, capsys):

@@ -40,6 +40,8 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.files, self.requests = {}, {}, []
+        self.received = []
+        """Every request's path and body."""
         self.sweep, self.commands = "", []
         """A sweep file's text, and what its agent is told to do."""
         self.refuses = False
@@ -130,7 +132,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def _body(self):
         self.server.requests.append(self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        return gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        body = gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        self.server.received.append(self.path.encode() + body)
+        return body
 
     def _reply(self, content):
         body = json.dumps(content).encode()

@@ -33,6 +33,8 @@ class Tracker:
         """Call it once `metrics.jsonl` is cut back to the step that training starts from."""
         if wandb_run.is_off(self.experiment.wandb):
             return
+        self._private = not (self.experiment.wandb.pictures or self.experiment.data.public)
+        self._classes = wandb_run.class_names(self.experiment, self._private)
         earlier = History(Workdir(self.workdir)).rows
         self._jobs.put(lambda run: self._catch_up(run, earlier))
         self._thread.start()
@@ -42,7 +44,7 @@ class Tracker:
             if scores:
                 self._attach(run, wandb_media.pictures, scores)
             # No `step=`: W&B drops one below any that it has seen, and a resume can go back.
-            run.log(row)
+            run.log(self._renamed(row))
 
         self._submit(job)
 
@@ -54,7 +56,7 @@ class Tracker:
         """Ends the W&B run, and waits a little for it: a run that is marked finished is never sent again."""
 
         def job(run: Any) -> None:
-            run.summary.update(summary)
+            run.summary.update(self._renamed(summary))
             for split in scores:
                 for media in (
                     wandb_media.pictures,
@@ -88,7 +90,7 @@ class Tracker:
 
     def _work(self) -> None:
         try:
-            run = wandb_run.open_run(self.experiment, self.workdir, self.run_id)
+            run = wandb_run.open_run(self.experiment, self.workdir, self.run_id, self._private)
             if run is None:
                 return
             while callable(job := self._jobs.get()):
@@ -102,12 +104,20 @@ class Tracker:
         held = wandb_logs.take_stock(run, self.workdir)
         for row in earlier:
             if row["step"] > held:
-                run.log(row)
+                run.log(self._renamed(row))
+
+    def _renamed(self, row: Row) -> Row:
+        """Returns a row whose scores by class, such as `valid/dice/NAME`, name the classes as W&B shows them."""
+        shown = dict(zip(self.experiment.data.class_names(), self._classes, strict=True))
+        parts = {key: key.split("/", 2) for key in row}
+        return {"/".join([*path[:2], *(shown.get(n, n) for n in path[2:])]): row[key] for key, path in parts.items()}
 
     def _attach(self, run: Any, media: Media, scores: Scores) -> None:
         """Adds pictures or a table to the next row. If they fail, the numbers still go."""
+        if self._private and media not in (wandb_media.per_class, wandb_media.confusion):
+            return
         try:
-            if values := media(scores, self.experiment.data.class_names()):
+            if values := media(scores, self._classes):
                 run.log(values, commit=False)
         except Exception as error:
             if media not in self._failed:
