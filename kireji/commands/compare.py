@@ -7,7 +7,7 @@ from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.comparison.page import page
 from kireji.comparison.runs import group, read_runs
-from kireji.comparison.table import Table
+from kireji.comparison.table import Comparison
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Options:
 
 
 OPTIONS, TAKES = (Options,), "words"
-_FORMATS = {".csv": Table.csv, ".tex": Table.latex, ".html": page}
+_FORMATS = {".csv": Comparison.csv, ".tex": Comparison.latex, ".html": page}
 
 
 def main(options: Options, folders: list[str]) -> None:
@@ -36,7 +36,7 @@ def main(options: Options, folders: list[str]) -> None:
     known = {name for run in runs for key in run.scores if "/" in key for name in (key, key.partition("/")[2])}
     if unknown := [metric for metric in options.metrics if metric not in known]:
         raise UserError(f"--metrics: no run has {unknown[0]!r}. {suggest(unknown[0], known)}")
-    table = Table.of(group(runs, options.over), options.over, options.metrics, options.baseline)
+    table = Comparison.of(group(runs, options.over), options.over, options.metrics, options.baseline)
     print(table.text())
     if output:
         try:

@@ -1,37 +1,49 @@
-"""One self-contained HTML page: the table, the charts, and the examples where two runs differ most."""
+"""Renders one self-contained HTML page: the table, the charts, and the examples where two runs differ most."""
 
+import base64
 import io
+import json
 import os
+import zipfile
+from collections import defaultdict
+from html import escape
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from kireji.comparison import charts, differences
-from kireji.comparison.runs import Result
-from kireji.comparison.table import Table
+from kireji.comparison.runs import RunGroup, RunResult
+from kireji.comparison.table import Comparison
+from kireji.training.evidence.record import Evidence
 
 _MOST_SHEETS = 4
+_MOST_EXAMPLES = 6
+Figure = dict[str, Any]
+"""A Plotly figure. Plotly reads tags in labels, so users' text is escaped for it."""
+_COLOURS = ("0072b2", "d55e00", "009e73", "cc79a7", "e69f00", "56b4e9", "7a4fbf", "555555")
+_MOST_POINTS, _MOST_CLASSES = 200, 60
 
 
-def page(table: Table) -> str:
+def page(table: Comparison) -> str:
     import jinja2
     from plotly.offline import get_plotlyjs
 
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     header, *rows = table.cells()
     pair = _pair(table)
-    examples = differences.largest(*(table.groups[row].runs[number] for row, number in pair)) if pair else []
+    examples = _largest_differences(*(table.groups[row].runs[number] for row, number in pair)) if pair else []
     sheets = [] if examples else [(row, _sheet(group.runs[0])) for row, group in enumerate(table.groups[:_MOST_SHEETS])]
     return environment.get_template("page.html").render(
         table=table,
         header=header,
         rows=zip(rows, _places(table), strict=True),
-        colour=charts.colour,
-        label=lambda row: charts.label(table, row),
+        colour=_colour,
+        label=lambda row: _label(table, row),
         sections={
-            "Curves": charts.curves(table),
-            "Score by setting": charts.by_setting(table),
-            "Score by class": charts.by_class(table),
+            "Curves": _curves(table),
+            "Score by setting": _by_setting(table),
+            "Score by class": _by_class(table),
         },
         pair=pair,
         examples=examples,
@@ -40,8 +52,8 @@ def page(table: Table) -> str:
     )
 
 
-def _pair(table: Table) -> list[tuple[int, int]]:
-    """Two runs, each as its row and its place there: the baseline and the best other row, or else two seeds."""
+def _pair(table: Comparison) -> list[tuple[int, int]]:
+    """Picks two runs, each as (row, place): the baseline and the best other row, or else two seeds."""
     baseline = next(row for row, group in enumerate(table.groups) if group is table.baseline)
     others = [row for row, group in enumerate(table.groups) if row != baseline and group.data == table.baseline.data]
     if others:
@@ -49,13 +61,13 @@ def _pair(table: Table) -> list[tuple[int, int]]:
     return [(baseline, 0), (baseline, 1)] if len(table.baseline.runs) > 1 else []
 
 
-def _places(table: Table) -> list[str]:
-    """Each row's workdirs, from the folder that all share. The page gets passed on, so it names nothing above."""
+def _places(table: Comparison) -> list[str]:
+    """Lists each row's workdirs relative to their common folder, so that a shared page shows no local path."""
     root = os.path.commonpath([run.workdir.path.absolute().parent for group in table.groups for run in group.runs])
     return ["\n".join(os.path.relpath(run.workdir.path, root) for run in group.runs) for group in table.groups]
 
 
-def _sheet(run: Result) -> str | None:
+def _sheet(run: RunResult) -> str | None:
     if not (path := run.workdir.newest_sheet()):
         return None
     try:
@@ -63,4 +75,154 @@ def _sheet(run: Result) -> str | None:
             sheet.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=85)
     except OSError:  # A live run is writing it.
         return None
-    return differences.embedded(buffer.getvalue(), "jpeg")
+    return _embedded(buffer.getvalue(), "jpeg")
+
+
+def _largest_differences(first: RunResult, second: RunResult) -> list[dict[str, Any]]:
+    """Finds the validation examples on which two runs differ most, among those of which both kept a picture."""
+    ours, theirs = (Evidence.read(run.workdir.evidence("valid")) for run in (first, second))
+    if not (ours and theirs and ours.pairing == theirs.pairing):
+        return []
+    shared = [name for name, column in ours.scores.items() if name in theirs.scores and column.dtype.kind == "f"]
+    best_by = first.manifest.best_metric.removeprefix("valid/")
+    if not (metric := next((name for name in (best_by, "loss", *shared) if name in shared), None)):
+        return []
+    gaps = np.nan_to_num(np.abs(ours.scores[metric] - theirs.scores[metric]))
+    try:
+        with zipfile.ZipFile(first.workdir.album) as one, zipfile.ZipFile(second.workdir.album) as other:
+            files = [{int(e.filename.partition(".")[0]): e for e in album.infolist()} for album in (one, other)]
+            rows = sorted(files[0].keys() & files[1].keys(), key=lambda row: (-gaps[row], row))[:_MOST_EXAMPLES]
+            runs = [(one, files[0], ours.scores[metric]), (other, files[1], theirs.scores[metric])]
+            views = {row: [_view(album, entry[row], scores[row]) for album, entry, scores in runs] for row in rows}
+    except (OSError, zipfile.BadZipFile):
+        return []
+    return [{"name": ours.names[row], "metric": metric, "views": pair} for row, pair in views.items()]
+
+
+def _embedded(content: bytes, suffix: str) -> str:
+    return f"data:image/{suffix};base64,{base64.b64encode(content).decode()}"
+
+
+def _view(album: zipfile.ZipFile, entry: zipfile.ZipInfo, score: float) -> dict[str, Any]:
+    """Reads one run's picture of an example, with its panels' titles, and its caption less the example's name."""
+    caption, *titles = json.loads(entry.comment)
+    source = _embedded(album.read(entry), entry.filename.partition(".")[2])
+    return {"score": score, "caption": caption.rpartition("\n")[0], "titles": titles, "source": source}
+
+
+def _colour(row: int, opacity: float = 1) -> str:
+    return "rgba({},{},{},{})".format(*bytes.fromhex(_COLOURS[row % len(_COLOURS)]), opacity)
+
+
+def _label(table: Comparison, row: int) -> str:
+    values = [value for value in table.settings(table.groups[row]) if value != "-"]
+    return f"#{row + 1} {', '.join(values)}"
+
+
+def _curves(table: Comparison) -> list[Figure]:
+    metrics = [*(metric for metric in table.metrics if metric.startswith("valid/")), "train/loss", "valid/loss"]
+    figures = []
+    for metric in dict.fromkeys(metrics):
+        if traces := [trace for row in range(len(table.groups)) for trace in _curve(table, row, metric)]:
+            figures.append(_figure(metric, traces, {"title": {"text": "step"}}))
+    return figures
+
+
+def _curve(table: Comparison, row: int, metric: str) -> list[dict[str, Any]]:
+    """Draws a row's mean in a band from its lowest run to its highest. Runs may log at different steps."""
+    lines: list[np.ndarray] = [
+        np.transpose(points)
+        for run in table.groups[row].runs
+        if (points := [(line["step"], line[metric]) for line in run.rows if line.get(metric) is not None])
+    ]
+    if not lines:
+        return []
+    steps = np.unique(np.concatenate([line[0] for line in lines]))
+    steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_POINTS)).astype(int)]
+    values = [np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in lines]
+    mean = _of_row(table, row) | {"x": steps.tolist(), "y": _rounded(np.nanmean(values, 0))}
+    mean |= {"mode": "lines+markers" if len(steps) <= 12 else "lines", "line": {"color": _colour(row)}}
+    if len(lines) == 1:
+        return [mean]
+    outline = {"x": [*mean["x"], *mean["x"][::-1]], "y": _rounded([*np.nanmax(values, 0), *np.nanmin(values, 0)[::-1]])}
+    style = {
+        "fill": "toself",
+        "fillcolor": _colour(row, 0.18),
+        "mode": "none",
+        "showlegend": False,
+        "hoverinfo": "skip",
+    }
+    return [_of_row(table, row) | outline | style, mean]
+
+
+def _by_setting(table: Comparison) -> list[Figure]:
+    """Plots each run's score against each setting that differs."""
+    metric, figures = table.baseline.aim.metric, []
+    for key in table.keys:
+        points = [
+            (run.settings.get(key), run.scores[metric], row)
+            for row, group in enumerate(table.groups)
+            for run in group.runs
+            if run.scores.get(metric) is not None
+        ]
+        if len({str(value) for value, _, _ in points}) < 2:
+            continue
+        values, scores, rows = zip(*points, strict=True)
+        is_number = all(type(value) in (int, float) for value in values)
+        is_wide = is_number and 0 < 20 * min(values) <= max(values)
+        trace = {
+            "x": values if is_number else [escape(str(value)) for value in values],
+            "y": scores,
+            "mode": "markers",
+            "marker": {"color": [_colour(row, 0.8) for row in rows], "size": 9},
+            "text": [escape(_label(table, row)) for row in rows],
+            "showlegend": False,
+        }
+        axis = {"title": {"text": escape(key)}, "type": "log" if is_wide else "linear" if is_number else "category"}
+        figures.append(_figure(metric, [trace], axis))
+    return figures
+
+
+def _by_class(table: Comparison) -> list[Figure]:
+    split = table.baseline.reported_metric.partition("/")[0]
+    families = defaultdict(list)
+    for metric in table.baseline.runs[0].scores:
+        if metric.startswith(f"{split}/") and metric.count("/") > 1:
+            _, score, name = metric.split("/", 2)
+            families[f"{split}/{score}"].append(name)
+    return [_class_figure(table, family, names) for family, names in families.items()]
+
+
+def _class_figure(table: Comparison, family: str, names: list[str]) -> Figure:
+    def means(group: RunGroup) -> list[float | None]:
+        return [group.spread(f"{family}/{name}")[0] for name in names[:_MOST_CLASSES]]
+
+    classes = [escape(name) for name in names[:_MOST_CLASSES]]
+    traces = [
+        _of_row(table, row) | {"type": "bar", "x": classes, "y": means(group), "marker": {"color": _colour(row)}}
+        for row, group in enumerate(table.groups)
+    ]
+    cut = f", the first {_MOST_CLASSES} classes" if len(names) > _MOST_CLASSES else ""
+    return _figure(family + cut, traces, {"type": "category"})
+
+
+def _of_row(table: Comparison, row: int) -> dict[str, Any]:
+    """Returns a row's legend entry. Rows beyond the number of colours start hidden."""
+    name = _label(table, row)
+    short = escape(name if len(name) <= 32 else f"{name[:31]}…")
+    return {"name": short, "legendgroup": str(row), "visible": row < len(_COLOURS) or "legendonly"}
+
+
+def _figure(title: str, traces: list[dict[str, Any]], x_axis: dict[str, Any]) -> Figure:
+    layout = {
+        "xaxis": x_axis | {"automargin": True},
+        "yaxis": {"title": {"text": escape(title)}, "automargin": True},
+        "margin": {"l": 60, "r": 10, "t": 24, "b": 45},
+        "font": {"family": "system-ui, sans-serif", "size": 13},
+        "hovermode": "closest",
+    }
+    return {"data": traces, "layout": layout}
+
+
+def _rounded(values: Any) -> list[float]:
+    return [float(f"{value:.5g}") for value in values]

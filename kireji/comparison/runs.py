@@ -25,12 +25,14 @@ from kireji.training.workdir.ranking import Aim, Ranking
 
 SPEED = "examples/s"
 # A limit on evaluation leaves the weights alone, but not the scores.
-_HARMLESS_BUT_TELLING = ("name", "train.eval_batches")
-_DECIDED_BUT_TELLING = ("data.unlabelled", "train.precision", "train.eval_batches", "code")
+_COSMETIC_BUT_SHOWN = ("name", "train.eval_batches")
+_RESOLVED_BUT_SHOWN = ("data.unlabelled", "train.precision", "train.eval_batches", "code")
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
+    """A run as its files describe it."""
+
     workdir: Workdir
     manifest: Manifest
     rows: list[Row]
@@ -41,28 +43,25 @@ class Result:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """As the run had them, but for those that a plan chose."""
-        keys = self._keys
-        settings = {key: keys[key] for key in keys if key in _HARMLESS_BUT_TELLING or not is_harmless(key)}
+        """Returns the settings that can affect scores, with "auto" for those that a plan chose."""
+        keys = self.manifest.keys()
+        settings = {key: keys[key] for key in keys if key in _COSMETIC_BUT_SHOWN or not is_harmless(key)}
         if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
             settings["code"] = own[:7]
         if unlabelled := self.manifest.unlabelled:
             settings["data.unlabelled"] = f"{unlabelled['examples']} examples {unlabelled['hash'][:7]}".strip()
-        return settings | {key: "auto" for key in self.plan if key not in _DECIDED_BUT_TELLING}
+        return settings | {key: "auto" for key in self.plan if key not in _RESOLVED_BUT_SHOWN}
 
     @functools.cached_property
     def plan(self) -> dict[str, Any]:
-        return {key: self._keys[key] for key in self._keys["plan.chosen"]}
-
-    @functools.cached_property
-    def _keys(self) -> dict[str, Any]:
-        return self.manifest.keys()
+        keys = self.manifest.keys()
+        return {key: keys[key] for key in keys["plan.chosen"]}
 
     @functools.cached_property
     def asked(self) -> dict[str, Any]:
-        """Without what the data, the weights or the clock decided, such as class weights or a number of steps."""
+        """Returns the settings as requested, before the data, the weights or the time budget filled any in."""
         requested = flatten(completed(Experiment, self.manifest.requested))
-        kept = {key for key, value in self.settings.items() if value == "auto" or key in _DECIDED_BUT_TELLING}
+        kept = {key for key, value in self.settings.items() if value == "auto" or key in _RESOLVED_BUT_SHOWN}
         return {key: value if key in kept else requested.get(key, value) for key, value in self.settings.items()}
 
     @property
@@ -74,7 +73,7 @@ class Result:
         return json.dumps([self.settings, self.data], sort_keys=True)
 
     def evidence(self, metric: str) -> Evidence | None:
-        """With the replicates of a metric such as `test/dice`. Runs of the first release have none."""
+        """Reads the replicates of a metric such as `test/dice`. Runs of the first release have none."""
         split, _, name = metric.partition("/")
         value = self.scores.get(metric) if self.status == "finished" else None
         return None if value is None else Evidence.read(self.workdir.evidence(split), only=(name, value))
@@ -89,27 +88,29 @@ class Resampled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class RunGroup:
     """Runs with the same settings, data, status and changes on the way."""
 
-    runs: list[Result]
+    runs: list[RunResult]
     _resampled: dict[str, Resampled | None] = field(default_factory=dict, compare=False)
 
     def values(self, metric: str) -> list[float]:
         return [value for run in self.runs if (value := run.scores.get(metric)) is not None]
 
     def spread(self, metric: str) -> tuple[float | None, float | None]:
-        """The mean and the sample standard deviation."""
+        """Returns the mean and the sample standard deviation."""
         values = self.values(metric)
         return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
-    def means_by(self, key: Callable[[Result], str], metric: str) -> dict[str, float]:
+    def means_by(self, key: Callable[[RunResult], str], metric: str) -> dict[str, float]:
         """Averages the metric over the runs that share a key."""
         parts = {shared: [run for run in self.runs if key(run) == shared] for shared in map(key, self.runs)}
-        return {shared: mean for shared, runs in parts.items() if (mean := Group(runs).spread(metric)[0]) is not None}
+        return {
+            shared: mean for shared, runs in parts.items() if (mean := RunGroup(runs).spread(metric)[0]) is not None
+        }
 
     def resampled(self, metric: str) -> Resampled | None:
-        """None unless every run has kept its evidence."""
+        """Returns the bootstrap of the mean, or None unless every run has kept its evidence."""
         if metric not in self._resampled:
             self._resampled[metric] = self._mean_of_replicates(metric)
         return self._resampled[metric]
@@ -137,7 +138,7 @@ class Group:
 
     @property
     def reported_metric(self) -> str:
-        """The test split's, where there is one: validation has already chosen the checkpoint and the ranking."""
+        """Names the metric on the test split if there is one, since validation has already picked the winner."""
         on_test = self.aim.metric.replace("valid/", "test/", 1)
         return on_test if self.values(on_test) else self.aim.metric
 
@@ -146,8 +147,8 @@ class Group:
         return frozenset(run.data for run in self.runs)
 
 
-def read_runs(folders: Sequence[str]) -> list[Result]:
-    """The runs in or below `folders`, less any that is damaged. Their own code is not run."""
+def read_runs(folders: Sequence[str]) -> list[RunResult]:
+    """Reads the runs in or below `folders`, less any that is damaged. Their own code is not run."""
     found: dict[Path, Workdir] = {}
     for folder in (Workdir.at(folder).path for folder in folders):
         if not (inside := list(_workdirs(folder)) if folder.is_dir() else []):
@@ -172,7 +173,7 @@ def _workdirs(folder: Path, depth: int = 4) -> Iterator[Workdir]:
             yield from _workdirs(inner, depth - 1)
 
 
-def _read(workdir: Workdir) -> Result:
+def _read(workdir: Workdir) -> RunResult:
     manifest, history, summary = Manifest.read(workdir), History(workdir), workdir.read_summary()
     if history.damage:
         raise Damaged(history.damage)
@@ -183,11 +184,11 @@ def _read(workdir: Workdir) -> Result:
         scores = _best_so_far(workdir, manifest, history)
     speeds = [speed for row in history.rows if (speed := row.get("train/examples_per_second"))]
     speed = statistics.median(speeds) if speeds else None
-    return Result(workdir, manifest, history.rows, status, scores | {SPEED: speed})
+    return RunResult(workdir, manifest, history.rows, status, scores | {SPEED: speed})
 
 
 def _best_so_far(workdir: Workdir, manifest: Manifest, history: History) -> Row:
-    """The scores of the checkpoint that `predict` would take. A copy without checkpoints goes by its history."""
+    """Returns the scores of the checkpoint that `predict` would take, or without any, the history's best."""
     aim = Aim(manifest.best_metric, manifest.goal)
     if ranked := Ranking.read(workdir, manifest).ranked(aim):
         return ranked[0][1]
@@ -195,8 +196,8 @@ def _best_so_far(workdir: Workdir, manifest: Manifest, history: History) -> Row:
     return validation(min(evaluated, key=lambda row: aim.rank(row["step"], row), default={}))
 
 
-def group(runs: list[Result], over: Sequence[str]) -> list[Group]:
-    """Ranked by validation, finished runs first. Runs that differ only in the keys `over` are averaged."""
+def group(runs: list[RunResult], over: Sequence[str]) -> list[RunGroup]:
+    """Groups runs that differ only in the keys `over`, and ranks the groups by validation, finished first."""
     known = {key for run in runs for key in run.settings}
     if unknown := [key for key in over if key not in known]:
         raise UserError(f"--over: no run has the key {unknown[0]}. {suggest(unknown[0], known)}")
@@ -207,17 +208,17 @@ def group(runs: list[Result], over: Sequence[str]) -> list[Group]:
         data = run.manifest.data.get("hash") if not over_data else _what_folds_share(run, over)
         shared = [settings, run.status, data, run.manifest.teachers, run.manifest.changes]
         members[json.dumps(shared, sort_keys=True)].append(run)
-    return sorted((Group(alike) for runs in members.values() for alike in _by_targets(runs, over_data)), key=_rank)
+    return sorted((RunGroup(alike) for runs in members.values() for alike in _by_targets(runs, over_data)), key=_rank)
 
 
-def _what_folds_share(run: Result, over: Sequence[str]) -> object:
-    """It keeps the folds of two datasets apart."""
+def _what_folds_share(run: RunResult, over: Sequence[str]) -> object:
+    """Returns what is equal for the folds of one dataset, and differs between two."""
     if any(key.startswith("data.") and key != "data.fold" for key in over):
         return None
     return run.settings["data.classes"], sum(run.manifest.data.get(split, 0) for split in ("train", "valid", "test"))
 
 
-def _by_targets(runs: list[Result], over_data: bool) -> list[list[Result]]:
+def _by_targets(runs: list[RunResult], over_data: bool) -> list[list[RunResult]]:
     """Splits runs whose targets are known to differ. The first release did not hash them."""
     hashes = {run.manifest.data.get("targets") for run in runs}
     if over_data or len(hashes - {None}) < 2:
@@ -225,7 +226,7 @@ def _by_targets(runs: list[Result], over_data: bool) -> list[list[Result]]:
     return [[run for run in runs if run.manifest.data.get("targets") == value] for value in hashes]
 
 
-def _rank(group: Group) -> tuple[object, ...]:
+def _rank(group: RunGroup) -> tuple[object, ...]:
     first, aim = group.runs[0], group.aim
     mean, _ = group.spread(aim.metric)
     return aim.metric, first.status != "finished", aim.rank(0, {aim.metric: mean})

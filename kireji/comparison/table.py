@@ -1,41 +1,45 @@
-"""The table of groups, as text, CSV or LaTeX."""
+"""Lays groups of runs out as a table, in text, CSV or LaTeX."""
 
 import csv
 import functools
 import io
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 from tabulate import tabulate
 
 from kireji.common.text import csv_text
-from kireji.comparison import columns
-from kireji.comparison.runs import SPEED, Group
+from kireji.comparison.runs import SPEED, RunGroup, RunResult
 from kireji.comparison.verdicts import Verdict, find_baseline, verdicts
 
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "*": "{*}",
 }  # fmt: skip
+_MOST_KEYS = 6
 
 
 @dataclass(frozen=True)
-class Table:
-    groups: list[Group]
+class Comparison:
+    """Runs side by side, with a row for each group of them."""
+
+    groups: list[RunGroup]
     keys: list[str]
     """The settings that differ between the groups."""
     metrics: list[str]
-    baseline: Group
+    baseline: RunGroup
     verdicts: list[Verdict]
 
     @classmethod
-    def of(cls, groups: list[Group], over: Sequence[str], extra: Sequence[str], baseline: str | None = None) -> "Table":
-        keys, metrics = columns.settings(groups, over), columns.metrics(groups, extra)
+    def of(cls, groups: list[RunGroup], over: Sequence[str], extra: Sequence[str], baseline: str | None = None) -> Self:
+        keys, metrics = _telling_keys(groups, over), _shown_metrics(groups, extra)
         against = find_baseline(groups, baseline)
         return cls(groups, keys, metrics, against, verdicts(groups, against, is_chosen=baseline is not None))
 
-    def settings(self, group: Group) -> list[str]:
+    def settings(self, group: RunGroup) -> list[str]:
         values = (group.runs[0].settings.get(key, "-") for key in self.keys)
         return [",".join(map(str, value)) if isinstance(value, list) else str(value) for value in values]
 
@@ -44,7 +48,7 @@ class Table:
         distinct = dict.fromkeys(group.data for group in self.groups)
         return {data: number for number, data in enumerate(distinct, 1)}
 
-    def note(self, group: Group) -> str:
+    def note(self, group: RunGroup) -> str:
         first, notes = group.runs[0], []
         if first.status != "finished":
             steps = max(run.rows[-1]["step"] if run.rows else 0 for run in group.runs)
@@ -61,7 +65,7 @@ class Table:
         return "; ".join(notes)
 
     def cells(self) -> list[list[str]]:
-        """The header and the rows, for people."""
+        """Returns the header and the rows as text."""
         lines = [[*self.keys, "n", *self.metrics]]
         for group in self.groups:
             scores = [_spread(group, metric) for metric in self.metrics]
@@ -75,12 +79,8 @@ class Table:
         notes = list(map(self.note, self.groups))
         return _with_column(lines, "note", notes) if any(notes) else lines
 
-    def located(self) -> list[list[str]]:
-        """`cells`, with where each row's runs are."""
-        return _with_column(self.cells(), "workdir", list(map(_place, self.groups)))
-
     def text(self) -> str:
-        header, *rows = self.located()
+        header, *rows = _with_column(self.cells(), "workdir", list(map(_place, self.groups)))
         return tabulate(rows, header, disable_numparse=True)
 
     def csv(self) -> str:
@@ -109,19 +109,19 @@ class Table:
 
 
 def _changes(changes: list[dict]) -> list[str]:
-    """The row shows the last settings, which did not earn its score alone."""
+    """Lists the settings that changed on a resume, since the row shows only their last values."""
     by_step = defaultdict(list)
     for change in changes:
         by_step[change["step"]].append(change["key"])
     return [f"changed at step {step}: {', '.join(keys)}" for step, keys in by_step.items()]
 
 
-def _spread(group: Group, metric: str) -> str:
+def _spread(group: RunGroup, metric: str) -> str:
     digits = ".1f" if metric == SPEED else ".4f"
     return " ± ".join(format(value, digits) for value in group.spread(metric) if value is not None) or "-"
 
 
-def _place(group: Group) -> str:
+def _place(group: RunGroup) -> str:
     first, *others = group.runs
     return f"{first.workdir} and {len(others)} more" if others else str(first.workdir)
 
@@ -132,3 +132,44 @@ def _with_column(lines: list[list[str]], heading: str, cells: list[str]) -> list
 
 def _latex_row(cells: list[str]) -> str:
     return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
+
+
+def _telling_keys(groups: list[RunGroup], over: Sequence[str]) -> list[str]:
+    """Chooses the settings that tell the rows apart."""
+    runs = [group.runs[0] for group in groups]
+    keys = [key for key in _differing([run.settings for run in runs]) if key not in over]
+    # What merely follows from a setting, such as a width from a size, would crowd it out.
+    asked = _differing([run.asked for run in runs])
+    keys = [key for key in keys if key in asked or key == "data.tiles"]
+    if len(keys) > _MOST_KEYS:  # Unrelated experiments differ in nearly everything, and their names say it better.
+        keys = _narrowed(keys, {"name", *_varied_within_an_experiment(runs)}, runs)
+    return sorted(keys, key=lambda key: key != "name") or ["name"]
+
+
+def _shown_metrics(groups: list[RunGroup], extra: Sequence[str]) -> list[str]:
+    wanted = [*(group.runs[0].manifest.best_metric for group in groups), *extra]
+    names = dict.fromkeys(metric.removeprefix("valid/").removeprefix("test/") for metric in wanted)
+    columns = [f"{split}/{name}" for name in names for split in ("valid", "test")]
+    return [metric for metric in [*columns, SPEED] if any(group.spread(metric)[0] is not None for group in groups)]
+
+
+def _differing(configs: list[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+
+
+def _varied_within_an_experiment(runs: list[RunResult]) -> set[str]:
+    by_name = defaultdict(list)
+    for run in runs:
+        by_name[run.settings["name"]].append(run.settings)
+    return {key for configs in by_name.values() for key in _differing(configs)}
+
+
+def _narrowed(keys: list[str], preferred: set[str], runs: list[RunResult]) -> list[str]:
+    """Returns the preferred ones among `keys`, if they tell as many runs apart as all of them do."""
+
+    def told_apart(columns: list[str]) -> int:
+        return len({json.dumps([run.status, *map(run.settings.get, columns)]) for run in runs})
+
+    fewer = [key for key in keys if key in preferred]
+    return fewer if told_apart(fewer) == told_apart(keys) else keys

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kireji.common.errors import UserError
-from kireji.comparison.runs import Group, Result
+from kireji.comparison.runs import RunGroup, RunResult
 from kireji.training.evidence.bootstrap import MIN_GROUPS, TOO_FEW, Variance, holm, p_value
 
 _LEVEL = 0.05
@@ -28,7 +28,7 @@ class Verdict:
         return f"{self.words} ({', '.join(filter(None, [f'{self.difference:+.4f}', p, self.caveat]))})"
 
 
-def find_baseline(groups: Sequence[Group], folder: str | None) -> Group:
+def find_baseline(groups: Sequence[RunGroup], folder: str | None) -> RunGroup:
     """Returns the row with the runs in or below `folder`, or else the best."""
     if folder is None:
         return groups[0]
@@ -39,7 +39,7 @@ def find_baseline(groups: Sequence[Group], folder: str | None) -> Group:
     return found[0]
 
 
-def verdicts(groups: Sequence[Group], baseline: Group, is_chosen: bool) -> list[Verdict]:
+def verdicts(groups: Sequence[RunGroup], baseline: RunGroup, is_chosen: bool) -> list[Verdict]:
     """Tests each row. A baseline that the user has not chosen is the best of many, so every pair of rows counts."""
     alike = [group for group in groups if group.aim == baseline.aim and group.data == baseline.data]
     pooled = _pooled_over_seeds([_by_seed(group, baseline.reported_metric) for group in alike])
@@ -51,7 +51,7 @@ def verdicts(groups: Sequence[Group], baseline: Group, is_chosen: bool) -> list[
     return found
 
 
-def _against(group: Group, baseline: Group, pooled: Variance | None) -> Verdict:
+def _against(group: RunGroup, baseline: RunGroup, pooled: Variance | None) -> Verdict:
     """Returns the direction of a row's difference and its uncorrected p-value, or the reason for no test."""
     metric = baseline.reported_metric
     ours, theirs = _by_seed(group, metric), _by_seed(baseline, metric)
@@ -74,12 +74,12 @@ def _against(group: Group, baseline: Group, pooled: Variance | None) -> Verdict:
     return Verdict(words, difference, p_value(difference, examples, seeds), caveat=caveat)
 
 
-def _by_seed(group: Group, metric: str) -> list[float]:
+def _by_seed(group: RunGroup, metric: str) -> list[float]:
     """Returns one value for each seed. Counting a repeated seed twice would understate their spread."""
-    return list(group.means_by(Result.identity, metric).values())
+    return list(group.means_by(RunResult.identity, metric).values())
 
 
-def _by_fold(group: Group, baseline: Group, metric: str) -> list[Variance]:
+def _by_fold(group: RunGroup, baseline: RunGroup, metric: str) -> list[Variance]:
     """Returns the variance of the differences by fold, since a hard fold is hard for both rows."""
     ours, theirs = (row.means_by(lambda run: run.data, metric) for row in (group, baseline))
     part = _of_the_mean([ours[fold] - theirs[fold] for fold in ours if fold in theirs], None)

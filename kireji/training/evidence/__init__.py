@@ -1,1 +1,1 @@
-"""What a split's examples tell beyond its mean: a score for each, intervals, tests and the worst cases."""
+"""Goes beyond a split's mean score: a score for each example, intervals, tests and the worst cases."""

@@ -20,7 +20,7 @@ Draw = Callable[[np.ndarray], list[Picture]]
 
 
 class Gallery:
-    """Holds this host's share of each kind."""
+    """Collects this host's pictures: fixed examples, the worst cases and an album."""
 
     def __init__(self, batches: int, examples: int, has_album: bool) -> None:
         self.fixed: list[Picture] = []
@@ -36,11 +36,12 @@ class Gallery:
         return [picture for _, picture in self._worst]
 
     def see(self, number: int, rows: np.ndarray, draw: Draw) -> None:
+        """Keeps the fixed examples of the batch with this number."""
         if number in self._fixed_batches:
             self.fixed = (self.fixed + draw(rows[: math.ceil(PICTURES / len(self._fixed_batches))]))[:PICTURES]
 
     def study(self, rows: np.ndarray, indices: np.ndarray, scores: Stats, shortfall: np.ndarray, draw: Draw) -> None:
-        """For a final scoring. All the arrays are about the batch's `rows`."""
+        """Keeps a batch's worst cases and album pictures. All the arrays are about the batch's `rows`."""
         bar = self._worst[-1][0] if len(self._worst) == PICTURES else -np.inf
         worst = [at for at in np.argsort(-shortfall, kind="stable")[:PICTURES] if shortfall[at] > bar]
         kept = np.flatnonzero(indices % self._album_every == 0).tolist() if self._album_every else []

@@ -1,1 +1,1 @@
-"""What a run tells people."""
+"""Reports a run's progress and results: in the terminal, as pictures and to W&B."""

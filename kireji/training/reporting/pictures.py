@@ -1,4 +1,4 @@
-"""Lays examples out on one sheet."""
+"""Draws examples: as one sheet, as an album for `compare`, and from an objective's training pictures."""
 
 import json
 import zipfile
@@ -9,22 +9,25 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from kireji.common.files import drafted
+from kireji.data.augment.encoding import denormalize
 from kireji.data.examples import IGNORE
 from kireji.data.formats.images import PALETTE, overlay, resize_mask
+from kireji.data.source import Source
 from kireji.training.tasks.base import Picture, displayed
+from kireji.training.tasks.slices import fullest_slice
 
 _HEIGHT, _LINE, _GAP, _SHEET_WIDTH = 192, 15, 6, 1600
 _FONT = ImageFont.load_default(12)
 
 
 def _fitted(line: str, width: int) -> str:
-    """Cuts from the left, since a path's end says the most."""
+    """Shortens a line to fit, from the left, since a path's end says the most."""
     cuts = (line, *(f"...{line[start:]}" for start in range(len(line))))
     return next((cut for cut in cuts if _FONT.getlength(cut) <= width), "")
 
 
 def map_panels(picture: Picture) -> dict[str, np.ndarray]:
-    """Each of the picture's maps as RGB, at the size of its image."""
+    """Renders each of the picture's maps as RGB, at the size of its image."""
     return {name: _panel(np.asarray(array), picture.image) for name, array in picture.maps.items()}
 
 
@@ -62,7 +65,7 @@ def _tile(picture: Picture) -> Image.Image:
 
 
 def _legend(pictures: list[Picture], classes: Sequence[str], width: int) -> Image.Image:
-    """The colour of each class that the masks show."""
+    """Draws the colour of each class that the masks show."""
     shown = sorted({int(label) for picture in pictures for mask in picture.masks.values() for label in np.unique(mask)})
     columns = max(width // 150, 1)
     legend = Image.new("RGB", (width, -(-len(shown) // columns) * (_LINE + _GAP)), "white")
@@ -91,7 +94,7 @@ def save_sheet(pictures: list[Picture], classes: Sequence[str], path: Path) -> N
 
 
 def save_album(pictures: dict[int, Picture], path: Path) -> None:
-    """A ZIP of each picture's panels side by side. Each file's comment is JSON with its caption and their titles."""
+    """Writes a ZIP with each picture's panels side by side. A file's comment has its caption and titles, in JSON."""
     with drafted(path) as draft, zipfile.ZipFile(draft, "w") as album:
         for row, picture in pictures.items():
             strip = _strip(picture)
@@ -99,3 +102,30 @@ def save_album(pictures: dict[int, Picture], path: Path) -> None:
             entry.comment = json.dumps([picture.caption[:2000], *picture.masks, *picture.maps]).encode()
             with album.open(entry, "w") as file:
                 strip.save(file, entry.filename.rpartition(".")[2], quality=88)
+
+
+def as_pictures(arrays: dict[str, np.ndarray], source: Source) -> list[Picture]:
+    """Converts an objective's arrays, with a row an example. `image` is the input; integers are classes, or −1."""
+    examples = [{name: rows[row] for name, rows in arrays.items()} for row in range(len(arrays["image"]))]
+    return [_picture(example.pop("image"), example, source) for example in examples]
+
+
+def _picture(image: np.ndarray, others: dict[str, np.ndarray], source: Source) -> Picture:
+    if source.pixels:
+        image = np.rint(255 * np.clip(denormalize(image, source), 0, 1)).astype(np.uint8)  # type: ignore[arg-type]
+    caption = "\n".join(f"{name}: {_spelled(value, source)}" for name, value in others.items() if not value.ndim)
+    grids = {name: value for name, value in others.items() if value.ndim}
+    masks = {name: np.where(grid < 0, IGNORE, grid) for name, grid in grids.items() if grid.dtype.kind in "iub"}
+    maps = {name: grid for name, grid in grids.items() if name not in masks}
+    if source.rank == 3:
+        first = next(iter(masks.values()), np.zeros(image.shape[:-1]))
+        cut = fullest_slice((first != 0) & (first != IGNORE))
+        image = np.rot90(image[cut])
+        masks, maps = ({name: np.rot90(grid[cut]) for name, grid in each.items()} for each in (masks, maps))
+    return Picture(displayed(image), caption, masks, maps)
+
+
+def _spelled(value: np.ndarray, source: Source) -> str:
+    if value.dtype.kind == "f":
+        return f"{value:.3g}"
+    return source.class_names()[value] if value >= 0 else "none"

@@ -1,34 +1,38 @@
-"""Where the loop's results go: the workdir, the terminal, pictures and W&B. Only host 0 reports."""
+"""Sends the loop's results to the workdir, the terminal, pictures and W&B. Only host 0 reports."""
 
+import time
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
+from kireji.common.console import interactive, log
 from kireji.training.evaluation import Scores
 from kireji.training.experiment import Experiment
-from kireji.training.reporting.pictures import save_album, save_sheet
-from kireji.training.reporting.terminal import Terminal
+from kireji.training.reporting.pictures import as_pictures, save_album, save_sheet
 from kireji.training.reporting.tracker import Tracker
-from kireji.training.reporting.training_pictures import as_pictures
 from kireji.training.state import State
 from kireji.training.workdir.history import Row
 from kireji.training.workdir.keeper import Keeper
 
+_SECONDS_BETWEEN_LINES = 5
+_STARVED_SHARE, _STARVED_ROWS = 0.25, 3
+
 
 class Listener:
-    """What a run tells its host. The other hosts than 0 do nothing with it."""
+    """Receives a run's events, and ignores them. Host 0 uses `Report` instead."""
 
     def advance(self, step: int, loss: float) -> None:
-        """A step has finished."""
+        """Notes that a step has finished."""
 
     def save(self, state: State, sums: dict[str, Any]) -> None:
-        """A checkpoint is due. `sums` are those of the unfinished log line."""
+        """Starts a checkpoint. `sums` are those of the unfinished log line."""
 
     def draw(self, step: int, arrays: dict[str, np.ndarray]) -> None:
-        """The objective has pictures of a step that is about to be logged."""
+        """Shows the objective's pictures of a step that is about to be logged."""
 
     def write(self, row: Row, scores: Scores | None) -> None:
-        """A step is logged."""
+        """Logs a step."""
 
     def evaluations_since_best(self) -> int:
         return 0
@@ -37,10 +41,10 @@ class Listener:
         """Returns once any checkpoint under way is on the disk."""
 
     def conclude(self, summary: Row, scores: list[Scores]) -> None:
-        """The run is complete."""
+        """Writes the final scores, and marks the run as finished."""
 
     def close(self, status: int) -> None:
-        """The run ends with this exit status."""
+        """Ends the reporting, with the run's exit status."""
 
 
 class Report(Listener):
@@ -96,3 +100,45 @@ class Report(Listener):
     def close(self, status: int) -> None:
         self._terminal.close()
         self._tracker.close(status, 120 if status == 0 else 10)
+
+
+class Terminal:
+    """Shows progress: a bar in a terminal, and plain lines in a log."""
+
+    def __init__(self, experiment: Experiment, start: int, total: int) -> None:
+        self._metric, self._batch_size, self._total = experiment.best_metric, experiment.train.batch_size, total
+        self._bar = tqdm(total=total, initial=start, unit="step", dynamic_ncols=True, disable=not interactive())
+        self._loss: float | None = None
+        self._printed_at = 0.0
+        self._starved_rows, self._has_warned = 0, False
+
+    def advance(self, loss: float) -> None:
+        if self._loss is None and not self._bar.disable:
+            self._bar.unpause()  # Compilation says nothing of the time left.
+        self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
+        self._bar.set_postfix_str(f"loss {self._loss:.4f}", refresh=False)
+        self._bar.update()
+
+    def write(self, row: Row) -> None:
+        line = f"step {row['step']}/{self._total}"
+        if speed := row.get("train/examples_per_second"):
+            left = tqdm.format_interval((self._total - row["step"]) * self._batch_size / speed)
+            line += f"  loss {row['train/loss']:.4f}  {speed:.1f} examples/s  {left} left"
+        if self._metric in row:
+            value = row[self._metric]
+            log.info("%s  %s %s", line, self._metric, "undefined" if value is None else f"{value:.4f}")
+        elif not interactive() and time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            log.info("%s", line)
+        self._warn_if_starved(row.get("train/input_wait", 0))
+
+    def _warn_if_starved(self, share: float) -> None:
+        self._starved_rows = self._starved_rows + 1 if share > _STARVED_SHARE else 0
+        if self._starved_rows == _STARVED_ROWS and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "This run waits for input %.0f%% of the time. Give it more cores or a faster disk.", 100 * share
+            )
+
+    def close(self) -> None:
+        self._bar.close()
