@@ -65,7 +65,8 @@ def test_training_outlives_wandb_and_a_resume_keeps_the_run_id(tmp_path):
         process.terminate()
         assert finish(process).status == 143
     last = record(tmp_path)[-1]["step"]
-    assert in_process_of_its_own(*flags, f"--train.steps={last + 10}", "--accept_changes").status == 0
+    ok(*flags, f"--train.steps={last + 10}", "--accept_changes")
+    sys.modules["wandb"].teardown()
     run_id = json.loads((tmp_path / "config.json").read_text())["run_id"]
     assert [path.name.split("-")[-1] for path in tmp_path.glob("wandb/offline-run-*")] == [run_id] * 2
 

@@ -211,8 +211,8 @@ def test_a_sparse_confusion_table_keeps_its_largest_cells_and_says_so(server, ca
 
 def test_a_killed_and_resumed_run_has_every_step_on_the_server(server):
     workdir = Path("run").absolute()
-    flags = [*VIT, f"--workdir={workdir}", "--optimizer.schedule=constant"]
-    eager = os.environ | {"WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "0.1"}
+    flags = [*VIT, f"--workdir={workdir}", "--optimizer.schedule=constant", "--train.log_every=1"]
+    eager = os.environ | {"WANDB__FILE_STREAM_TRANSMIT_INTERVAL": "1"}  # A fraction gives the default, 15 s.
     with spawned(*flags, "--train.steps=100000", env=eager) as process:
         wait_for(lambda: any(run.history for run in list(server.runs.values())), process)
         (core,) = [child for child in psutil.Process(process.pid).children() if "wandb" in child.name()]
@@ -255,11 +255,15 @@ def test_sync_joins_the_starts_of_an_offline_run_whatever_kills_left_of_their_lo
 
 def test_an_agent_runs_a_trial_of_the_example_sweep(server):
     server.sweep = (ROOT / "sweeps/norms.yaml").read_text()
-    point = dict(flag[2:].split("=") for flag in VIT) | {"seed": 3}
+    point = dict(flag[2:].split("=") for flag in VIT) | {"seed": 3, "train.eval_every": 24}
     arguments = {key: {"value": value} for key, value in point.items()}
     server.commands = [{"type": "run", "run_id": "trial", "program": str(ROOT / "run.py"), "args": arguments}]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    outcome = client("agent", "--count=1", "team/study/sweep1", env=os.environ | {"PATH": path})
+    # The agent would sleep for five seconds before the trial, and again after it.
+    eager = "from wandb.cli.cli import cli, wandb_agent; wandb_agent.Agent.POLL_INTERVAL = 0.1; cli()"
+    agent = [sys.executable, "-P", "-c", eager, "agent"]
+    outcome = in_process_of_its_own("--count=1", "team/study/sweep1", program=agent, env=os.environ | {"PATH": path})
+    assert outcome.status == 0, outcome.err
     run, workdir = server.runs["trial"], Path("runs/vit_fake/trial")
     assert (run.facts["sweep"], run.facts["project"], run.config["seed"]) == ("sweep1", "study", 3), outcome.err
     assert losses(run.history) == losses(record(workdir)) and run.exit_code == 0
