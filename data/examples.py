@@ -27,6 +27,8 @@ class Examples:
         self.names = np.asarray(names)
         self.labels = labels
         self.stored = np.arange(len(self.names))
+        self.ids: np.ndarray | None = None
+        """For each of `names`, the `identity.content_id` of its input, where the source knows it."""
 
     def __len__(self) -> int:
         return len(self.stored)
@@ -66,7 +68,7 @@ class Examples:
 class _InputsOnly(Examples):
     def __init__(self, examples: Examples) -> None:
         super().__init__(examples.names[examples.stored])
-        self._examples = examples
+        self._examples, self.ids = examples, None if examples.ids is None else examples.ids[examples.stored]
 
     def stream(self, plan: Plan) -> Iterator[Batch]:
         return ({"inputs": batch["inputs"]} for batch in self._examples.stream(plan))

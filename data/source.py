@@ -172,6 +172,20 @@ class Source(Part):
     def has_classes(self) -> bool:
         return self.target_type.has_classes
 
+    @property
+    def class_values(self) -> np.ndarray | None:
+        """Each class's number or RGB colour in predicted masks. With None, they hold class numbers from 0."""
+        return None
+
+    def in_own_values(self, prediction: np.ndarray) -> np.ndarray:
+        """Turns a mask of class numbers into `class_values`. Any other prediction stays."""
+        values = self.class_values
+        return prediction if values is None or prediction.dtype.kind not in "iu" else values[prediction]
+
+    def detected(self) -> Self:
+        """Returns the source with what the types of its files decide, such as its rank. It opens no file."""
+        return self
+
     def load(self) -> Splits:
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """UNETRs on MRI and CT. docs/experiments.md has what each scores."""
 
 from kireji.data.augment import Augment
-from kireji.data.sources.decathlon import Decathlon
+from kireji.data.folders.masks import Decathlon
 from kireji.data.sources.fastmri import FastMRI
 from kireji.models.encoder import Encoder
 from kireji.models.unetr import UNETR
@@ -16,8 +16,9 @@ _BY_DICE = Segmentation(losses=(CrossEntropy(), Dice()))
 
 def unetr_hippocampus() -> Experiment:
     """The Decathlon's Task04_Hippocampus, with a small 3-D UNETR."""
+    classes = ("background", "Anterior", "Posterior")
     return Experiment(
-        data=Decathlon(size=(32, 48, 32), foreground=0.5, classes=("background", "Anterior", "Posterior")),
+        data=Decathlon(size=(32, 48, 32), foreground=0.5, classes=classes, group_numbers=2),  # Left and right.
         model=UNETR(encoder=Encoder(patch=8, width=96, depth=3, heads=3, mlp=192)),
         task=_BY_DICE,
         augment=Augment(flip=(0,), rotate=8, zoom=0.08, brightness=0.1, contrast=0.15),

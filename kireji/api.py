@@ -14,9 +14,11 @@ from kireji.data.augment.sample import Sample
 from kireji.data.dataset import Dataset
 from kireji.data.examples import Computed, InMemory
 from kireji.data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
-from kireji.data.folders.masks import MaskFolder
+from kireji.data.folders.masks import Decathlon, MaskFolder
+from kireji.data.folders.readers import ImageReader, Reader, VolumeReader
+from kireji.data.formats.images import Raster
 from kireji.data.source import Source, Splits
-from kireji.data.sources.decathlon import Decathlon
+from kireji.data.sources.arrays import Arrays
 from kireji.data.sources.fake import FakeLabels, FakeMasks
 from kireji.data.sources.fastmri import FastMRI
 from kireji.data.sources.food101 import Food101
@@ -82,7 +84,7 @@ __all__ = [
     "ValueFolder", "ValueRegression", "ScaledSquaredError", "ScaledAbsoluteError",
     "StemUNETR", "BatchDice", "DeepSupervision",
     "SelfTraining", "Distillation", "Masked", "MaskedAutoencoder", "Autoencoding",
-    "UnlabelledImages", "UnlabelledVolumes",
+    "UnlabelledImages", "UnlabelledVolumes", "Arrays", "Reader", "ImageReader", "VolumeReader", "Raster",
     "Plan", "Planner", "SegmentationPlanner", "Draft", "Fingerprint", "ComputeBudget",
 ]  # fmt: skip
 

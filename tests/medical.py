@@ -98,7 +98,7 @@ def describe(root, **fields):
     return root
 
 
-def write_series(folder, image, name="{}.dcm", series="1.2.3"):
+def write_series(folder, image, name="{}.dcm", series="1.2.3", patient=""):
     """A CT series from a SimpleITK image in Hounsfield units. The files' names do not follow the slices' order."""
     folder.mkdir(parents=True, exist_ok=True)
     writer, encoding = SimpleITK.ImageFileWriter(), locale.setlocale(locale.LC_CTYPE)
@@ -109,6 +109,7 @@ def write_series(folder, image, name="{}.dcm", series="1.2.3"):
         tags = {
             "0008|0060": "CT",
             "0020|000e": series,
+            "0010|0020": patient,
             "0020|0032": "\\".join(f"{x:.6f}" for x in image.TransformIndexToPhysicalPoint((0, 0, z))),
             "0020|0037": "\\".join(f"{x:.8f}" for x in np.reshape(image.GetDirection(), (3, 3)).T[:2].ravel()),
             "0028|1052": "-1024",

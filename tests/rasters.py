@@ -1,8 +1,11 @@
 """Deep and many-band images, and folders of them."""
 
+from dataclasses import replace
+
 import numpy as np
 import tifffile
 
+from kireji.data.folders.naming import Entry
 from tests.helpers import save
 
 COUNT, HEIGHT, WIDTH = 10, 24, 32
@@ -42,3 +45,9 @@ def write_pairs(root, image, **options):
     for number in range(COUNT):
         save(disc(number).astype(np.uint8), root / f"masks/{number}.png")
     return [write_tiff(root / f"images/{number}.tif", image(number), **options) for number in range(COUNT)]
+
+
+def decided_from(data, files):
+    """The source with the keys that its reader decides from these images."""
+    surveys, _ = data.survey([Entry(file, file.name, None) for file in files])
+    return replace(data, **data.file_reader.decide(surveys, ()))

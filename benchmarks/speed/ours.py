@@ -14,9 +14,8 @@ from benchmarks.speed.turns import serve
 from kireji import experiments
 from kireji.common.config import override
 from kireji.data.augment import Augment
-from kireji.data.folders.masks import MaskFolder
+from kireji.data.folders.masks import Decathlon, MaskFolder
 from kireji.data.formats.tfds_store import tensorflow
-from kireji.data.sources.decathlon import Decathlon
 from kireji.data.sources.fake import FakeLabels, FakeMasks
 from kireji.data.sources.imagenet import ImageNet
 from kireji.models.encoder import Encoder

@@ -1,11 +1,4 @@
-"""The dataset.json of nnU-Net v2 and of the Medical Segmentation Decathlon, and nnU-Net's splits_final.json.
-
-nnU-Net's folders, of images or of volumes, are read like this:
-
-    description = describe(root)                  None without a dataset.json
-    images, masks = description.patterns
-    splits = source.assign(entries, strata, hashes, folds(root))
-"""
+"""Reads the dataset.json of nnU-Net v2 and of the Medical Segmentation Decathlon, and splits_final.json."""
 
 import json
 import re
@@ -17,12 +10,20 @@ from typing import Any
 
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
-from kireji.data.folders.entries import ALIASES, Fold
+from kireji.data.folders.naming import ALIASES
 
-_MOST_WRAPPERS = 3
+_OWN_KEYS = {"channel_names", "modality", "file_ending", "numTraining"}
 _FORMS = """It takes one of these forms:
   nnU-Net v2  "channel_names": {"0": "CT"}, "labels": {"background": 0, ...}, "file_ending": ".nii.gz"
   Decathlon   "modality": {"0": "CT"}, "labels": {"0": "background", ...}, "training": [{"image": ..., "label": ...}]"""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One of the divisions into training and validation that come with a dataset. It names entries by `id`."""
+
+    train: frozenset[str]
+    valid: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -49,40 +50,25 @@ class Description:
     """Each class's name by its value in the masks, in rising order, without the ignored one."""
     ignore: tuple[int, ...]
     """The value of the label called `ignore`, if there is one."""
-    file_ending: str
     cases: tuple[Listed, ...]
     """Empty where the folders give the cases, as is usual for nnU-Net."""
     count: int | None
     """The number of training cases that the file claims."""
 
-    @property
-    def patterns(self) -> tuple[str, str]:
-        """`data.images` and `data.masks`. With `Tr` as the split, labelled `Ts` folders are the test split."""
-        ending = self.file_ending or ".*"
-        return f"images{{split}}/{{id}}_{{channel}}{ending}", f"labels{{split}}/{{id}}{ending}"
-
-
-def unwrapped(root: Path) -> Path:
-    """The folder with the dataset.json, if `root` only wraps that. Otherwise `root`."""
-    place = root
-    for _ in range(_MOST_WRAPPERS):
-        if len(inside := files.visible(place)) == 1 and inside[0].is_dir():
-            place = inside[0]
-    return place if files.child(place, "dataset.json") else root
-
 
 def describe(root: Path) -> Description | None:
-    """The dataset.json in `root`, if there is one. Whatever could be read in two ways is refused."""
+    """Reads the dataset.json in `root`, if there is one. Whatever could be read in two ways is refused."""
     if not (path := files.child(root, "dataset.json")):
         return None
     try:
-        fields = _typed(_read_json(path), dict, "the whole file")
+        fields = _read_json(path)
+        if not (isinstance(fields, dict) and (isinstance(fields.get("labels"), dict) or fields.keys() & _OWN_KEYS)):
+            return None  # It is some other file of that name, such as COCO's.
         labels, ignore = _labels(fields.get("labels"))
         return Description(
             channels=_channels(fields),
             labels=labels,
             ignore=ignore,
-            file_ending=_typed(fields.get("file_ending", ""), str, '"file_ending"').strip(),
             cases=_cases(fields),
             count=_whole(fields.get("numTraining")),
         )
@@ -91,7 +77,7 @@ def describe(root: Path) -> Description | None:
 
 
 def folds(root: Path) -> list[Fold]:
-    """The folds of a splits_final.json in `root`, or else where nnU-Net keeps it. Without one, there are none."""
+    """Reads the folds of a splits_final.json in `root`, or else where nnU-Net keeps it. Without one, there are none."""
     whole = root.resolve()
     places = [
         root / "splits_final.json",
@@ -106,6 +92,13 @@ def folds(root: Path) -> list[Fold]:
     except ValueError as error:
         raise UserError(f'{path} cannot be used: {error}. It must be [{{"train": [...], "val": [...]}}].') from error
     return found
+
+
+def numbered_folds(numbers: dict[str, int | None]) -> list[Fold]:
+    """Makes folds from each case's own `fold`. A case without one is always trained on."""
+    used = sorted({number for number in numbers.values() if number is not None and number >= 0})
+    held = [frozenset(name for name in numbers if numbers[name] == number) for number in used]
+    return [Fold(frozenset(numbers) - valid, valid) for valid in held if len(valid) < len(numbers)]
 
 
 def _fold(fields: dict[str, Any]) -> Fold:
@@ -137,13 +130,13 @@ def _typed(value: Any, kind: type, what: str) -> Any:
 
 
 def _whole(value: Any) -> int | None:
-    """A whole number, whether or not it is in quotes."""
+    """Parses a whole number, whether or not it is in quotes."""
     found = re.fullmatch(r"\s*([+-]?\d+)(\.0*)?\s*", str(value), re.ASCII)
     return int(found[1]) if found else None
 
 
 def _word(text: str) -> str:
-    """A name that has a meaning, such as CT, however it was typed."""
+    """Tidies a name that has a meaning, such as CT, however it was typed."""
     return unicodedata.normalize("NFKC", text).strip().rstrip(".")
 
 

@@ -24,7 +24,8 @@ from pathlib import Path
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.entries import ALIASES, Entry
+from kireji.data.folders.naming import ALIASES, Entry
+from kireji.data.folders.nnunet import Fold
 
 Fields = dict[str, str]
 
@@ -54,7 +55,7 @@ class Pattern:
         """A file that fits two patterns belongs to the one that spells out more of it."""
 
     def match(self, name: str, any_split: bool = False) -> Fields | None:
-        """The fields of a path below the data folder, or None if it does not fit."""
+        """Returns the fields of a path below the data folder, or None if it does not fit."""
         name = unicodedata.normalize("NFC", name)
         regex = self._loose if any_split else self._strict
         found = None if self._has_suffix else regex.fullmatch(files.without_suffix(name, self.suffixes))
@@ -96,6 +97,8 @@ class Pairing:
     """Files that would be images if their {split} were a known word."""
     channels: tuple[str, ...] = ()
     """The values of {channel}, in order."""
+    folds: list[Fold] = field(default_factory=list)
+    """Those that the dataset's lists give."""
 
     def warn(self) -> None:
         """Says what is left out, or looks unintended."""
@@ -113,7 +116,7 @@ class Pairing:
 
 
 def names_below(root: Path, suffixes: tuple[str, ...]) -> list[str]:
-    """The paths that patterns are matched against. List them once, however many patterns are tried."""
+    """Lists the paths that patterns are matched against. List them once, however many patterns are tried."""
     depth = len(root.parts)
     return ["/".join(path.parts[depth:]) for path in files.walk(root, suffixes)]
 
@@ -159,7 +162,7 @@ def _entry(root: Path, name: str, fields: Fields) -> Entry:
 
 
 def _cases(root: Path, pictures: dict[str, Fields], images: Pattern, pairing: Pairing) -> list[Entry]:
-    """An entry for each image, or for each set of channels. An incomplete set goes to `pairing.problems`."""
+    """Makes an entry for each image, or for each set of channels. An incomplete set goes to `pairing.problems`."""
     if "channel" not in images.fields:
         return [_entry(root, name, fields) for name, fields in pictures.items()]
     others = sorted(images.fields - {"channel"})
@@ -183,7 +186,7 @@ def _cases(root: Path, pictures: dict[str, Fields], images: Pattern, pairing: Pa
 
 
 def folders_of(root: Path, paths: Iterable[Path], most: int = 4) -> str:
-    """The folders that hold `paths`, in words, for the line that says what became images and masks."""
+    """Names the folders that hold `paths`, for the line that says what became images and masks."""
     folders = sorted({path.parent for path in paths})
     shown = [f"{(f.relative_to(root) if f.is_relative_to(root) else f).as_posix()}/" for f in folders[:most]]
     rest = f" and {len(folders) - most:,} more folders" if len(folders) > most else ""

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from kireji.common.errors import bullets
 from kireji.data import files
-from kireji.data.folders.entries import ALIASES
+from kireji.data.folders.naming import ALIASES
 
 _SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(sorted(ALIASES, key=len, reverse=True))})", re.IGNORECASE)
 _MASK_WORD = re.compile(r"mask|label|seg|ann|manual|truth|(?<![a-z])gt", re.IGNORECASE)
@@ -23,7 +23,7 @@ Family = dict[tuple[str, ...], str]
 
 
 def propose(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = False) -> list[tuple[str, str]]:
-    """Up to three (images, masks) patterns, likeliest first. With `channels`, a case may have several files."""
+    """Proposes up to three (images, masks) patterns, likeliest first. With `channels`, a case may be many files."""
     words = {ALIASES[found[0].lower()] for name in names if (found := _SPLIT_WORD.search(name))}
     in_splits = _best(_families(names, suffixes, has_splits=True)) if "train" in words else []
     # The word may only be part of each case's name, as in `BraTS20_Training_001`.
@@ -32,7 +32,7 @@ def propose(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = Fa
 
 
 def _best(families: dict[str, Family]) -> list[tuple[str, str]]:
-    """The pairs of patterns that pair the most files."""
+    """Returns the pairs of patterns that pair the most files."""
     ranked = []
     for first, second in itertools.combinations(families, 2):
         images, masks = sorted((first, second), key=_mask_likeness)
@@ -53,7 +53,7 @@ def _best(families: dict[str, Family]) -> list[tuple[str, str]]:
 
 
 def advice(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = False) -> str:
-    """The end of a refusal: flags that can be pasted into a shell."""
+    """Words the end of a refusal: flags that can be pasted into a shell."""
     lines = [
         f"--data.images={shlex.quote(images)} --data.masks={shlex.quote(masks)}"
         for images, masks in propose(names, suffixes, channels)
@@ -64,7 +64,7 @@ def advice(names: Sequence[str], suffixes: tuple[str, ...], channels: bool = Fal
 
 
 def _families(names: Sequence[str], suffixes: tuple[str, ...], has_splits: bool) -> dict[str, Family]:
-    """The patterns that fit the most files."""
+    """Returns the patterns that fit the most files."""
     counts = Counter(pattern for name in names for pattern, _ in _readings(name, suffixes, has_splits))
     common = {pattern for pattern, count in counts.most_common(_MOST_PATTERNS) if count > 1}
     families: dict[str, Family] = defaultdict(dict)
@@ -76,7 +76,7 @@ def _families(names: Sequence[str], suffixes: tuple[str, ...], has_splits: bool)
 
 
 def _readings(name: str, suffixes: tuple[str, ...], has_splits: bool) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each pattern that this file could be an instance of, with the values of its fields."""
+    """Yields each pattern that this file could be an instance of, with the values of its fields."""
     path = files.without_suffix(name, suffixes)
     suffix, split = name[len(path) :].lower(), ""
     if has_splits and (found := _SPLIT_WORD.search(path)):
@@ -108,7 +108,7 @@ def _spelled_out(pattern: str) -> int:
 
 
 def _mask_likeness(pattern: str) -> tuple[int, int]:
-    """Of two patterns, the greater is the masks'."""
+    """Ranks a pattern. Of two, the greater is the masks'."""
     words = len(_MASK_WORD.findall(pattern)) or -len(_IMAGE_WORD.findall(pattern))
     return words, len(pattern)
 

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data.formats import workbooks
 
@@ -57,19 +56,24 @@ class Table:
         return self.path.name if self.sheet is None else f"{self.path.name}, sheet {self.sheet}"
 
     def place(self, row: Row) -> str:
-        """Where a person finds the row."""
+        """Says where a person finds the row."""
         return f"{self.name}, {'line' if self.sheet is None else 'row'} {row.line}"
 
     def column(self, *names: str) -> int | None:
-        """The column of the first of `names` that is a heading, whatever its case, spaces and punctuation."""
-        return next((found[0] for name in names if (found := _columns_called(name, self.headings))), None)
+        """Finds the column of the first of `names` that is a heading, whatever its case, spaces and punctuation."""
+        found = next(filter(None, (_columns_called(name, self.headings) for name in names)), [])
+        if any(
+            self.headings[c] == self.headings[found[0]] and self.cells(c) != self.cells(found[0]) for c in found[1:]
+        ):
+            raise UserError(f"{self.path} has several columns called {self.headings[found[0]]}. Rename all but one.")
+        return found[0] if found else None
 
     def cells(self, column: int) -> list[str]:
         return [row.cells[column] for row in self.rows]
 
 
 def read_table(path: Path, encoding: str, needed: Sequence[Names]) -> Table:
-    """The one table in the file whose header has each of the `needed` columns."""
+    """Reads the one table in the file whose header has each of the `needed` columns."""
     first, *others = tables = read_tables(path, encoding, needed)
     if others:
         sheets = ", ".join(str(table.sheet) for table in tables)
@@ -78,7 +82,7 @@ def read_table(path: Path, encoding: str, needed: Sequence[Names]) -> Table:
 
 
 def read_tables(path: Path, encoding: str, needed: Sequence[Names], likely: Sequence[Names] = ()) -> list[Table]:
-    """The table of a text file, or those of a workbook's sheets. Titles and notes above a header are passed over.
+    """Reads the table of a text file, or those of a workbook's sheets. Titles and notes above a header are passed over.
 
     A header has all the `needed` columns. Of several such lines, it is the widest with the most `likely` ones.
     """
@@ -96,12 +100,12 @@ def read_tables(path: Path, encoding: str, needed: Sequence[Names], likely: Sequ
 
 
 def plain(heading: str) -> str:
-    """`Image ID` and `image_id` as `imageid`."""
+    """Reduces `Image ID` and `image_id` to `imageid`."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", heading).casefold())
 
 
 def _columns_called(name: str, headings: Sequence[str]) -> list[int]:
-    """An exact heading wins, since `A+` and `A-` are alike without their punctuation."""
+    """Finds the columns of a name. An exact heading wins, since `A+` and `A-` are alike without punctuation."""
     exact = [column for column, heading in enumerate(headings) if heading == name]
     return exact or [column for column, heading in enumerate(headings) if plain(heading) == plain(name) != ""]
 
@@ -131,10 +135,7 @@ def _count(columns: Sequence[Names], row: Row) -> int:
 
 
 def _table(path: Path, rows: list[Row], header: Row, sheet: str | None = None, separator: str | None = None) -> Table:
-    """The header comes again where files were joined."""
-    named = [heading for heading in header.cells if heading]
-    if repeated := sorted({heading for heading in named if named.count(heading) > 1}):
-        log.warning("%s has several columns called %s. That name means the first.", path, ", ".join(repeated))
+    """Makes the table below a header, which comes again where files were joined."""
     width = len(header.cells)
     body = [row for row in rows if row.line > header.line and row.cells != header.cells]
     body = [Row(line, (cells + [""] * width)[:width]) for line, cells in body]
@@ -154,7 +155,7 @@ def _decoded(path: Path, content: bytes, encoding: str) -> str:
 
 
 def _from_text(path: Path, text: str, header: _Header) -> Table:
-    """The separator is the one that gives the best header."""
+    """Splits text at the separator that gives the best header."""
     starts = {mark: list(itertools.islice(_split(text, mark), _HEADER_WITHIN)) for mark in _SEPARATORS}
     headers = {mark: found for mark, rows in starts.items() if (found := header.among(rows))}
     if not headers:
@@ -179,7 +180,7 @@ def _split(text: str, separator: str) -> Iterator[Row]:
 
 
 def _refuse_long_rows(path: Path, rows: list[Row], header: Row, separator: str) -> None:
-    """A separator inside a value, as in `crack, deep` or `12,5`, would cut it short and shift the others."""
+    """Refuses a separator inside a value, as in `crack, deep` or `12,5`, which would shift the other cells."""
     last_named = max(column for column, heading in enumerate(header.cells) if heading)
     long = [
         f"line {line}: {separator.join(cells)[:100]}"

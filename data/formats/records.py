@@ -11,7 +11,7 @@ import numpy as np
 
 from kireji.common.cache import cached
 from kireji.common.errors import brief
-from kireji.data.cache.decoded import attempt_all, refuse, stamps
+from kireji.data.cache import attempt_all, refuse, stamps
 from kireji.data.formats import buckets
 from kireji.data.formats.images import BadFile
 

@@ -17,7 +17,7 @@ from kireji.common.config import Count, Fraction, Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, brief
 from kireji.data import files, shapes
-from kireji.data.cache.decoded import attempt_all, refuse, stamps
+from kireji.data.cache import attempt_all, refuse, stamps
 from kireji.data.examples import Batch, Generated, Threaded
 from kireji.data.formats import kspace
 from kireji.data.formats.images import BadFile

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from kireji.common.errors import UserError
-from kireji.data.cache.decoded import stamps
+from kireji.data.cache import stamps
 from kireji.data.formats import tfds_store
 from kireji.data.source import Splits
 from kireji.data.sources.streamed import Encoded, Streamed

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from kireji.common.config import setting
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
-from kireji.data.cache.decoded import stamps
+from kireji.data.cache import stamps
 from kireji.data.formats import images, tfds_store
 from kireji.data.source import Splits
 from kireji.data.sources.streamed import Encoded, Streamed

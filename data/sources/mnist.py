@@ -12,7 +12,7 @@ import numpy as np
 from kireji.common.config import Count, Range
 from kireji.common.errors import UserError, brief
 from kireji.data import files
-from kireji.data.cache.decoded import decode_once, hashed
+from kireji.data.cache import decode_once, hashed
 from kireji.data.examples import InMemory
 from kireji.data.formats import images, tfds_store
 from kireji.data.source import Splits

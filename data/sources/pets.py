@@ -10,9 +10,10 @@ import numpy as np
 from kireji.common.cache import digest
 from kireji.common.config import Count
 from kireji.common.errors import UserError
-from kireji.data.cache.decoded import decode_once, hashed, stamps
+from kireji.data.cache import decode_once, hashed, stamps
 from kireji.data.examples import InMemory
 from kireji.data.formats import images, tfds_store
+from kireji.data.identity import content_id
 from kireji.data.shapes import TRIMAP
 from kireji.data.source import Source, Splits
 from kireji.data.splitting import carve
@@ -21,7 +22,7 @@ SCORED_AT = (256, 256)
 _LAYOUT = "It must hold images/ and annotations/, or be a TFDS directory with oxford_iiit_pet."
 
 # Reads one example's name, image and trimap.
-Reader = Callable[[], tuple[str, Path | bytes, Path | bytes]]
+Example = Callable[[], tuple[str, Path | bytes, Path | bytes]]
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,12 @@ class Pets(Source, kind="pets"):
 
     def _by_name(self, decoded: dict[str, np.ndarray], arrays: Any = None) -> InMemory:
         arrays = arrays or {"inputs": decoded["inputs"], "targets": decoded["scored"]}
-        return InMemory(arrays, decoded["names"]).select(np.argsort(decoded["names"]))
+        examples = InMemory(arrays, decoded["names"])
+        examples.ids = np.array(decoded["id"])
+        return examples.select(np.argsort(decoded["names"]))
 
-    def _decode(self, key: object, readers: list[Reader]) -> dict[str, np.ndarray]:
-        def decode(read: Reader) -> dict[str, np.ndarray]:
+    def _decode(self, key: object, readers: list[Example]) -> dict[str, np.ndarray]:
+        def decode(read: Example) -> dict[str, Any]:
             name, photo, trimap = read()
             with images.opened(trimap, "" if isinstance(trimap, Path) else name) as png:
                 mask = np.asarray(png).astype(np.uint8) - 1
@@ -57,9 +60,11 @@ class Pets(Source, kind="pets"):
             # The trimaps were drawn on the stored pixels, so an EXIF rotation must not be applied.
             with images.opened(photo, "" if isinstance(photo, Path) else name, upright=False) as image:
                 inputs = self.prepare(images.to_array(image, self.channels))
+                known = content_id(images.to_array(image, 3))
             return {
                 "names": np.array(name, "U64"),
                 "hash": hashed(photo, trimap),
+                "id": np.uint64(known),
                 "inputs": inputs,
                 "targets": images.resize_mask(mask, self.size),
                 "scored": images.resize_mask(mask, SCORED_AT),
@@ -67,7 +72,7 @@ class Pets(Source, kind="pets"):
 
         return decode_once("pets", (key, self.size, self.channels, SCORED_AT), readers, decode)[0]
 
-    def _list(self) -> list[tuple[object, list[Reader]]]:
+    def _list(self) -> list[tuple[object, list[Example]]]:
         """A cache key and the readers, for trainval and for test."""
         if self.dir and "://" not in self.dir and (self.folder(_LAYOUT) / "annotations").is_dir():
             return [_from_folder(self.folder(_LAYOUT), split) for split in ("trainval", "test")]
@@ -77,7 +82,7 @@ class Pets(Source, kind="pets"):
         return [_from_tfds(builder, split) for split in ("train", "test")]
 
 
-def _from_folder(root: Path, split: str) -> tuple[object, list[Reader]]:
+def _from_folder(root: Path, split: str) -> tuple[object, list[Example]]:
     listing = root / "annotations" / f"{split}.txt"
     lines = listing.read_text("utf-8-sig").splitlines() if listing.exists() else []
     names = sorted({line.split()[0] for line in lines if line.strip() and not line.startswith("#")})
@@ -87,7 +92,7 @@ def _from_folder(root: Path, split: str) -> tuple[object, list[Reader]]:
     return stamps(path for _, *paths in files for path in paths), [lambda row=row: row for row in files]  # type: ignore[misc]
 
 
-def _from_tfds(builder: Any, split: str) -> tuple[object, list[Reader]]:
+def _from_tfds(builder: Any, split: str) -> tuple[object, list[Example]]:
     records, indices = tfds_store.open_split(builder, split)
 
     def read(index: int) -> tuple[str, bytes, bytes]:

@@ -1,60 +1,53 @@
 """Reads a folder of inputs without targets, each file as `predict` would read it."""
 
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from kireji.common.config import to_dict
 from kireji.common.console import log
-from kireji.common.errors import UserError, bullets
+from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.cache.decoded import attempt_all, hashed, refuse, stamps
-from kireji.data.cache.patches import Store
+from kireji.data.cache import Store, hashed, stamps
 from kireji.data.examples import Batch, Examples, Threaded
-from kireji.data.formats import volumes
-from kireji.data.formats.images import BadFile
+from kireji.data.folders.folder import Folder
+from kireji.data.folders.naming import Entry, is_named_like_a_mask, split_by_folder
+from kireji.data.folders.readers.channels import ChannelFiles
+from kireji.data.identity import content_id, signature
 from kireji.data.source import Source
-from kireji.data.unlabelled.likeness import signature
-
-_FOLDER_OF_MASKS = re.compile(
-    r"(masks?|labels?(tr|ts|va)?|annot(ations?)?|trimaps?|ground[ _-]?truths?|_manual)(?![a-z])"
-    r"|^(gt|gtfine|gtcoarse|segs?|segmentation(s|class|object))$"
-)
-_NEGATED = re.compile(r"(?<![a-z])(no|non|with|without)[ _-]|^(un|no)(mask|label|annot)")
-_FILE_OF_A_MASK = re.compile(r"[_-](mask|seg|segmentation|gt|label)\.[a-z.]+$")
-_NOT_SHAPING = (
-    *("dir", "unlabelled", "labelled", "mean", "std", "classes", "foreground", "workers"),
-    *("fold", "folds", "test_fraction", "group_pattern", "group_table", "valid_list"),
-)
 
 
-@dataclass(frozen=True)
-class Decoded:
+class Unlabelled(NamedTuple):
+    """A folder's inputs, decoded."""
+
     names: list[str]
     """Each file's path below the folder."""
+    ids: np.ndarray
     store: Store
 
     def for_training(self, source: Source) -> Examples:
         if source.windowed:
-            return self.store.patches(self.names, source.size, foreground=0).without_targets()
-        return Threaded(lambda index, _: {"inputs": self.store.column(index, "inputs")}, self.names)
+            examples: Examples = self.store.patches(self.names, source.size, foreground=0).without_targets()
+        else:
+            examples = Threaded(lambda index, _: {"inputs": self.store.column(index, "inputs")}, self.names)
+        examples.ids = self.ids
+        return examples
 
     def signatures(self) -> np.ndarray:
         return np.stack([np.array(self.store.column(index, "signature")) for index in range(len(self.names))])
 
 
 def list_inputs(source: Source, folder: Path, key: str) -> list[Path]:
-    """The inputs below `folder`, but for those that are named like masks."""
+    """Lists the inputs below `folder`, but for those that are named like masks."""
     if not folder.is_dir():
         raise UserError(f"--{key}: there is no folder {folder}.")
     found = [path for path, _ in source.list_inputs(folder, _workdirs_in(folder))]
     if not found:
         raise UserError(f"--{key}: {folder} holds no file that ends in {', '.join(source.suffixes)}.")
-    paths = [path for path in found if not is_named_like_a_mask(path.relative_to(folder))]
+    paths = [path for path in found if not is_named_like_a_mask(path.relative_to(folder), source.suffixes)]
     if not paths:
         raise UserError(f"--{key}: every file in {folder} is named like a mask, such as {found[0]}. Rename them.")
     if masks := sorted(set(found) - set(paths)):
@@ -64,39 +57,44 @@ def list_inputs(source: Source, folder: Path, key: str) -> list[Path]:
     return paths
 
 
-def is_named_like_a_mask(name: Path) -> bool:
-    *folders, file = files.folded(name.as_posix()).split("/")
-    in_a_folder_of_masks = any(_FOLDER_OF_MASKS.search(part) and not _NEGATED.search(part) for part in folders)
-    return in_a_folder_of_masks or bool(_FILE_OF_A_MASK.search(file))
-
-
 def _workdirs_in(folder: Path) -> tuple[str, ...]:
-    """A run's own pictures are no inputs."""
+    """Finds the runs below `folder`, whose pictures are no inputs."""
     logs = (path for path in files.walk(folder, ("log.txt",)) if path.with_name("config.json").exists())
     return tuple(os.path.realpath(path.parent) for path in logs if path.parent != folder)
 
 
-def decode(source: Source, folder: Path, paths: Sequence[Path]) -> Decoded:
-    """`source` must hold what its own files decided, such as the window and the spacing."""
-    if getattr(source, "skip_unreadable", False):
-        paths = _readable(source, paths)
+def entries_of(source: Folder, folder: Path, paths: Sequence[Path]) -> list[Entry]:
+    channels, names = (
+        ChannelFiles(source.channel_patterns, source.suffixes),
+        (p.relative_to(folder).as_posix() for p in paths),
+    )
+    return [
+        Entry(path, name, split_by_folder(name), channels=tuple(channels.beside(path)))
+        for path, name in zip(paths, names, strict=True)
+    ]
+
+
+def decode(source: Source, folder: Path, paths: Sequence[Path]) -> Unlabelled:
+    """Decodes files into the cache. `source` must hold what its own files decided, such as the window."""
+    ids, reader = {}, source.file_reader if isinstance(source, Folder) else None
+    if isinstance(source, Folder):
+        surveys, unreadable = source.survey(entries_of(source, folder, paths))
+        ids = {survey.entry.image: survey.id for survey in source.usable(surveys, unreadable)}
+        paths, key = list(ids), (source.stamps([survey.entry for survey in surveys]), source.input_keys)
+    else:
+        key = stamps(paths), list(to_dict(source).values())
 
     def case(path: Path) -> Batch:
-        inputs = source.read_case(path).inputs[0]
-        content = hashed(*(volumes.files_of(path) if source.rank == 3 else [path]))
-        return {"inputs": inputs, "signature": signature(inputs), "hash": content}
+        case = source.read_case(path)
+        known = ids.get(path) or content_id(case.inputs[0] if case.picture is None else case.picture)
+        content = hashed(*(reader.files_of(path) if reader else [path]))
+        return {
+            "inputs": case.inputs[0],
+            "signature": signature(case.inputs[0]),
+            "id": np.array([known], "u8"),
+            "hash": content,
+        }
 
-    settings = {key: value for key, value in to_dict(source).items() if key not in _NOT_SHAPING}
-    key = (list(map(str, paths)), stamps(files.walk(folder, ("",), _workdirs_in(folder))), settings)
-    store = Store("unlabelled", key, paths, case, at_once=2 if source.rank == 3 else None)
-    return Decoded([path.relative_to(folder).as_posix() for path in paths], store)
-
-
-def _readable(source: Source, paths: Sequence[Path]) -> list[Path]:
-    results = list(attempt_all(lambda path: source.read_case(path) and path, paths, "Checking files"))
-    problems = [str(result) for result in results if isinstance(result, BadFile)]
-    if len(problems) == len(paths):
-        refuse(problems)
-    if problems:
-        log.warning("Skipping %d unreadable files:%s", len(problems), bullets(problems))
-    return [result for result in results if isinstance(result, Path)]
+    store = Store("unlabelled", key, paths, case, reader.at_once if reader else None)
+    found = np.array([store.column(index, "id")[0] for index in range(len(paths))], np.uint64)
+    return Unlabelled([path.relative_to(folder).as_posix() for path in paths], found, store)

@@ -1,4 +1,4 @@
-"""All of a run's unlabelled examples, less any that would give its validation or test examples away."""
+"""Gathers a run's unlabelled examples, less any that would give its validation or test examples away."""
 
 import os
 from collections.abc import Iterator
@@ -10,10 +10,11 @@ import numpy as np
 from kireji.common.cache import digest
 from kireji.common.console import log
 from kireji.common.errors import UserError
+from kireji.data import identity
 from kireji.data.examples import Batch, Examples
-from kireji.data.sampler import Plan, Rows, Shuffled
+from kireji.data.sampler import InOrder, Plan, Rows, Shuffled
 from kireji.data.source import Source, Splits
-from kireji.data.unlabelled import folder, likeness
+from kireji.data.unlabelled import folder
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Pool:
 
 
 def gather(source: Source, splits: Splits, use: str) -> Pool | None:
-    """`source` must hold what its files decided, and `use` is the objective's `unlabelled_data`."""
+    """Gathers the examples. `source` holds what its files decided, and `use` is the objective's `unlabelled_data`."""
     assert splits.train
     from_files = (
         _from_folder(source, splits, Path(source.unlabelled)) if source.unlabelled and not source.fake else None
@@ -49,8 +50,10 @@ def _from_folder(source: Source, splits: Splits, root: Path) -> Pool:
     decoded = folder.decode(source, root, folder.list_inputs(source, root, "data.unlabelled"))
     held_out = [split for split in (splits.valid, splits.test) if split]
 
-    signatures, batch_size = decoded.signatures(), 1 if source.scored_whole else 64
-    is_copy = np.any([likeness.are_among(signatures, split, batch_size) for split in held_out], axis=0)
+    batch_size = 1 if source.scored_whole else 64
+    batches = (batch for split in held_out for batch in split.stream(InOrder(np.arange(len(split)), batch_size)))
+    theirs = np.stack([identity.signature(inputs) for batch in batches for inputs in batch["inputs"]])
+    is_copy = identity.are_among(decoded.signatures(), theirs)
     groups = splits.groups or {}
     names = (split.name(index) for split in held_out for index in range(len(split)))
     is_related = source.are_in_groups(decoded.names, {groups[name] for name in names if name in groups}) & ~is_copy
@@ -79,7 +82,7 @@ class Joined(Examples):
         self._first, self._second = first, second
 
     def stream(self, plan: Plan) -> Iterator[Batch]:
-        """Each part reads a whole batch in its own way, and each row is then taken from the part that has it."""
+        """Has each part read a whole batch in its own way, and takes each row from the part that has it."""
         assert isinstance(plan, Shuffled)
         border, fields = len(self._first), vars(plan)
         firsts = self._first.stream(_Within(**fields, span=range(border)))

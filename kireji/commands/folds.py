@@ -10,7 +10,7 @@ from kireji import experiments, flags
 from kireji.common.config import Count
 from kireji.common.console import command, log
 from kireji.common.errors import UserError
-from kireji.data.folders.splitting import Folder
+from kireji.data.folders.folder import Folder
 from kireji.score_table import score_table
 from kireji.search.trials import Trial, run_all
 from kireji.training.evidence.record import Evidence

@@ -42,7 +42,7 @@ MOST_INPUT_VALUES = 2**29
 def checked(experiment: Experiment) -> Experiment:
     """The experiment with its values in one form: a size for each axis, and absolute paths."""
     experiment = override(experiment, {})
-    data, model = experiment.data, experiment.model
+    data, model = experiment.data.detected(), experiment.model
     size = data.size * data.rank if len(data.size) == 1 else data.size
     pretrained = "none" if model.pretrained.lower() in ("none", "null", "") else _located(model.pretrained)
     experiment = replace(

@@ -1,4 +1,4 @@
-"""Fits pretrained weights to a network that differs in positions, patch size, channels, depth or head."""
+"""Fits pretrained weights to a network that differs in rank, positions, patch size, channels, depth or head."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -109,6 +109,9 @@ def _with_head(source: Tree, rows: Sequence[int] | None) -> Tree:
 
 
 def _fit(module: str, value: np.ndarray, shape: tuple[int, ...], antialias: bool) -> np.ndarray:
+    if value.ndim + 1 == len(shape) and module in ("encoder/positions", "encoder/patches") and value.ndim > 2:
+        # Weights for images serve volumes: each slice gets the same positions, and a patch averages its slices.
+        value = np.repeat(value[:, :, None], shape[2], 2) / (shape[2] if module == "encoder/patches" else 1)
     if value.shape == shape or value.ndim != len(shape):
         return value
     if module == "encoder/positions":

@@ -10,8 +10,7 @@ import pytest
 import kireji
 from kireji.common import cache
 from kireji.common.cache import announce, cached, cached_json, digest
-from kireji.data.cache.decoded import decode_once, hashed, stamps
-from kireji.data.cache.patches import Store
+from kireji.data.cache import Store, decode_once, hashed, stamps
 from tests.helpers import ROOT, finish, ok, refused, spawned
 
 CONTENT = bytes(range(256)) * 40

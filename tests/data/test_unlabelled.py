@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kireji
-from kireji.data.unlabelled.folder import is_named_like_a_mask
+from kireji.data.folders.naming import is_named_like_a_mask
 from kireji.training.resolve import set_up
 from tests.folders import mask
 from tests.helpers import photo, save
@@ -119,7 +119,9 @@ def test_masks_are_told_by_whole_words():
     masks = "masks/a.png labelsTr/a.nii.gz 1st_manual/a.gif trainannot/a.png gt/a.png a_seg.nii.gz b/a-mask.PNG"
     inputs = "no_labels/a.png unannotated/a.png unmasked/a.png unlabelled/a.png Kvasir-SEG/a.jpg labelled/mask.png"
     inputs += " with_mask/a.png scans_no_masks/a.png"
-    assert [name for name in f"{masks} {inputs}".split() if is_named_like_a_mask(Path(name))] == masks.split()
+    assert [
+        name for name in f"{masks} {inputs}".split() if is_named_like_a_mask(Path(name), (".nii.gz",))
+    ] == masks.split()
 
 
 def test_a_table_gives_the_groups_of_unlabelled_files_and_names_those_that_it_lacks(patients, tmp_path, capsys):
@@ -131,7 +133,7 @@ def test_a_table_gives_the_groups_of_unlabelled_files_and_names_those_that_it_la
     setup = prepared("unetr_folder", **keys)
     trained_on = {setup.splits.groups[name].replace("g", "scan") + ".png" for name in names(setup.splits.train)}
     assert names(setup.unlabelled.examples) == trained_on | {"scan10.png"} and len(trained_on) == 6
-    assert "gives no group for 1 unlabelled files" in capsys.readouterr().err
+    assert "give no group for 1 unlabelled files" in capsys.readouterr().err
 
 
 def test_pretraining_draws_on_training_and_further_files_alike_but_not_on_a_runs_pictures(patients, tmp_path):

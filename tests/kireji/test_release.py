@@ -48,6 +48,9 @@ def test_an_unfinished_run_goes_on_with_the_losses_of_the_release(name, by_comma
         for old, new in UPGRADE.items():
             text = text.replace(old, new)
         (case / "mine.py").write_text(text)
+    if name == "labels":  # That release guessed the encoding of its table, which now has to be named.
+        assert "--data.encoding=cp1252" in refused(*flags, f"--workdir={case}/run", "--devices=1")
+        flags.append("--data.encoding=cp1252")
     assert "Resuming from step 3" in ok(*flags, f"--workdir={case}/run", "--devices=1").err
     for row, released in zip(record(case / "run"), expected["rows"], strict=True):
         assert_holds(row, released)

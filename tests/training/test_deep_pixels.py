@@ -13,7 +13,7 @@ import kireji
 from kireji.data.formats.tfds_store import tensorflow
 from kireji.training.inference.exports import saved_model, steps
 from tests.helpers import EXACT, TINY, everything, ok, refused, source
-from tests.rasters import HEIGHT, WIDTH, scene, write_pairs, write_tiff
+from tests.rasters import HEIGHT, WIDTH, decided_from, scene, write_pairs, write_tiff
 
 SHORT = [*TINY, EXACT, "--model.pretrained=none", "--train.steps=2", "--train.batch_size=4", "--devices=1"]
 
@@ -48,7 +48,7 @@ def test_a_folder_of_labels_keeps_sixteen_bits_past_an_unreadable_file(tmp_path)
 )
 def test_tensorflow_makes_the_pixels_that_the_source_makes(values, keys, tmp_path):
     file = write_tiff(tmp_path / "a.tif", values)
-    data, _ = source("vit_folder", size=16, **keys).decide_pixels([file])
+    data = decided_from(source("vit_folder", size=16, **keys), [file])
     dtype, channels = steps.raw_format(data)
     assert channels in (None, values.shape[-1])
     raw = tensorflow().constant(values[None].astype(dtype), np.float32)

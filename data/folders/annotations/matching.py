@@ -11,11 +11,9 @@ from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.folders.annotations import coco, labelme, run_lengths
 from kireji.data.folders.annotations.drawing import UNKNOWN, Drawing, read_json
-from kireji.data.folders.entries import ALIASES, Entry
-from kireji.data.folders.lists import Index
+from kireji.data.folders.naming import Entry, Index, split_in
 from kireji.data.folders.patterns import Pairing, Pattern, names_below
 from kireji.data.folders.table import TEXT, NoHeader
-from kireji.data.formats import images
 
 SUFFIXES = (".json", *TEXT)
 
@@ -34,7 +32,7 @@ class Annotations:
     """Whether the files list the images that have no object too, so that any others are not of the dataset."""
 
     def all_labels(self) -> list[str]:
-        """The declared classes, and then the others by name."""
+        """Lists the declared classes, and then the others by name."""
         drawn = {shape.label for drawing in self.drawings for shape in drawing.shapes}
         ordered = dict.fromkeys([*self.labels, *sorted(drawn, key=files.natural)])
         return [label for label in ordered if label != UNKNOWN]
@@ -44,21 +42,15 @@ def is_annotation(pattern: str | None) -> bool:
     return (pattern or "").lower().endswith(SUFFIXES)
 
 
-def split_in(name: str) -> str | None:
-    """The split that `instances_val2017` or `train_images` names. `train_val` names none."""
-    named = {ALIASES[word] for word in re.findall("[a-z]+", name.lower()) if word in ALIASES}
-    return named.pop() if len(named) == 1 else None
-
-
 def fitting(pattern: str, suffixes: tuple[str, ...]) -> Callable[[str], bool]:
-    """Whether a path fits a pattern that need not have {id}: drawings name their images, so no field pairs them."""
+    """Returns a test of paths for a pattern that needs no {id}: drawings name their images, so no field pairs them."""
     wildcards = re.sub(r"\{\w+\}", "*", pattern).removeprefix("./")
     anywhere = Pattern("{id}/" + wildcards, suffixes)
     return lambda name: anywhere.match(f"any/{name}") is not None
 
 
 def read(root: Path, pattern: str, encoding: str, strict: bool) -> Annotations:
-    """The files that fit `pattern`. Unless `strict`, those that hold something else are passed over."""
+    """Reads the files that fit `pattern`. Unless `strict`, those that hold something else are passed over."""
     found = Annotations()
     for name in filter(fitting(pattern, SUFFIXES), names_below(root, SUFFIXES)):
         if "submission" in name.lower() and not strict:
@@ -88,9 +80,11 @@ def _add(file: Path, encoding: str, found: Annotations) -> None:
         raise NoHeader(f"{file}: it is neither a COCO nor a LabelMe file")
 
 
-def pair(root: Path, pictures: Sequence[Entry], found: Annotations) -> tuple[Pairing, dict[str, Drawing]]:
-    """The images, each with its annotation file as its mask, and their drawings by the image's name."""
-    finder = _Finder(root, pictures)
+def pair(
+    root: Path, pictures: Sequence[Entry], found: Annotations, suffixes: tuple[str, ...]
+) -> tuple[Pairing, dict[str, Drawing]]:
+    """Returns the images, each with its annotation file as its mask, and their drawings by the image's name."""
+    finder = _ImageFinder(root, pictures, suffixes)
     pairing = Pairing(problems=list(found.problems))
     drawn: dict[str, Drawing] = {}
     lost = []
@@ -127,13 +121,13 @@ def _split_of(root: Path, file: Path) -> str | None:
     return next(filter(None, map(split_in, file.parent.parts[len(root.parts) :])), None)
 
 
-class _Finder:
-    def __init__(self, root: Path, pictures: Sequence[Entry]) -> None:
+class _ImageFinder:
+    def __init__(self, root: Path, pictures: Sequence[Entry], suffixes: tuple[str, ...]) -> None:
         self._root, self._pictures = root, pictures
-        self._index = Index(pictures, images.SUFFIXES)
+        self._index = Index(pictures, suffixes)
 
     def images_of(self, drawing: Drawing, own_file: bool) -> list[Entry]:
-        """The images that fit a drawing best. Files get renamed in pairs, so a file's own name comes first."""
+        """Finds the images that fit a drawing best. Files get renamed in pairs, so a file's own name comes first."""
         own_name = drawing.file.relative_to(self._root).with_suffix("").as_posix()
         places = (own_file and self._index.find(own_name)) or self._index.find(drawing.image)
         candidates = [self._pictures[place] for place in places]

@@ -1,7 +1,8 @@
-"""What the sources of labelled images share: the keys of a table, and the way from entries to splits."""
+"""What the sources of labelled examples share: the keys of a table, and the way from entries to splits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -9,23 +10,25 @@ import numpy as np
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
-from kireji.data.cache.decoded import decode_once, hashed, stamps
-from kireji.data.examples import InMemory
-from kireji.data.folders.entries import Entry
+from kireji.data.cache import decode_once, hashed
+from kireji.data.examples import Batch, Computed, InMemory
+from kireji.data.folders.folder import Folder
+from kireji.data.folders.labels import choosing, records
 from kireji.data.folders.labels.listing import Listing
-from kireji.data.folders.labels.tables import choosing, records, spelling
-from kireji.data.folders.labels.tables.records import Record, Records
-from kireji.data.folders.pixels import PictureFolder
-from kireji.data.folders.splitting import pictures_in
+from kireji.data.folders.labels.records import Record, Records
+from kireji.data.folders.naming import Entry
+from kireji.data.folders.readers import Survey
 from kireji.data.folders.table import NoHeader, Table
-from kireji.data.formats import images
+from kireji.data.shapes import SIZES, draw
 from kireji.data.source import Splits
 
 _UNLABELLED = "has no label"
 
 
 @dataclass(frozen=True)
-class LabelledFolder(PictureFolder, abstract=True):
+class LabelledFolder(Folder, abstract=True):
+    """A folder whose examples each have a label, or a row of numbers."""
+
     csv: str | None = None
     """The table of labels, a CSV, TSV or .xlsx file, relative to `dir`. By default one that lies there."""
     sheet: str | None = None
@@ -54,11 +57,11 @@ class LabelledFolder(PictureFolder, abstract=True):
         return super().idle_keys() | ({"group_column": "another key gives the groups"} if overruled else {})
 
     def find_labels(self, table: Table, spare: list[int]) -> list[int]:
-        """The label columns among the `spare` ones, where no key names them. It raises `NoHeader` if there are none."""
+        """Finds the label columns among the `spare` ones, where no key names them, or raises `NoHeader`."""
         raise NotImplementedError
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """A number for each example. A carved split takes its share of those with each number."""
+        """Returns a number for each example. A carved split takes its share of those with each number."""
         raise NotImplementedError
 
     def report(
@@ -75,10 +78,10 @@ class LabelledFolder(PictureFolder, abstract=True):
         return path
 
     def read_records(self, root: Path, pictures: list[Path]) -> Records | None:
-        """The rows of the table that is named, or else of one that lies in `root`. None if none does."""
+        """Reads the table that is named, or else one that lies in `root`. Returns None if there is none."""
         named = self.named_table(root)
         labels = (self.label_column,) if self.label_column else self.label_columns
-        reader = choosing.Reader(
+        reader = choosing.TableKeys(
             self.encoding,
             self.sheet,
             self.file_column,
@@ -87,11 +90,11 @@ class LabelledFolder(PictureFolder, abstract=True):
             self.usual_headings,
             self.find_labels,
         )
-        of_groups = self._beside(self.group_table) if self.group_table else None
+        of_groups = self.beside(self.group_table) if self.group_table else None
         reasons = []
         for paths in [[named]] if named else choosing.candidates(root, pictures, of_groups):
             try:
-                found = records.join(root, pictures, reader.read(paths))
+                found = records.join(root, pictures, reader.read(paths), self.suffixes)
             except NoHeader as error:
                 reasons.append(str(error))
             else:
@@ -102,7 +105,7 @@ class LabelledFolder(PictureFolder, abstract=True):
         return None
 
     def rows_with_labels(self, found: Records, missing: Sequence[str | None]) -> list[Record]:
-        """The rows that have their labels. For each other row, `missing` is the text in place of one."""
+        """Returns the rows that have their labels. For each other row, `missing` is the text in place of one."""
         lacking = [(record, text) for record, text in zip(found.rows, missing, strict=True) if text is not None]
         if self.missing_labels == "refuse":
             for record, text in lacking:
@@ -112,40 +115,30 @@ class LabelledFolder(PictureFolder, abstract=True):
         return [record for record, text in zip(found.rows, missing, strict=True) if text is None]
 
     def split(self, listing: Listing, classes: tuple[str, ...], targets: np.ndarray, **decided: object) -> Splits:
-        """Decodes the listed images and divides them. `decided` are settings to store with the run."""
-        order = sorted(range(len(targets)), key=lambda i: (listing.entries[i].key, listing.entries[i].name))
-        entries, targets = [listing.entries[i] for i in order], targets[order]
-        if not entries:
-            self._refuse_faults(listing.problems, [])
-            raise UserError(f"No image in {self.dir} has a label.")
-        paths = [entry.image for entry in entries]
-        source, inferred = self.decide_pixels(paths)
-        decoded, content = decode_once("folders", (stamps(paths), self.size, source.pixel_key), paths, source._decode)
-        self._refuse_faults(listing.problems, [text.decode(errors="replace") for text in decoded["problem"] if text])
+        """Decodes the listed examples and divides them. `decided` are settings to store with the run."""
+        by_entry = dict(zip(listing.entries, targets, strict=True))
+        hint = f"--data.missing_labels=skip leaves out rows that have no label. {self.missing_hint}"
+        hint *= any(_UNLABELLED in problem for problem in listing.problems)
+        surveyed = self.survey(sorted(by_entry, key=lambda entry: (entry.key, entry.name)))
+        inferred, surveys = self.decide(*surveyed, listing.problems, hint)
+        source, entries = replace(self, **inferred), [survey.entry for survey in surveys]
+        targets = np.array([by_entry[entry] for entry in entries])
 
-        good = np.flatnonzero(decoded["problem"] == b"")
-        examples = InMemory({"inputs": decoded["inputs"], "targets": targets}, [entry.name for entry in entries])
+        def decode(survey: Survey) -> Batch:
+            return {
+                "inputs": source.file_reader.case(survey.entry.files).inputs[0],
+                "hash": np.array(survey.hash, "S24"),
+            }
+
+        key = (self.stamps(entries), source.input_keys)
+        arrays, content = decode_once("folders", key, surveys, decode, self.file_reader.at_once)
+        examples = InMemory({"inputs": arrays["inputs"], "targets": targets}, [entry.name for entry in entries])
         if examples.labels is None:  # The fingerprint covers labels, but no other targets.
             content += hashed(targets.tobytes()).item().decode()
-        entries, targets = [entries[i] for i in good], targets[good]
-        splits = self.assign(entries, self.strata(targets), decoded["hash"][good].tolist())
-        self.report(entries, classes, targets, splits)
-        train, valid, test = (examples.select(good[mask]) for mask in splits.values())
-        groups = self.groups_by_name(entries, [entry.name for entry in entries])
-        return Splits(train, valid, test, classes, content, inferred=inferred | decided, groups=groups)
-
-    def _refuse_faults(self, problems: list[str], unreadable: list[str]) -> None:
-        hint = ""
-        if any(_UNLABELLED in problem for problem in problems):
-            hint = f"--data.missing_labels=skip leaves out rows that have no label. {self.missing_hint}"
-        self.usable(sorted(problems, key=spelling.natural), unreadable, hint)
-
-    def _decode(self, path: Path) -> dict[str, np.ndarray]:
-        try:
-            inputs, content, problem = self.prepare(self.read_image(path)), hashed(path), ""
-        except images.BadFile as error:  # It is cached too, so that skipping it needs no second pass.
-            inputs, content, problem = np.zeros((*self.size, self.channels), self.pixel_type), hashed(), str(error)
-        return {"inputs": inputs, "hash": content, "problem": np.array(problem.encode(errors="replace"), "S400")}
+        assignment = self.assign(surveys, self.strata(targets))
+        self.report(entries, classes, targets, assignment.masks)
+        rest = {"classes": classes, "content": content, "inferred": inferred | decided}
+        return self.divided(surveys, assignment, examples, examples, **rest)
 
 
 @dataclass(frozen=True)
@@ -153,20 +146,47 @@ class TableFolder(LabelledFolder, abstract=True):
     """A source whose target is a row of numbers, which only a table can give."""
 
     target: ClassVar = "values"
-    layout: ClassVar[str]
+    expected: ClassVar[str]
     """What belongs in the folder, for messages."""
 
     def head_rows(self, names: tuple[str, ...]) -> None:
-        """A head with the same names may have been trained for a softmax, or for numbers of another scale."""
+        """Takes no pretrained head: one with the same names may be for a softmax, or for numbers of another scale."""
         return None
 
     def class_columns(self, table: Table) -> list[int]:
-        """The columns that `classes` names, if it has them all. A trained run finds its own in a new table so."""
+        """Returns the columns that `classes` names, if the table has them all, as a trained run needs in a new one."""
         columns = [column for name in self.classes if (column := table.column(name)) is not None]
         return columns if len(columns) == len(self.classes) else []
 
+    def generated(self, colours: Callable[..., np.ndarray], targets: Callable[[np.ndarray], np.ndarray]) -> Splits:
+        """Generates shapes, with a colour for each class.
+
+        Args:
+            colours: From a random generator and the number of classes, which of them an example may have.
+            targets: From the share of the example that each colour covers, its targets.
+        """
+        classes = self.default_classes()
+
+        def example(number: int, index: int, _: object) -> Batch:
+            rng = np.random.default_rng([number, index])
+            allowed = colours(rng, len(classes))
+            drawn = draw(rng, self.size, self.channels, ("background", *map(str, range(len(classes)))))
+            inputs, mask = drawn["inputs"], drawn["targets"]
+            erased = np.append(False, ~allowed)[mask]
+            inputs[erased] = inputs[mask == 0].mean(0)
+            areas = np.bincount(mask[~erased], minlength=len(classes) + 1)[1:] / mask.size
+            return {"inputs": self.file_reader.imitate(inputs), "targets": targets(areas)}
+
+        train, valid, test = (
+            Computed(functools.partial(example, number), [f"fake/{name}/{index}" for index in range(count)])
+            for number, (name, count) in enumerate(SIZES.items())
+        )
+        return Splits(train, valid, test, classes)
+
     def records(self) -> Records:
-        root = self.folder(self.layout)
-        if found := self.read_records(root, pictures_in(root)):
+        root = self.folder(self.expected)
+        if found := self.read_records(root, self.list_files(root)):
             return found
-        raise UserError(f"{root} has no table. {self.layout}\nA folder for each class is for --experiment=vit_folder.")
+        raise UserError(
+            f"{root} has no table. {self.expected}\nA folder for each class is for --experiment=vit_folder."
+        )

@@ -1,4 +1,4 @@
-"""Lists labelled images from class folders."""
+"""Lists labelled examples from class folders, without the masks that may lie among them."""
 
 import re
 from pathlib import Path
@@ -7,10 +7,9 @@ from typing import NamedTuple
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.entries import ALIASES, Entry
-from kireji.data.folders.splitting import split_folders
+from kireji.data.folders.naming import MASK_ENDING, Entry, is_mask_folder, split_folders, split_in
 
-LAYOUT = """It must be laid out in one of these ways:
+LAYOUT = """It must be laid out in one of these ways, with images or with volumes:
   DIR/cat/1.jpg          DIR/train/cat/1.jpg       DIR/labels.csv or .xlsx, with the columns
   DIR/dog/2.jpg          DIR/val/cat/2.jpg           file,label (and optionally split)
                          DIR/test/cat/3.jpg        DIR/images/1.jpg
@@ -21,11 +20,6 @@ class Listing(NamedTuple):
     entries: list[Entry]
     problems: list[str]
     """A line for each fault. They are reported together, with the unreadable images."""
-
-
-def split_in(name: str) -> str | None:
-    """The split that a word of `name` means, as in `train_labels`."""
-    return next((ALIASES[word] for word in re.split(r"[\W_]", name.lower()) if word in ALIASES), None)
 
 
 def from_folders(root: Path, pictures: list[Path]) -> Listing:
@@ -56,7 +50,44 @@ def from_folders(root: Path, pictures: list[Path]) -> Listing:
 
 
 def _splits_misplaced(entries: list[Entry]) -> bool:
-    """As in seg_train/cat, train/train/cat and cat/train, where the names of splits would pass for classes."""
+    """Tells whether names of splits would pass for classes, as in seg_train/cat, train/train/cat and cat/train."""
     folders = {folder for entry in entries for folder in entry.name.split("/")[1 if entry.split else 0 : -1]}
     named = {split_in(folder) for folder in folders} - {None}
     return "train" in named and len(named) > 1
+
+
+def without_masks(root: Path, pictures: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """Leaves out masks inside class folders, and refuses a folder whose classes would be images and masks."""
+    folders = _mask_folders(root, pictures)
+    class_level = {root, *split_folders(root)}
+    for masks, beside in folders.items():
+        if masks.parent in class_level:
+            raise UserError(
+                f"{masks.parent} has {beside.name}/ and {masks.name}/, which look like images and their masks. "
+                "To segment, use --experiment=unetr_folder. If they are classes, add --data.keep_masks=true."
+            )
+    stems = {path: files.folded(files.stem(path, suffixes)) for path in pictures}
+    present = {(path.parent, stem) for path, stem in stems.items()}
+
+    def is_mask(path: Path) -> bool:
+        named = MASK_ENDING.search(stems[path])
+        return path.parent in folders or (named is not None and (path.parent, stems[path][: named.start()]) in present)
+
+    if found := [path for path in pictures if is_mask(path)]:
+        log.warning(
+            "Leaving out %d files that look like the masks of other images, such as %s. "
+            "To segment, use --experiment=unetr_folder. To keep them, add --data.keep_masks=true.",
+            len(found),
+            found[0].relative_to(root),
+        )
+    return [path for path in pictures if not is_mask(path)]
+
+
+def _mask_folders(root: Path, pictures: list[Path]) -> dict[Path, Path]:
+    """Finds each folder that is named for masks, with a neighbour that is named for images."""
+    parents = {path.parent for path in pictures}
+    folders = sorted({folder for parent in parents for folder in (parent, *parent.parents) if root in folder.parents})
+    for_masks = [folder for folder in folders if is_mask_folder(folder.name)]
+    others = set(folders) - set(for_masks)
+    for_images = {folder.parent: folder for folder in sorted(others) if re.search("image|img", folder.name.lower())}
+    return {folder: for_images[folder.parent] for folder in for_masks if folder.parent in for_images}

@@ -9,13 +9,12 @@ from tabulate import tabulate
 
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets, suggest
-from kireji.data.folders.entries import Entry
-from kireji.data.folders.labels import fake
+from kireji.data import files
+from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import TableFolder
 from kireji.data.folders.labels.listing import Listing
-from kireji.data.folders.labels.tables import choosing, spelling
-from kireji.data.folders.labels.tables.marks import columns_of_marks, read_marks
-from kireji.data.folders.labels.tables.records import Records
+from kireji.data.folders.labels.records import Records
+from kireji.data.folders.naming import Entry
 from kireji.data.folders.table import NoHeader, Table, plain
 from kireji.data.source import Splits
 
@@ -24,7 +23,11 @@ _NO_LABEL = ("none", "no finding", "no findings", "-")
 
 @dataclass(frozen=True)
 class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
-    """Your own images, each with any number of labels. A target is a row of 0 and 1, one for each class."""
+    """Your own images or volumes, each with any number of labels. A target is a row of 0 and 1, one for each class.
+
+    Example:
+        data = kireji.MultiLabelFolder(dir="xrays", label_column="findings")
+    """
 
     label_separator: str | None = None
     """What stands between the labels in a cell. By default the first of | ; , that the cells hold, or a space."""
@@ -35,15 +38,15 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         "labels", "tags", "findings", "findinglabels", "classes", "categories", "targets", *choosing.LABEL, "tag",
     )  # fmt: skip
     missing_hint: ClassVar = "--data.missing_labels=absent counts such a cell as 0."
-    layout: ClassVar = """It must hold images and a table, CSV or .xlsx, in one of these forms:
+    expected: ClassVar = """It must hold images and a table, CSV or .xlsx, in one of these forms:
   file,labels            file,cat,dog
   1.jpg,cat|dog          1.jpg,1,1
   2.jpg,dog              2.jpg,0,1"""
 
     def generate(self) -> Splits:
-        return fake.labelled_shapes(self.size, self.channels, self.default_classes())
+        return self.generated(lambda rng, count: rng.random(count) < 0.5, lambda areas: (areas > 0).astype(np.uint8))
 
-    def load(self) -> Splits:
+    def load_files(self) -> Splits:
         found = self.records()
         cells = [cell for record in found.rows for cell in record.cells]
         if len(found.headings) > 1 or (spelling.are_marks(cells) and not self._is_usual(found.headings[0])):
@@ -51,7 +54,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         return self._from_lists(found)
 
     def find_labels(self, table: Table, spare: list[int]) -> list[int]:
-        marks = columns_of_marks(table, spare)
+        marks = choosing.columns_of_marks(table, spare)
         column = table.column(*self.usual_headings)
         if column is not None and not (column in marks and len(marks) > 1):
             return [column]
@@ -65,7 +68,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         )
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """Each image's rarest label, or −1 for none."""
+        """Returns each example's rarest label, or −1 for none."""
         rarest_first = np.argsort(targets.sum(0), kind="stable")
         return np.where(targets.any(1), targets[:, rarest_first].argmax(1), -1)
 
@@ -85,7 +88,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         return plain(heading) in self.usual_headings
 
     def _from_marks(self, found: Records) -> Splits:
-        marks = read_marks(found)
+        marks = found.marks()
         names = [spelling.identity(heading) for heading in found.headings]
         if len(set(names)) < len(names):
             raise UserError(f"Two of the columns {', '.join(found.headings)} have one name. Rename one of them.")
@@ -107,7 +110,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         return self.split(Listing([rows[i].entry for i in kept], found.problems), classes, targets[kept])
 
     def _from_lists(self, found: Records) -> Splits:
-        """An image has the labels of all its rows. A blank cell lists none."""
+        """Gives an example the labels of all its rows. A blank cell lists none."""
 
         def is_missing(cell: str) -> bool:
             return bool(cell) and spelling.is_missing(cell) and cell not in self.classes
@@ -147,11 +150,11 @@ def _classes(labels: set[str]) -> tuple[str, ...]:
 
 
 def _in_order(names: list[str]) -> tuple[str, ...]:
-    return tuple(sorted(names, key=lambda name: spelling.natural(spelling.identity(name))))
+    return tuple(sorted(names, key=lambda name: files.natural(spelling.identity(name))))
 
 
 def _separator(found: Records) -> str:
-    """Spaces separate labels only where they are numbers or recur, unlike in `pleural effusion` and `lung opacity`."""
+    """Picks the separator. Spaces are one only between numbers or words that recur, unlike in `lung opacity`."""
     cells = {record.cells[0] for record in found.rows}
     for mark in "|;,":
         if any(mark in cell for cell in cells):

@@ -1,8 +1,8 @@
 """One class an image: a folder for each class, or a table of files and labels."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 import numpy as np
 
@@ -10,22 +10,24 @@ from kireji.common.config import Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
-from kireji.data.folders import splitting
-from kireji.data.folders.entries import Entry
-from kireji.data.folders.labels import advice, first_release
+from kireji.data.folders.labels import advice, choosing, spelling
 from kireji.data.folders.labels.base import LabelledFolder
-from kireji.data.folders.labels.listing import LAYOUT, Listing, from_folders
-from kireji.data.folders.labels.tables import choosing, spelling
-from kireji.data.folders.labels.tables.marks import columns_of_marks, read_marks
-from kireji.data.folders.labels.tables.records import Records
+from kireji.data.folders.labels.listing import LAYOUT, Listing, from_folders, without_masks
+from kireji.data.folders.labels.records import Records
 from kireji.data.folders.labels.values import numeric_columns
+from kireji.data.folders.naming import Entry
 from kireji.data.folders.table import NoHeader, Table
+from kireji.data.shapes import SIZES, generated
 from kireji.data.source import Splits
 
 
 @dataclass(frozen=True)
 class LabelFolder(LabelledFolder, kind="label_folder"):
-    """Your own labelled images."""
+    """Your own images or volumes, with a folder for each class or a table of labels.
+
+    Example:
+        data = kireji.LabelFolder(dir="photos", test_fraction=0.2)
+    """
 
     num_classes: Annotated[int, Range(2)] | None = None
     """Keep only this many classes, the first ones."""
@@ -33,8 +35,6 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     """A table of labels wins over class folders. With false, tables are not looked at."""
     keep_masks: bool = False
     """Take what looks like masks for examples too: x_mask.png beside x.png, or masks/ beside images/."""
-    label_rules: Literal[1, 2] = field(default=2, kw_only=True)
-    """Runs of the first release have 1: they read their folder and table as that release did."""
 
     usual_headings: ClassVar = choosing.LABEL
     missing_hint: ClassVar = "If a word such as NA is a class, name all the classes with --data.classes."
@@ -48,20 +48,22 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     def _wants_table(self) -> bool:
         return any((self.csv, self.sheet, self.file_column, self.label_column, self.label_columns, self.group_column))
 
-    def idle_keys(self) -> dict[str, str]:
-        later = ("sheet", "encoding", "label_columns", "missing_labels", "use_table", "keep_masks")
-        reason = "this run reads its labels as the first release did"
-        return super().idle_keys() | (dict.fromkeys(later, reason) if self.label_rules == 1 else {})
-
     def default_classes(self) -> tuple[str, ...]:
         return self.classes or tuple(f"class_{i}" for i in range(self.num_classes or 3))
 
-    def load(self) -> Splits:
+    def generate(self) -> Splits:
+        classes = self.default_classes()
+        train, valid, test = generated(
+            self.size, self.channels, classes, self.target_type, SIZES, self.file_reader.imitate
+        )
+        return Splits(train, valid, test, classes)
+
+    def load_files(self) -> Splits:
         entries, problems = self._listing(self.folder(LAYOUT))
         entries.sort(key=lambda entry: (entry.key, entry.name))
         training_last = sorted(entries, key=_may_train)
         spelled = {files.folded(entry.label): entry.label for entry in training_last}
-        classes = self.classes or tuple(spelled[name] for name in sorted(spelled, key=spelling.natural))
+        classes = self.classes or tuple(spelled[name] for name in sorted(spelled, key=files.natural))
         classes = classes[: self.num_classes]
         unknown = [name for name in classes if files.folded(name) not in spelled]
         if unknown and not problems and any(map(_may_train, entries)):  # A folder of test images may lack a class.
@@ -80,13 +82,13 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     def report(
         self, entries: list[Entry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
-        splitting.report(entries, classes, targets[:, None] == np.arange(len(classes)), splits)
+        self.report_classes(entries, classes, targets[:, None] == np.arange(len(classes)), splits)
 
     def find_labels(self, table: Table, spare: list[int]) -> list[int]:
         if (column := table.column(*self.usual_headings)) is not None:
             return [column]
         hint = advice.REGRESSION if numeric_columns(table, spare) else ""
-        if len(columns := columns_of_marks(table, spare)) > 1:
+        if len(columns := choosing.columns_of_marks(table, spare)) > 1:
             marks = spelling.marks([[row.cells[column] for column in columns] for row in table.rows], len(columns))
             if np.mean((marks == spelling.YES).sum(1) == 1) > spelling.MOST:
                 return columns
@@ -97,10 +99,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         )
 
     def _listing(self, root: Path) -> Listing:
-        pictures = splitting.pictures_in(root)
-        if self.label_rules == 1:
-            named = first_release.Headings(self.file_column, self.label_column, self.group_column)
-            return first_release.list_entries(root, pictures, self.named_table(root), named)
+        pictures = self.list_files(root)
         try:
             found = self.read_records(root, pictures) if self.use_table else None
         except NoHeader as error:  # It may be some other table, lying beside class folders.
@@ -119,7 +118,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
 
     def _from_folders(self, root: Path, pictures: list[Path], no_table: NoHeader | None = None) -> Listing:
         if not self.keep_masks:
-            pictures = advice.without_masks(root, pictures)
+            pictures = without_masks(root, pictures, self.suffixes)
         try:
             listing = from_folders(root, pictures)
         except UserError:
@@ -159,7 +158,7 @@ def _may_train(entry: Entry) -> bool:
 def _name_one_hot(found: Records) -> None:
     """Gives each row one cell in place of its marks: the heading that it marks, or a blank."""
     rows = []
-    for record, marks in zip(found.rows, read_marks(found), strict=True):
+    for record, marks in zip(found.rows, found.marks(), strict=True):
         marked = [found.headings[column] for column in np.flatnonzero(marks == spelling.YES)]
         if len(marked) > 1:
             found.complain(record, f"is labelled both {marked[0]!r} and {marked[1]!r}")

@@ -1,6 +1,7 @@
 """One or more numbers an image, from a table."""
 
 import re
+import shlex
 from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -10,13 +11,12 @@ from tabulate import tabulate
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
-from kireji.data.folders.entries import Entry
-from kireji.data.folders.labels import fake
+from kireji.data.folders.labels import choosing, numbers, spelling
 from kireji.data.folders.labels.base import TableFolder
 from kireji.data.folders.labels.listing import Listing
-from kireji.data.folders.labels.tables import choosing, numbers, spelling
-from kireji.data.folders.labels.tables.numbers import Number
-from kireji.data.folders.labels.tables.records import Record, Records
+from kireji.data.folders.labels.numbers import Number
+from kireji.data.folders.labels.records import Record, Records
+from kireji.data.folders.naming import Entry
 from kireji.data.folders.table import NoHeader, Table, plain
 from kireji.data.source import Splits
 
@@ -27,13 +27,17 @@ _STRATUM, _STRATA = 25, 10
 
 @dataclass(frozen=True)
 class ValueFolder(TableFolder, kind="value_folder"):
-    """Your own images, each with one or more numbers. `classes` are the headings of their columns."""
+    """Your own images or volumes, each with one or more numbers. `classes` are the headings of their columns.
+
+    Example:
+        data = kireji.ValueFolder(dir="hearts", label_column="millilitres")
+    """
 
     decimal: Literal["point", "comma"] | None = None
     """The decimal mark of numbers such as 1,234 that could have either. By default as the other numbers show it."""
 
     usual_headings: ClassVar = ("target", "value", "score", "label")
-    layout: ClassVar = """It must hold images and a table, CSV or .xlsx, with a column of numbers:
+    expected: ClassVar = """It must hold images and a table, CSV or .xlsx, with a column of numbers:
   file,target
   1.jpg,31.5"""
 
@@ -41,9 +45,9 @@ class ValueFolder(TableFolder, kind="value_folder"):
         return self.classes or self.label_columns or (self.label_column or "target",)
 
     def generate(self) -> Splits:
-        return fake.measured_shapes(self.size, self.channels, self.default_classes())
+        return self.generated(lambda _, count: np.ones(count, bool), lambda areas: (100 * areas).astype(np.float32))
 
-    def load(self) -> Splits:
+    def load_files(self) -> Splits:
         found = self.records()
         classes = self.classes or tuple(found.headings)
         if len(classes) != len(found.headings):
@@ -70,11 +74,15 @@ class ValueFolder(TableFolder, kind="value_folder"):
                 f"Name the one to predict with --data.label_column, or several with --data.label_columns.{other}"
             )
         if self.classes and plain(self.classes[0]) != plain(table.headings[found[0]]):
-            log.warning("The table has no column %s, so %s stands for it.", self.classes[0], table.headings[found[0]])
+            theirs = table.headings[found[0]]
+            raise UserError(
+                f"{table.path} has no column {self.classes[0]}. If {theirs} holds the same quantity, "
+                f"add --data.label_column={shlex.quote(theirs)}."
+            )
         return found
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """The first value's decile, or a wider band where there are few images."""
+        """Returns the first value's decile, or a wider band where there are few images."""
         count = min(max(len(targets) // _STRATUM, 1), _STRATA)
         return np.searchsorted(np.quantile(targets[:, 0], np.arange(1, count) / count), targets[:, 0])
 
@@ -91,7 +99,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         log.info("%s\n", tabulate(lines, headings, disable_numparse=[0]))
 
     def _values(self, found: Records, rows: list[Record]) -> np.ndarray:
-        """`[rows, columns]`. A cell that is no number, or not surely one number, is a fault."""
+        """Parses `[rows, columns]`. A cell that is no number, or not surely one number, is a fault."""
         parsed = [[numbers.parse(cell) for cell in record.cells] for record in rows]
         mark = self._decimal_mark(found, rows, parsed)
         values = np.zeros((len(rows), len(found.headings)), np.float32)
@@ -111,7 +119,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         return values
 
     def _decimal_mark(self, found: Records, rows: list[Record], parsed: list[list[Number | None]]) -> str | None:
-        """The mark that settles numbers such as 1,234. Unless a key gives it, the choice is said."""
+        """Decides the mark that settles numbers such as 1,234. Unless a key gives it, the choice is said."""
         if self.decimal:
             return {"point": ".", "comma": ","}[self.decimal]
         doubtful = [
@@ -137,7 +145,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
 
 
 def numeric_columns(table: Table, spare: list[int]) -> list[int]:
-    """The columns that hold numbers, other than those that identify something."""
+    """Finds the columns that hold numbers, other than those that identify something."""
 
     def is_numeric(column: int) -> bool:
         filled = [cell for cell in table.cells(column) if not spelling.is_missing(cell)]

@@ -2,26 +2,11 @@
 
 from kireji.data.formats.images.palette import PALETTE, is_saved_mask, overlay, save_mask
 from kireji.data.formats.images.pillow import opened
-from kireji.data.formats.images.raster import MAX_PIXELS, BadFile, Layout, Raster
-from kireji.data.formats.images.reading import SUFFIXES, displayed_size, read_image, read_raster, to_array
+from kireji.data.formats.images.raster import MAX_PIXELS, BadFile, BandLayout, Raster
+from kireji.data.formats.images.reading import SUFFIXES, as_viewed, read_image, read_raster, to_array
 from kireji.data.formats.images.resizing import centre_box, resize, resize_mask
 
 __all__ = [
-    "MAX_PIXELS",
-    "PALETTE",
-    "SUFFIXES",
-    "BadFile",
-    "Layout",
-    "Raster",
-    "centre_box",
-    "displayed_size",
-    "is_saved_mask",
-    "opened",
-    "overlay",
-    "read_image",
-    "read_raster",
-    "resize",
-    "resize_mask",
-    "save_mask",
-    "to_array",
-]
+    "MAX_PIXELS", "PALETTE", "SUFFIXES", "BadFile", "BandLayout", "Raster", "as_viewed", "centre_box", "is_saved_mask",
+    "opened", "overlay", "read_image", "read_raster", "resize", "resize_mask", "save_mask", "to_array",
+]  # fmt: skip

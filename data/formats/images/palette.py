@@ -4,7 +4,7 @@ import colorsys
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from kireji.data.formats.images.intensity import viewable
 from kireji.data.formats.images.pillow import opened
@@ -18,23 +18,27 @@ PALETTE = np.array(
     + [[255, 255, 255]],
     np.uint8,
 )
+_SOFTWARE = "Kireji"
 
 
 def overlay(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """`image` tinted with each class's colour."""
+    """Tints `image` with each class's colour."""
     return viewable(image) // 2 + PALETTE[mask] // 2
 
 
 def is_saved_mask(path: Path) -> bool:
     try:
         with opened(path) as image:
-            return image.mode == "P" and bytes(image.getpalette() or ()) == PALETTE.tobytes()
+            return image.info.get("Software") == _SOFTWARE or bytes(image.getpalette() or ()) == PALETTE.tobytes()
     except BadFile:
         return False
 
 
-def save_mask(mask: np.ndarray, path: Path) -> None:
-    """Writes a palette PNG of class indices."""
-    png = Image.fromarray(mask.astype(np.uint8))
-    png.putpalette(PALETTE.tobytes())
-    png.save(path, "PNG")
+def save_mask(mask: np.ndarray, path: Path, palette: bool = True) -> None:
+    """Writes a PNG of class numbers with a palette, or else of the levels or the RGB colours that `mask` holds."""
+    png = Image.fromarray(mask.astype(np.uint8) if palette else mask)
+    if palette:
+        png.putpalette(PALETTE.tobytes())
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Software", _SOFTWARE)
+    png.save(path, "PNG", pnginfo=info)

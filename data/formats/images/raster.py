@@ -1,10 +1,10 @@
-"""What an image file holds, before anything is decided about it."""
+"""The values of an image or a volume as its file holds them, and the error for a file that cannot be read."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class BadFile(UserError):
     """One file cannot be used. The message starts with its name."""
 
 
-class Layout(NamedTuple):
+class BandLayout(NamedTuple):
     """A file's bands."""
 
     bands: int
@@ -38,12 +38,16 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Raster:
-    """A file's own values. Only colour spaces such as CMYK have been converted, to RGB."""
+    """A file's own values, which a `Reader` gives. Only colour spaces such as CMYK have been converted, to RGB.
+
+    Example:
+        kireji.Raster(np.load(path), spacing=(0.8, 0.8, 2.5))
+    """
 
     values: np.ndarray
-    """`[height, width, bands]` in the file's sample type, in native byte order. A 1-bit image is bool, white True."""
-    format: str
-    """JPEG, PNG, WEBP, BMP, TIFF or GIF."""
+    """`[*space, bands]` in the file's sample type, in native byte order. A 1-bit image is bool, with white True."""
+    format: str = ""
+    """Such as JPEG, whose masks may be smeared."""
     rgb: bool = False
     """Whether the file calls its first three bands red, green and blue."""
     alpha: bool = False
@@ -54,10 +58,36 @@ class Raster:
     """The value that the file declares to mean "no data"."""
     orientation: int = 1
     """The EXIF orientation that the file declares, whether or not it has been applied. 1 is upright."""
+    spacing: tuple[float, ...] = ()
+    """A volume's voxel size in mm. Without one, it is 1."""
+    modalities: tuple[str, ...] = ()
+    """A volume's modality for each channel, such as CT."""
+    subject: str = ""
+    """The patient. Files that name the same one stay in one split."""
+    header: object = None
+    """Whatever else the reader keeps of the file."""
+    path: Path | None = None
+
+    @classmethod
+    def stacked(cls, rasters: Sequence["Raster"]) -> "Raster":
+        """Puts the bands of several rasters on one grid side by side, without alpha. No-data becomes NaN."""
+        planes = []
+        for raster in (raster.shown() for raster in rasters):
+            has_gaps = raster.deep and raster.nodata is not None
+            values = np.where(raster.missing, np.float32("nan"), raster.values) if has_gaps else raster.values
+            planes.append(values[..., : raster.layout.bands])
+        modalities = tuple(modality for raster in rasters for modality in raster.modalities)
+        plain: dict[str, Any] = {"rgb": False, "alpha": False, "palette": None, "nodata": None}
+        return replace(rasters[0], values=np.concatenate(planes, axis=-1), modalities=modalities, **plain)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.values.shape[-1] - self.alpha, self.rgb, self.alpha)
+    def shape(self) -> tuple[int, ...]:
+        """The sides, without the bands."""
+        return self.values.shape[:-1]
+
+    @property
+    def layout(self) -> BandLayout:
+        return BandLayout(self.values.shape[-1] - self.alpha, self.rgb, self.alpha)
 
     @property
     def missing(self) -> np.ndarray:
@@ -73,13 +103,13 @@ class Raster:
         return self.palette is None and self.values.dtype not in (np.uint8, np.bool_)
 
     def only(self, indices: list[int]) -> "Raster":
-        """Some of its bands, counted from 0."""
+        """Returns some of its bands, counted from 0."""
         if indices == list(range(self.values.shape[-1])):
             return self
         return replace(self, values=self.values.take(indices, axis=-1), rgb=False, alpha=False)
 
     def shown(self) -> "Raster":
-        """This raster with colours for its indices, and 0 and 255 for its bits."""
+        """Returns this raster with colours for its indices, and 0 and 255 for its bits."""
         if self.palette is not None:
             colours = self.palette.take(self.values[..., 0], axis=0, mode="clip")
             return replace(self, values=colours, rgb=True, alpha=False, palette=None, nodata=None)
@@ -89,7 +119,7 @@ class Raster:
 
 
 def turned(values: np.ndarray, orientation: int) -> np.ndarray:
-    """Stored rows and columns, as a viewer shows them under an EXIF orientation."""
+    """Turns stored rows and columns as a viewer shows them under an EXIF orientation."""
     if orientation in (5, 6, 7, 8):
         values = values.swapaxes(0, 1)
     if orientation in (2, 3, 6, 7):

@@ -15,7 +15,7 @@ _HEAD = 26  # Bytes, which reach to a PNG's bit depth and colour type.
 
 
 def read_raster(file: File, upright: bool = True, name: str = "") -> Raster:
-    """The file's own values, of any type and number of bands, with its palette and its no-data value.
+    """Reads the file's own values, of any type and number of bands, with its palette and its no-data value.
 
     `upright` applies its EXIF orientation. Any file that cannot be read raises a `BadFile` that names it.
     """
@@ -31,38 +31,30 @@ def read_raster(file: File, upright: bool = True, name: str = "") -> Raster:
     return replace(raster, values=turned(raster.values, raster.orientation)) if upright else raster
 
 
-def displayed_size(file: File, upright: bool = True) -> tuple[int, int]:
-    """The height and width that a viewer shows. It decodes the whole file, so that any damage shows now."""
-    height, width, _ = read_raster(file, upright).values.shape
-    return height, width
-
-
-def is_plain(file: File) -> bool:
-    """Whether the file's first bytes show that it has neither deep values nor unusual bands."""
-    head = _head(file, name_of(file))
-    return not (head.startswith(tiff.SIGNATURES) or _is_deep_png(head))
-
-
 def read_image(file: File, channels: int = 3, white: float | None = None) -> np.ndarray:
-    """`[height, width, channels]` in uint8, as a viewer shows it.
+    """Reads a file as `as_viewed` gives it."""
+    return as_viewed(read_raster(file).shown(), channels, white, name_of(file))
+
+
+def as_viewed(raster: Raster, channels: int, white: float | None, name: str) -> np.ndarray:
+    """Returns `[height, width, channels]` in uint8, as a viewer shows a raster without a palette.
 
     A deep image is scaled by `white`, or else by the depth that its own values need.
     """
-    raster = read_raster(file).shown()
     layout = raster.layout
     if channels > 3 and channels in (layout.bands, layout.with_alpha):
         kept = channels
     elif layout.is_picture or layout.bands == channels:
         kept = min(layout.bands, 3)
     else:
-        raise BadFile(f"{name_of(file)}: it has {layout.bands} bands, but --data.channels is {channels}")
+        raise BadFile(f"{name}: it has {layout.bands} bands, but --data.channels is {channels}")
     raster = raster.only(list(range(kept)))
     pixels = intensity.by_own_depth(raster.values, white, raster.missing) if raster.deep else raster.values
     return intensity.with_channels(pixels, channels)
 
 
 def to_array(image: Image.Image, channels: int, white: float | None = None) -> np.ndarray:
-    """`read_image` for an image that Pillow has opened."""
+    """Does `read_image` for an image that Pillow has opened."""
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(intensity.by_own_depth(np.asarray(image), white))
     return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
@@ -80,7 +72,7 @@ def _is_deep_png(head: bytes) -> bool:
 
 
 def _with_both_bytes(raster: Raster, file: File) -> Raster:
-    """Pillow keeps only the high byte of a 16-bit PNG that has colour or alpha."""
+    """Decodes a 16-bit PNG with colour or alpha again, since Pillow keeps only its high bytes."""
     import imagecodecs
 
     logging.getLogger("imagecodecs").disabled = True  # It logs damage without the file's name, and then raises.

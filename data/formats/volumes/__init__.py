@@ -7,9 +7,10 @@ from pathlib import Path
 from kireji.data import files
 from kireji.data.formats.images import BadFile
 from kireji.data.formats.volumes import dicom, itk, nifti
+from kireji.data.formats.volumes.itk import WRITTEN_AS
 from kireji.data.formats.volumes.scan import MAX_VOXELS, Scan
 
-__all__ = ["MAX_VOXELS", "SUFFIXES", "Scan", "files_of", "is_prediction", "open_volume", "output_suffix", "walk"]
+__all__ = ["MAX_VOXELS", "SUFFIXES", "WRITTEN_AS", "Scan", "files_of", "is_prediction", "open_volume", "walk"]
 
 SUFFIXES = (*nifti.SUFFIXES, *itk.SUFFIXES, *dicom.SUFFIXES)
 
@@ -26,30 +27,23 @@ def open_volume(path: Path) -> Scan:
 
 
 def files_of(path: Path, headers: bool = False) -> list[Path]:
-    """`path` and the files that hold its voxels. With `headers`, also the second file of an Analyze pair."""
+    """Returns `path` and the files that hold its voxels. With `headers`, also the second file of an Analyze pair."""
     if path.is_dir():
         return dicom.slices_in(path)
     return [path, *itk.data_files(path), *(nifti.other_half(path) if headers else [])]
 
 
-def walk(folder: Path, skip: tuple[str, ...] = ()) -> Iterator[Path]:
-    """As `files.walk`, for volumes. A DICOM series is given as its folder."""
+def walk(folder: Path, suffixes: tuple[str, ...], skip: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Does `files.walk` for volumes. Where `suffixes` has DICOM's, a series is given as its folder."""
     if (real := os.path.realpath(folder)) in skip:
         return
-    is_series = dicom.is_series(folder)
-    if is_series:
+    if is_series := dicom.SUFFIXES[0] in suffixes and dicom.is_series(folder):
         yield folder
-    suffixes = (*nifti.SUFFIXES, *itk.SUFFIXES) if is_series else SUFFIXES
     for path in files.visible(folder):
         if path.is_dir():
-            yield from walk(path, (*skip, real))
-        elif path.name.lower().endswith(suffixes):
+            yield from walk(path, suffixes, (*skip, real))
+        elif (name := path.name.lower()).endswith(suffixes) and not (is_series and name.endswith(dicom.SUFFIXES)):
             yield path
-
-
-def output_suffix(path: Path) -> str:
-    """A prediction keeps the format of NRRD and MetaImage, as one file. Any other is NIfTI."""
-    return itk.WRITTEN_AS.get(path.suffix.lower(), ".nii.gz")
 
 
 def is_prediction(path: Path) -> bool:

@@ -18,7 +18,7 @@ _UNEVEN = 0.1
 
 
 class Series(Scan):
-    """Opening one reads each slice's header, since ITK's series reader passes over a damaged slice in silence."""
+    """A folder of slices. Opening one reads every header, since ITK's series reader skips a damaged slice."""
 
     def __init__(self, path: Path) -> None:
         headers = {file: _header(file) for file in slices_in(path)}
@@ -39,16 +39,16 @@ class Series(Scan):
         self._slices = sorted(heights, key=heights.__getitem__)
         affine = itk.affine_of(headers[self._slices[0]])
         affine[:3, 2] *= _step(path, np.sort(list(heights.values()))) / np.linalg.norm(affine[:3, 2])
-        self.modality = itk.tag(first, itk.MODALITY)
+        self.modality, self.subject = itk.tag(first, itk.MODALITY), itk.tag(first, itk.PATIENT)
         channels = (first.GetNumberOfComponents(),) if first.GetNumberOfComponents() > 1 else ()
         super().__init__(path, (*first.GetSize()[:2], len(headers), *channels), affine)
 
-    def stored_voxels(self, exact: bool) -> np.ndarray:
-        """Slice by slice, since each has its own rescaling and so perhaps its own type."""
+    def stored_voxels(self) -> np.ndarray:
+        """Reads slice by slice, since each has its own rescaling and so perhaps its own type."""
         planes = []
         for file in self._slices:
             with itk.reading(file):
-                planes.append(itk.voxels_of(itk.library().ReadImage(str(file)), exact))
+                planes.append(itk.voxels_of(itk.library().ReadImage(str(file))))
         return np.concatenate(planes, axis=2)
 
 

@@ -16,7 +16,7 @@ from kireji.data.formats.volumes.scan import SIGNATURE, Scan
 
 WRITTEN_AS = {".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 SUFFIXES = tuple(WRITTEN_AS)
-MODALITY = "0008|0060"
+MODALITY, PATIENT = "0008|0060", "0010|0020"
 _FORMATS = {".nrrd": "NRRD", ".mha": "MetaImage"}
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 _MILLIMETRES = {"m": 1e3, "cm": 10.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3, "microns": 1e-3, "nm": 1e-6}
@@ -33,13 +33,13 @@ def library() -> Any:
 
 
 class Volume(Scan):
-    """Opening one reads only its header."""
+    """A file that SimpleITK reads. Opening one reads only its header."""
 
     def __init__(self, path: Path) -> None:
         with reading(path):
             self._reader = reader = header_of(path)
             self._text = _text_header(path)
-        self.modality = tag(reader, MODALITY)
+        self.modality, self.subject = tag(reader, MODALITY), tag(reader, PATIENT)
         self.is_prediction = tag(reader, "Description") == SIGNATURE
         shape = (*reader.GetSize(), reader.GetNumberOfComponents())
         if reader.GetDimension() < 3:
@@ -51,13 +51,13 @@ class Volume(Scan):
         unit = _MILLIMETRES.get(named[1], 1.0) if named else 1.0
         super().__init__(path, shape[:-1] if shape[-1] == 1 else shape, affine_of(reader), unit)
 
-    def stored_voxels(self, exact: bool) -> np.ndarray:
+    def stored_voxels(self) -> np.ndarray:
         with reading(self.path):
             self._check_payload()
-            return voxels_of(self._reader.Execute(), exact)
+            return voxels_of(self._reader.Execute())
 
     def _check_payload(self) -> None:
-        """ITK does not test a compressed stream's checksum, and prints a message of its own about a short file."""
+        """Checks the voxels' length and checksum. ITK skips the checksum, and is noisy about a short file."""
         fields, detached = self._text.fields, data_files(self.path)
         if not fields or len(detached) > 1 or {"headersize", "lineskip"} & fields.keys():
             return
@@ -98,17 +98,17 @@ def tag(header: Any, key: str) -> str:
 
 
 def affine_of(header: Any) -> np.ndarray:
-    """From ITK's origin, spacing and direction, which are in LPS."""
+    """Builds the RAS affine from ITK's origin, spacing and direction, which are in LPS."""
     rank, affine = header.GetDimension(), np.eye(4)
     affine[:3, :3] = np.reshape(header.GetDirection(), (rank, rank))[:3, :3] * header.GetSpacing()[:3]
     affine[:3, 3] = header.GetOrigin()[:3]
     return _LPS_TO_RAS @ affine
 
 
-def voxels_of(image: Any, exact: bool) -> np.ndarray:
-    """In the stored order, with any channels last."""
+def voxels_of(image: Any) -> np.ndarray:
+    """Copies the voxels in the stored order, with any channels last."""
     view, rank = library().GetArrayViewFromImage(image), image.GetDimension()
-    voxels = np.array(view, None if exact or view.dtype.kind == "c" else np.float32)
+    voxels = np.array(view)
     return voxels.transpose(*reversed(range(rank)), *range(rank, voxels.ndim))
 
 
@@ -152,7 +152,7 @@ def _inflate(path: Path, start: int) -> None:
 
 
 def _cause(error: Exception) -> str:
-    """ITK's errors end with the cause, after a place in its source."""
+    """Returns the end of an ITK error, which follows a place in its source."""
     return re.sub(r"^.*ERROR: (\w+\(0x\w+\): )?", "", (str(error).strip() or "?").splitlines()[-1])[:200]
 
 

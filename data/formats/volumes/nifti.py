@@ -18,7 +18,7 @@ _HALVES = {".img": ".hdr", ".hdr": ".img"}
 
 
 class Volume(Scan):
-    """Opening one reads only its header."""
+    """A file that nibabel reads. Opening one reads only its header."""
 
     def __init__(self, path: Path) -> None:
         import nibabel
@@ -33,14 +33,12 @@ class Volume(Scan):
                     self.qform = header.get_qform() if header["qform_code"] else self.image.affine
             super().__init__(path, self.image.shape, self.image.affine, unit)
 
-    def stored_voxels(self, exact: bool) -> np.ndarray:
+    def stored_voxels(self) -> np.ndarray:
         with _reading(self.path):
-            if exact:
-                return np.asarray(self.image.dataobj)
-            return self.image.get_fdata(caching="unchanged", dtype=np.float32)
+            return np.asarray(self.image.dataobj)
 
     def write(self, labels: np.ndarray, path: Path) -> None:
-        """A NIfTI file's header is kept."""
+        """Writes the labels under this file's header, if it is NIfTI."""
         import nibabel
 
         if not isinstance(self.image, nibabel.Nifti1Image):

@@ -1,9 +1,7 @@
 """A volume's geometry, in the canonical RAS orientation whatever order its file stores the axes in."""
 
-import copy
 import math
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -16,8 +14,8 @@ SIGNATURE = "Predicted by Kireji"
 class Scan:
     """An opened volume. A format's subclass reads the header, and implements `stored_voxels`."""
 
-    modality = ""
-    """As the header gives it, if it does."""
+    modality = subject = ""
+    """As the header gives them, if it does."""
     is_prediction = False
     """Whether `save_labels` wrote the file."""
     qform: np.ndarray | None = None
@@ -25,6 +23,8 @@ class Scan:
 
     def __init__(self, path: Path, shape: tuple[int, ...], affine: np.ndarray, unit: float = 1.0) -> None:
         """`affine` takes the stored indices to RAS positions, in units of `unit` mm."""
+        import nibabel
+
         self.path, self.unit = path, unit
         self.stored_shape = shape = tuple(map(int, shape))
         if len(shape) < 3 or 0 in shape or sum(n > 1 for n in shape[3:]) > 1:
@@ -32,11 +32,6 @@ class Scan:
         if math.prod(shape) > MAX_VOXELS:
             raise BadFile(f"{path}: its shape {shape} is over the limit of {MAX_VOXELS:,} voxels; crop it")
         self.channels = math.prod(shape[3:])
-        self._place(affine)
-
-    def _place(self, affine: np.ndarray) -> None:
-        import nibabel
-
         if not np.isfinite(affine).all() or np.isnan(orientation := nibabel.io_orientation(affine)).any():
             raise BadFile(f"{self.path}: its affine is singular, so it has no orientation")
         self.affine, self._orientation = affine, orientation
@@ -45,23 +40,33 @@ class Scan:
         self.spacing = self.unit * np.linalg.norm(affine[:3, :3], axis=0)[order]
         self._canonical = affine @ nibabel.orientations.inv_ornt_aff(orientation, self.stored_shape[:3])
 
-    def stored_voxels(self, exact: bool) -> np.ndarray:
-        """An array of `stored_shape`, in float32 or, if `exact`, in a type that loses nothing."""
+    def stored_voxels(self) -> np.ndarray:
+        """Reads an array of `stored_shape`, in a type that loses nothing."""
         raise NotImplementedError
 
-    def read(self, exact: bool = False) -> np.ndarray:
-        """`[*shape, channels]` in float32. Labels, which can be too large for that, are read with `exact`."""
-        import nibabel
-
-        voxels = self.stored_voxels(exact)
+    def read(self) -> np.ndarray:
+        """Reads `[*shape, channels]`."""
+        voxels = self.stored_voxels()
         if voxels.dtype.kind not in "buif":
             raise BadFile(f"{self.path}: its voxels are {voxels.dtype}, not real numbers")
-        if bad := voxels.size - np.count_nonzero(np.isfinite(voxels)):
-            raise BadFile(f"{self.path}: it has {bad:,} NaN or infinite voxels")
-        return nibabel.apply_orientation(voxels.reshape(*voxels.shape[:3], self.channels), self._orientation)
+        voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
+        return self.oriented(voxels.reshape(*voxels.shape[:3], self.channels))
+
+    def oriented(self, voxels: np.ndarray) -> np.ndarray:
+        """Turns an array from the stored order of the axes to RAS."""
+        import nibabel
+
+        return nibabel.apply_orientation(voxels, self._orientation)
+
+    def as_stored(self, voxels: np.ndarray) -> np.ndarray:
+        """Undoes `oriented`."""
+        from nibabel import orientations
+
+        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
+        return orientations.apply_orientation(voxels, back)
 
     def same_grid(self, other: "Scan") -> bool:
-        """Whether the two cover the same positions, though they may store them in different orders."""
+        """Tells whether the two cover the same positions, though they may store them in different orders."""
         tolerance = min(1e-2, self.spacing.min() / self.unit / 10)
         # Many tools write a label's numbers without their unit.
         scales = (1, other.unit / self.unit)
@@ -69,7 +74,7 @@ class Scan:
         return self.shape == other.shape and any(alike)
 
     def difference(self, other: "Scan") -> str:
-        """How this volume's grid differs from the other's, in words."""
+        """Says how this volume's grid differs from the other's, in words."""
         corners = np.array([[*np.multiply(at, np.subtract(self.stored_shape[:3], 1)), 1] for at in np.ndindex(2, 2, 2)])
         moves = corners @ (self.unit * self.affine[:3] - other.unit * other.affine[:3]).T
         words = f"by up to {np.linalg.norm(moves, axis=1).max():.3g} mm"
@@ -79,19 +84,9 @@ class Scan:
             words += ", though their qforms agree"
         return words
 
-    def laid_over(self, other: "Scan") -> Self:
-        """This volume with the other's affine, so that the two correspond voxel for voxel as they are stored."""
-        moved = copy.copy(self)
-        moved.unit = other.unit
-        moved._place(other.affine)
-        return moved
-
     def save_labels(self, labels: np.ndarray, path: Path) -> None:
-        """Writes canonical `labels` on this volume's own grid."""
-        from nibabel import orientations
-
-        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
-        self.write(orientations.apply_orientation(labels, back), path)
+        """Writes RAS `labels` on this volume's own grid."""
+        self.write(self.as_stored(labels), path)
 
     def write(self, labels: np.ndarray, path: Path) -> None:
         """Writes `labels`, which are in the stored order. By default as NIfTI."""

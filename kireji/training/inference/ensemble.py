@@ -18,7 +18,7 @@ from kireji.training.network import Network, Weights
 
 _MUST_AGREE = (
     "data.size", "data.channels", "data.classes", "data.mask_values", "data.tiles", "data.scale", "data.spacing",
-    "data.modalities", "data.window", "data.white", "data.bands", "data.bits", "data.exif", "data.pixel_rules",
+    "data.modalities", "data.window", "data.white", "data.bands", "data.bits", "data.exif", "data.scale_each_image",
     "data.centre_crop", "task.kind", "task.mean", "task.std",
 )  # fmt: skip
 """What shapes the inputs, or gives the outputs their meaning. Each member normalises its inputs by itself."""

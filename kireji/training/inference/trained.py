@@ -88,7 +88,8 @@ class Trained:
 
     def predict(self, file: str | Path) -> np.ndarray:
         """One file's class probabilities, mask or reconstruction."""
-        return self.infer(self.experiment.data.read_case(Path(file)))
+        data = self.experiment.data
+        return data.in_own_values(self.infer(data.read_case(Path(file))))
 
     def infer(self, case: Case) -> np.ndarray:
         self.require_head()

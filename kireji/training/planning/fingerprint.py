@@ -14,7 +14,7 @@ from kireji.common.console import quiet
 from kireji.data.dataset import Dataset
 from kireji.data.examples import IGNORE
 from kireji.data.folders.masks import MaskFolder
-from kireji.data.folders.volumes.reading import VolumeFolder
+from kireji.data.folders.readers import VolumeReader
 from kireji.data.formats.images import resize_mask
 from kireji.data.source import Source, Splits, splits_of
 from kireji.data.unlabelled.withholding import with_few_labels
@@ -84,9 +84,9 @@ def thick_axis_of(spacing: tuple[float, ...]) -> int | None:
 
 def first_look(source: Source) -> tuple[Source, Splits]:
     """Returns the source in the form that is cheapest to measure, and its splits."""
-    if isinstance(source, MaskFolder) and not source.fake:
+    if isinstance(source, MaskFolder) and source.pixels and not source.fake:
         source = replace(source, size=_THUMBNAIL, tiles=False, original_masks=True)
-    if isinstance(source, VolumeFolder) and not source.fake:
+    elif isinstance(source, MaskFolder) and not source.fake:
         source = replace(source, window=_ALL_OF_CT)
     with quiet():
         splits = with_few_labels(splits_of(source), source.labelled)
@@ -127,7 +127,7 @@ def _with_masks(data: Fingerprint, source: Source, splits: Splits) -> Fingerprin
         if shapes and not np.isin(mask, wanted).any():
             continue
         positions += mask.size
-        if isinstance(source, VolumeFolder):  # Volumes are trained on at `spacing`, whatever their own.
+        if source.rank == 3:  # Volumes are trained on at `spacing`, whatever their own.
             mask = resize_mask(mask, inputs.shape[:-1])
         shapes.append(mask.shape)
         centres.append({})
@@ -193,7 +193,8 @@ def _has_sides(centres: list[dict[int, np.ndarray]], axis: int) -> bool:
 
 def _hounsfield(source: Source, inputs: np.ndarray, foreground: np.ndarray) -> np.ndarray:
     """Samples the foreground's values in the first CT channel, if there is one."""
-    windows = source.windows() if isinstance(source, VolumeFolder) and not source.fake else ()
+    reader = source.file_reader if isinstance(source, MaskFolder) and not source.fake else None
+    windows = reader.windows() if isinstance(reader, VolumeReader) else ()
     for channel, window in enumerate(windows):
         if window:
             values = inputs[..., channel][foreground]

@@ -10,7 +10,7 @@ import numpy as np
 
 from kireji.common.errors import UserError
 from kireji.data.augment.encoding import denormalize, network_inputs
-from kireji.data.cache.patches import centre_of
+from kireji.data.cache import centre_of
 from kireji.data.examples import Batch
 from kireji.data.source import Source
 from kireji.training.tasks.base import Forward, Picture, Stats, Task, displayed

@@ -220,9 +220,9 @@ class Segmentation(ClassTask, kind="segmentation"):
         write_mask = writing.files(output, are_masks=True)
 
         def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
-            write_mask(case, mask, name, saved)
+            write_mask(case, source.in_own_values(mask), name, saved)
             if case.picture is not None:
-                with drafted(output / "overlays" / saved) as draft:
+                with drafted(output / "overlays" / saved.with_suffix(".png")) as draft:
                     Image.fromarray(images.overlay(case.picture, mask)).save(draft)
 
         yield write

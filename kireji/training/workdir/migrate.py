@@ -9,10 +9,13 @@ import importlib
 import re
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 from kireji.common.cache import digest
 from kireji.common.config import flatten, unflatten
+from kireji.data.folders.readers.base import Doubt
+from kireji.data.folders.readers.channels import patterns_from
+from kireji.data.formats.images import SUFFIXES
 
 Tree = dict[str, Any]
 
@@ -20,13 +23,12 @@ FORMAT_VERSION = 2
 OLD_PACKAGES = ("common", "data", "experiments", "models", "training")
 """The top-level packages that the code of a format 1 run imports."""
 
-_RENAMED_DATA_KEYS: dict[str, str] = {}
-"""Old name to new, without `data.`. It also applies to the keys that a plan lists."""
 _RENAMED_CLASSES = {"Aside": "StepAux", "Given": "StepInputs", "Blank": "ParamSpec", "Means": "ComputeBudget"}
 _FIRST_SOURCES = (
     "fake_labels fake_masks pets food101 imagenet mlperf mnist tfds hugging_face decathlon fastmri label_folder "
     "mask_folder"
 )
+_OF_MASKS = "images masks mask_values ignore_values nonzero_is_foreground missing_is_empty foreground given_splits"
 _FIRST_FOLDERS = ({"label_column", "group_pattern"}, {"mask_values", "tiles"}, {"modalities", "spacing"})
 # Format 1 hashed its settings by these three patterns. Changing one makes stored hashes unrecognisable.
 _UNHASHED = re.compile(
@@ -65,25 +67,42 @@ def migrate_data(data: Tree) -> Tree:
     It gets the resolved tree, the requested one and each checkpoint's, which lacks local keys such as `dir`. Sources
     are recognised by their keys, since a user's subclass has a kind of its own.
     """
+    labels, masks, volumes = (keys <= data.keys() for keys in _FIRST_FOLDERS)
     if "normalize_by_dtype" not in data:  # The older release.
-        labels, masks, volumes = (keys <= data.keys() for keys in _FIRST_FOLDERS)
         data["normalize_by_dtype"] = data["kind"] not in _FIRST_SOURCES.split()
-        data |= {"label_rules": 1} if labels or volumes else {}
-        data |= {"pixel_rules": 1} if labels or masks else {}
+        data |= {"label_rules": 1, "pixel_rules": 1} if labels or masks else {}
         data |= {"given_splits": False} if masks or volumes else {}
+    if not (labels or masks or volumes or "pixel_rules" in data):
+        return data
+
+    # Folders were split by name alone, and warned of what is refused today.
+    data |= {"reader": "volumes" if volumes else "images", "find_subjects": False, "find_copies": False}
+    data |= {"allow": list(get_args(Doubt)), "scale_each_image": data.pop("pixel_rules", 2) == 1}
+    if data.pop("label_rules", 2) == 1 and labels:
+        data["keep_masks"] = True
+    if masks:
+        pattern = data.get("images") or "{id}_{channel}"
+        channels = data.pop("channel_files", [])
+        data |= {"predict_values": False, "channel_patterns": list(patterns_from(pattern, channels, SUFFIXES))}
+    if volumes and "valid_fraction" in data:
+        is_numbered = data.get("mean") and not data.get("nonzero_is_foreground")  # Only a resolved tree has a mean.
+        values = data.get("mask_values") or range(len(data["classes"]) if is_numbered else 0)
+        data |= {"stratify": False, "mask_values": list(map(str, values))}
+    elif volumes:
+        data = {key: value for key, value in data.items() if key not in _OF_MASKS.split()}
     return data
 
 
 def _experiment(tree: Tree) -> Tree:
     if not isinstance(tree.get("data"), dict):
         return tree
-    tree = tree | {"data": migrate_data({_RENAMED_DATA_KEYS.get(key, key): v for key, v in tree["data"].items()})}
+    tree = tree | {"data": migrate_data(dict(tree["data"]))}
     if plan := tree.get("plan"):
-        renamed = {f"data.{old}": f"data.{new}" for old, new in _RENAMED_DATA_KEYS.items()}
         keys = flatten(tree)
         for name in plan.keys() & {"fixed", "chosen"}:
-            listed = (renamed.get(key, key) for key in plan[name])
-            tree["plan"] = tree["plan"] | {name: [key for key in listed if key in keys or not key.startswith("data.")]}
+            tree["plan"] = tree["plan"] | {
+                name: [key for key in plan[name] if key in keys or not key.startswith("data.")]
+            }
     return tree
 
 

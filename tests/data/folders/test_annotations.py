@@ -94,7 +94,8 @@ def test_coco_polygons_and_both_kinds_of_run_lengths(tmp_path, capsys):
 def test_coco_splits_with_one_set_of_names_and_their_own_ids(folder, file, tmp_path):
     categories = {"train": ((0, "project"), (1, "crack"), (2, "rust")), "val": ((1, "rust"), (2, "crack"))}
     for split, numbers in {"train": range(8), "val": range(3), "test": range(2)}.items():
-        pictures(tmp_path, folder.format(split) + "/{}.jpg", numbers)
+        for i in numbers:
+            save(photo(100 * len(split) + i), tmp_path / folder.format(split) / f"{i}.jpg")
         if split in categories:
             put(tmp_path / file.format(split), coco_of(numbers, categories[split]))
     splits, found = assert_masks(tmp_path, by_pycocotools)

@@ -44,8 +44,9 @@ def test_split_folders_and_leaks(tmp_path, capsys):
     )
     save(photo(0), root / "train/cat/copy.png")
     splits = source("vit_folder", dir=root, size=16).load()
-    assert splits.classes == ("cat", "dog") and [len(s) for s in splits.present().values()] == [17, 2, 2]
-    assert re.search(r"(?s)identical.*train/cat/copy.png \(train\), Validation/Cat/c é.0.png", capsys.readouterr().err)
+    assert splits.classes == ("cat", "dog") and [len(s) for s in splits.present().values()] == [16, 2, 2]
+    assert re.search(r"train/cat/copy.png \(train\), like Validation/Cat/c é.0.png", capsys.readouterr().err)
+    assert len(source("vit_folder", dir=root, size=16, allow="leaks").load().train) == 17
     save(photo(50), root / "Validation/bird/b.png")
     assert "Validation/bird/b.png: bird" in message("vit_folder", root)
 

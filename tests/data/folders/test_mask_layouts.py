@@ -178,11 +178,11 @@ def test_a_second_folder_of_masks_is_named_with_its_flags(tmp_path, capsys):
     write(tmp_path, image, "{split}/mask/{i}_{split}_mask.gif", lambda m: 255 * (m < 2).astype(np.uint8))
     write(tmp_path, image, "{split}/previews/{i}.png", lambda m: photo(int(m.sum())))
     masks_by_name(tmp_path)
-    assert "CHECK THE MASKS" not in capsys.readouterr().err
     write(tmp_path, image, "{split}/1st_manual/{i}_manual1.gif")
-    masks_by_name(tmp_path)
-    assert_masks(tmp_path, mask, **proposed(capsys.readouterr().err.partition("CHECK THE MASKS")[2]))
-    assert "CHECK THE MASKS" not in capsys.readouterr().err
+    refusal = message("unetr_folder", tmp_path)
+    assert "Several folders could be the masks" in refusal and "data.layout=plain" in refusal
+    assert_masks(tmp_path, mask, **proposed(refusal.rpartition("\n")[0]))
+    assert_masks(tmp_path, lambda i: mask(i) < 2, layout="plain")
 
 
 def test_a_missing_mask_can_be_empty(tmp_path):
@@ -194,9 +194,9 @@ def test_a_missing_mask_can_be_empty(tmp_path):
     assert sum(sizes(found).values()) == 10
 
 
-def test_volumes_are_pointed_to_their_experiment(tmp_path):
+def test_a_folder_of_volumes_gets_the_reader_of_volumes(tmp_path):
     (tmp_path / "1.nii.gz").touch()
-    assert "experiment=unetr_msd" in message("unetr_folder", tmp_path)
+    assert "has no volumes with masks" in message("unetr_folder", tmp_path)
 
 
 def test_strips_are_tiled_and_erased_classes_are_counted(tmp_path, capsys):
@@ -207,8 +207,10 @@ def test_strips_are_tiled_and_erased_classes_are_counted(tmp_path, capsys):
         save(scratch, tmp_path / f"strips/masks/{i}.png")
     assert source("unetr_folder", dir=tmp_path / "strips", size=16).load().inferred["tiles"]
     assert "erases" not in capsys.readouterr().err
-    source("unetr_folder", dir=tmp_path / "strips", size=16, tiles=False).load()
-    assert "class_1: from 9 of its 10 masks" in capsys.readouterr().err
+    assert "class_1: from 9 of its 10 masks" in message("unetr_folder", tmp_path / "strips", tiles=False)
+    assert source("unetr_folder", dir=tmp_path / "strips", size=64).load().inferred["tiles"]
+    source("unetr_folder", dir=tmp_path / "strips", size=16, tiles=False, original_masks=True).load()
+    assert "erases these classes, from training:" in capsys.readouterr().err
     assert not unresized((14, 14), dir=masks_folder(tmp_path / "photos"), tiles=None).load().inferred["tiles"]
 
 
@@ -268,8 +270,7 @@ def test_pascal_voc_saved_as_colours_keeps_its_names_and_its_outlines(tmp_path, 
     colours = np.uint8([[0, 0, 0], [192, 128, 128], [224, 224, 192]])
     root = write(tmp_path / "VOC2012", "JPEGImages/{i}.jpg", "SegmentationClass/{i}.png", lambda m: colours[m])
     assert assert_masks(root, lambda i: np.uint8([0, 15, 255])[mask(i)])[0].classes[15] == "person"
-    masks_by_name(root.rename(tmp_path / "mine"))
-    assert "ignore_values=#e0e0c0" in capsys.readouterr().err
+    assert "ignore_values='#e0e0c0'" in message("unetr_folder", root.rename(tmp_path / "mine"))
 
 
 def test_what_a_dataset_ignores_does_not_become_foreground(tmp_path):

@@ -155,13 +155,17 @@ def test_deep_and_signed_masks(encode, labels, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("values", "options", "warned"),
+    ("values", "options", "doubted"),
     [([10, 40, 255], {}, 255), ([0, 1, 2], no_data(0), 0), ([0, 128, 255], {}, None)],
 )
-def test_a_class_that_may_mean_no_label_gets_a_warning(values, options, warned, tmp_path, capsys):
-    assert_masks(discs(tmp_path, as_tiff(lambda m: np.uint8(values)[m], **options)), mask)
-    said = capsys.readouterr().err
-    assert "is taken for a class" not in said if warned is None else f"data.ignore_values={warned}." in said
+def test_a_class_that_may_mean_no_label_needs_a_flag(values, options, doubted, tmp_path):
+    root, keys = discs(tmp_path, as_tiff(lambda m: np.uint8(values)[m], **options)), {}
+    if doubted is not None:
+        keys = {"mask_values": ",".join(map(str, values))}
+        refusal = message("unetr_folder", root)
+        assert f"data.ignore_values='{doubted}'" in refusal and f"data.mask_values='{keys['mask_values']}'" in refusal
+        assert len(masks_by_name(root, ignore_values=doubted)[0].classes) == 2
+    assert_masks(root, mask, **keys)
 
 
 def test_every_id_can_be_foreground(tmp_path):
@@ -174,14 +178,14 @@ def test_every_id_can_be_foreground(tmp_path):
     assert "0.png: its JPEG smear" in message("unetr_folder", root, nonzero_is_foreground=True)
 
 
-def test_white_paper_is_the_background(tmp_path, capsys):
+def test_white_paper_is_the_background(tmp_path):
     paint = np.uint8([(255, 255, 255), RED])
     root = discs(tmp_path / "paint", lambda i, path: save(paint[disc(i)], path.with_suffix(".png")))
     assert_masks(root, disc, classes="background,tumour")
     assert_masks(root, lambda i: 1 - disc(i), classes="tumour,background")
-    assert "small class" not in capsys.readouterr().err
-    masks_by_name(discs(tmp_path / "ink", lambda i, path: save(disc(i) == 0, path.with_suffix(".png"))))
-    assert "data.mask_values='255,0'" in capsys.readouterr().err
+    ink = discs(tmp_path / "ink", lambda i, path: save(disc(i) == 0, path.with_suffix(".png")))
+    assert "data.mask_values='255,0'" in message("unetr_folder", ink)
+    assert_masks(ink, disc, mask_values="255,0")
 
 
 LABEL_MAP = "# label:color_rgb:parts:actions\nbackground:0,0,0::\ncrack:250,50,83::\nrust:51,221,255::\n"
@@ -208,11 +212,11 @@ def test_a_label_map_names_and_orders_the_classes(file, text, encode, tmp_path):
     assert_masks(root, lambda i: np.uint8([0, 255, 1])[mask(i)], ignore_values="crack")
 
 
-def test_a_label_map_that_does_not_fit_or_is_damaged(tmp_path, capsys):
+def test_a_label_map_that_does_not_fit_or_is_damaged(tmp_path):
     root = discs(tmp_path, lambda i, path: save(COLOURS[mask(i)], path.with_suffix(".png")))
     (root / "labelmap.txt").write_text(LABEL_MAP)
-    assert assert_masks(root, mask)[0].classes[0] == "class_0"
-    assert "labelmap.txt is not used" in capsys.readouterr().err
+    assert "labelmap.txt does not fit" in message("unetr_folder", root)
+    assert assert_masks(root, mask, allow="masks")[0].classes[0] == "class_0"
     for text in ("crack 1 2 3", "a:0,0,0\nb:0,0,0", "a:0,0,999", ""):
         (root / "labelmap.txt").write_text(text)
         assert "labelmap.txt: it cannot be read as a label map" in message("unetr_folder", root)
@@ -223,10 +227,10 @@ def test_a_class_keeps_its_value_where_others_are_renamed(tmp_path):
     assert_masks(tmp_path, lambda i: np.uint8([0, 2, 1])[mask(i)], classes="steel,rust,crack")
 
 
-def test_objects_that_are_255_in_some_masks_are_not_ignored_in_silence(tmp_path, capsys):
+def test_objects_that_are_255_in_some_masks_are_not_ignored_in_silence(tmp_path):
     save(mask(3, 2) * 255, masks_folder(tmp_path, classes=2) / "masks/a.3.png")
-    masks_by_name(tmp_path, mask_values="0,1")
-    assert "1 masks have 255 where the others have 1" in capsys.readouterr().err
+    assert "1 masks have only 255" in message("unetr_folder", tmp_path, mask_values="0,1")
+    masks_by_name(tmp_path, mask_values="0,1", ignore_values="255")
     assert_masks(tmp_path, lambda i: mask(i, 2), nonzero_is_foreground=True)
 
 

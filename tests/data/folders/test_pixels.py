@@ -12,11 +12,11 @@ from kireji.common.errors import UserError
 from kireji.data.augment.encoding import to_unit
 from kireji.data.formats.images import BadFile
 from tests.helpers import everything, photo, save, source
-from tests.rasters import COUNT, HEIGHT, WIDTH, scene, write_pairs, write_tiff
+from tests.rasters import COUNT, HEIGHT, WIDTH, decided_from, scene, write_pairs, write_tiff
 
 
 def decided(files, **keys):
-    return source("unetr_folder", **keys).decide_pixels(files)[0]
+    return decided_from(source("unetr_folder", **keys), files)
 
 
 def unit(data, file):
@@ -117,7 +117,6 @@ def test_a_file_with_other_bands_is_named(tmp_path):
         ({"window": (5, 1)}, "LOW below HIGH"),
         ({"window": (5,)}, "LOW,HIGH"),
         ({"window": (0, 1, 0, 2)}, "a pair for each band that is used: 6"),
-        ({"pixel_rules": 1, "window": (0, 1)}, "first release"),
     ],
 )
 def test_keys_that_cannot_be_honoured_are_refused(keys, message, tmp_path):
@@ -192,13 +191,14 @@ def test_bands_in_other_units_get_a_window_each(tmp_path):
     np.testing.assert_allclose(unit(data, files[0]), scene(0, 2) * [1, 4000 / 4095], atol=1e-4)
 
 
-def test_a_given_window_is_used_and_a_useless_one_is_warned_of(tmp_path, capsys):
+def test_a_given_window_is_used_and_a_useless_one_is_refused(tmp_path, capsys):
     files = write_pairs(tmp_path, lambda number: (scene(number) * 1000 - 1000).astype(np.int16))
     expected = np.clip(((scene(0) * 1000 - 1000).astype(np.int16) + 600) / 400, 0, 1)
     np.testing.assert_allclose(unit(decided(files, window=(-600, -200), channels=1), files[0]), expected, atol=1e-5)
     assert "Warning" not in capsys.readouterr().err
-    assert not decided(files, white=400).read_image(files[0]).any()
-    assert re.search("Most images lie outside.*data.window=-99\\d,", capsys.readouterr().err)
+    with pytest.raises(UserError, match="Most images lie outside.*data.window=-99\\d,"):
+        decided(files, white=400)
+    assert not decided(files, white=400, allow="window").read_image(files[0]).any()
 
 
 def test_levels_stay_apart_in_as_few_bits_as_they_need(tmp_path):
@@ -212,29 +212,33 @@ def test_levels_stay_apart_in_as_few_bits_as_they_need(tmp_path):
         to_unit(ramp.astype(np.int32), data)
 
 
-def test_a_stored_decision_holds_for_other_files(tmp_path, capsys):
+def test_a_stored_decision_holds_for_other_files(tmp_path):
     data = decided(write_pairs(tmp_path / "first", twelve_bit(4)))
     others = write_pairs(tmp_path / "second", lambda number: twelve_bit(4)(number) // 8 + 5000)
-    assert data.decide_pixels(others)[0] == data
-    capsys.readouterr()
-    case = data.read_case(others[0])
+    assert decided_from(replace(data, allow=("window",)), others).window == data.window
+    with pytest.raises(BadFile, match="0.tif: its values, 5.* lie outside the run's window"):
+        data.read_case(others[0])
+    case = replace(data, allow=("window",)).read_case(others[0])
     assert (case.inputs == 65535).all() and case.picture.dtype == np.uint8 and case.picture.shape[-1] == 3
-    assert "0.tif is nearly all black or white" in capsys.readouterr().err
+    with pytest.raises(BadFile, match="it is uint16, but the run's images are 8-bit"):
+        source("unetr_folder").read_image(write_tiff(tmp_path / "deep.tif", twelve_bit(3)(0)))
 
 
 def test_every_key_that_shapes_pixels_is_in_the_cache_key():
     changes = {"bands": (1,), "file_bands": 4, "channels": 1, "window": (0, 9), "white": 9, "bits": 16, "exif": False}
     plain = source("unetr_folder")
-    for key, value in (changes | {"pixel_rules": 1}).items():
-        assert replace(plain, **{key: value}).pixel_key != plain.pixel_key
+    for key, value in (changes | {"scale_each_image": True}).items():
+        assert replace(plain, **{key: value}).input_keys != plain.input_keys
 
 
 def test_turned_photos_are_counted_and_can_be_left_as_stored(tmp_path, capsys):
     exif = Image.Exif()
     exif[274] = 3
     files = [save(photo(0), tmp_path / "a.png", exif=exif), save(photo(0), tmp_path / "b.png")]
-    np.testing.assert_array_equal(decided(files).read_image(files[0]), np.asarray(photo(0))[::-1, ::-1])
-    assert re.search(r"Warning: 1 of the 2 images are turned.*a\.png.*data.exif=false", capsys.readouterr().err)
+    with pytest.raises(UserError, match=r"1 of the 2 images are turned.*a\.png.*data.exif=false.*data.allow=exif"):
+        decided(files)
+    np.testing.assert_array_equal(decided(files, allow="exif").read_image(files[0]), np.asarray(photo(0))[::-1, ::-1])
+    capsys.readouterr()
     np.testing.assert_array_equal(decided(files, exif=False).read_image(files[0]), photo(0))
     assert not capsys.readouterr().err
 

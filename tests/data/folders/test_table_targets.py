@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from kireji.data.folders.labels.tables import numbers
+from kireji.data.folders.labels import numbers
 from tests.folders import message
 from tests.helpers import source
 from tests.tables import COUNT, load, names, pictures, tabled, targets, workbook
@@ -51,7 +51,7 @@ def test_a_table_in_each_splits_folder(tmp_path):
     for split, count in {"train": 4, "valid": 2, "test": 3}.items():
         rows = "".join(f"{i}.png, {i % 2}, 1\n" for i in range(count))
         (pictures(tmp_path, split + "/{i}.png", count) / split / "_classes.csv").write_text(f"filename, a, b\n{rows}")
-    splits = load(MULTI, tmp_path)
+    splits = load(MULTI, tmp_path, allow="leaks")
     assert splits.sizes() == "train 4, valid 2, test 3" and names(splits.valid) == ["valid/0.png", "valid/1.png"]
 
 

@@ -68,20 +68,6 @@ def test_the_encoding_is_named_and_never_guessed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cells", "encoding", "expected"),
-    [
-        (["é", "NA"], "utf-16", ["é", "NA"]),
-        (["é", "a, b", "a, c", "é"], "cp1252", ["é", "a", "a", "é"]),
-        (["良品", "、"], "shift_jis", ["—Ç•i", "\ufffdA"]),
-        (["1.0", "01"], "utf-8", ["1", "01"]),
-    ],
-)
-def test_a_run_of_the_first_release_reads_its_table_as_it_did(cells, encoding, expected, tmp_path):
-    workbook(tabled(tmp_path, "file,label", cells, encoding=encoding) / "other.xlsx", data=ROWS)
-    assert labels(tmp_path, label_rules=1)[: len(expected)] == expected
-
-
-@pytest.mark.parametrize(
     ("header", "cells", "expected"),
     [
         ("file,label", ["1", "2.0", "01", "2.00", "1E+00", "２"], ["1", "2"]),
@@ -205,7 +191,7 @@ def test_masks_inside_class_folders_are_left_out(image, mask, tmp_path, capsys):
         pictures(tmp_path, place, 5)
     assert len(labels(tmp_path)) == 10
     assert "Leaving out 5 files that look like the masks" in capsys.readouterr().err
-    assert len(labels(tmp_path, keep_masks=True)) == len(labels(tmp_path, label_rules=1)) == 15
+    assert len(labels(tmp_path, keep_masks=True)) == 15
 
 
 def test_the_row_reader_finds_the_header_and_keeps_long_cells(tmp_path):

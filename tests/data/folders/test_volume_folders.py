@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from dataclasses import replace
 
@@ -55,9 +56,9 @@ def test_nnunet_with_a_file_for_each_channel_and_an_ignored_label(tmp_path):
     np.testing.assert_allclose(found["c_3"][0], expected, atol=2e-2)
     np.testing.assert_array_equal(found["c_3"][1], label)
     said = ok(*prepare(tmp_path)).err
-    assert "images in imagesTr/ and masks in labelsTr/" in said and "2 is ignored" in said
+    assert "images from imagesTr/ and masks from labelsTr/" in said and "2 is ignored" in said
     assert "CT at 1×1×1 mm, -175 to 250 HU" in said and "T2 at 1×1×1 mm, z-scored" in said
-    assert f"{100 * 14 / (480 - 14):.3g}%" in said
+    assert f"1 is a ({14 / 480:.1%})" in said
 
 
 def test_the_folds_of_nnunet_are_followed_exactly(tmp_path):
@@ -82,7 +83,7 @@ def test_the_folds_of_nnunet_are_followed_exactly(tmp_path):
         ({"labels": {"background": 0, "a": 1.5}}, "no whole number"),
         ({"labels": None}, '"labels" is missing'),
         ({"channel_names": {"t1": "MR"}}, "channels' numbers"),
-        ({"channel_names": {"0": "CT"}}, "dataset.json names 1 channels .*, but the volumes have 2"),
+        ({"channel_names": {"0": "CT"}}, "dataset.json.* names 1 channels .*, but the volumes have 2"),
         ({"training": [{"image": "a.nii"}]}, 'case\'s "label" is missing'),
     ],
 )
@@ -120,8 +121,8 @@ def test_a_given_validation_split(fields, keys, tmp_path):
 def test_a_released_run_reads_the_training_list_alone_and_keeps_its_unused_class(tmp_path):
     labels = {"0": "background", "2": "organ"}
     describe(write_pairs(tmp_path, values=[2]), labels=labels, training=listed(range(6)), validation=listed([6, 7]))
-    splits = load(tmp_path, given_splits=False, classes="background,unused_1,organ")
-    assert sorted(found := cases(splits)) == [f"c{i}" for i in range(6)] and "mask_values" not in splits.inferred
+    splits = load(tmp_path, given_splits=False, classes="background,unused_1,organ", mask_values="0,1,2")
+    assert sorted(found := cases(splits)) == [f"c{i}" for i in range(6)]
     np.testing.assert_array_equal(found["c0"][1], box(0, [2])[1])
 
 
@@ -149,9 +150,8 @@ def test_folds_hold_out_each_group_once_beside_one_test_split(keys, tmp_path):
     assert len({patient for part in parts for patient in part}) == 8
 
 
-def test_likely_groups_are_pointed_out_and_a_table_must_cover_every_case(tmp_path):
+def test_a_table_must_cover_every_case(tmp_path):
     write_pairs(tmp_path, "images/patient{1}_frame{0}.nii", "masks/patient{1}_frame{0}.nii", count=16)
-    assert r"--data.group_pattern='patient\d+'" in ok(*prepare(tmp_path)).err
     (tmp_path / "people.csv").write_text("file,group\npatient0_frame0,a\npatient0_frame0,b\n")
     message = refused(*prepare(tmp_path, "--data.group_table=people.csv"))
     assert "patient0_frame0.nii: 2 groups" in message and "patient0_frame1.nii: no groups" in message
@@ -178,17 +178,15 @@ def test_a_refusal_proposes_patterns_that_work(tmp_path):
         write_pairs(tmp_path, f"B_{{0}}/B_{{0}}_{sequence}.nii.gz", "B_{0}/B_{0}_seg.nii.gz", count=4)
     flags = shlex.split(refused(*prepare(tmp_path)).splitlines()[-1])
     assert "Channel 2:  t1ce" in ok(*prepare(tmp_path, *flags)).err
-    assert "--data.masks matches 0" in refused(*prepare(tmp_path, flags[0], "--data.masks=labels/{id}"))
+    assert "--data.masks='labels/{id}' fits 0" in refused(*prepare(tmp_path, flags[0], "--data.masks=labels/{id}"))
 
 
 def test_a_second_folder_of_masks_and_a_folder_of_photos_are_pointed_out(tmp_path):
     for folder in ("masks", "labels"):
         write_pairs(tmp_path / "two", "images/{}.nii", folder + "/{}.nii", count=4)
-    assert "could be the masks too. To use those: --data.images='images/{id}.nii' --data.masks='labels/{id}.nii'" in (
-        ok(*prepare(tmp_path / "two")).err
-    )
+    assert "--data.images='images/{id}.nii' --data.masks='labels/{id}.nii'" in refused(*prepare(tmp_path / "two"))
     save(photo(0), tmp_path / "flat/images/a.png")
-    assert "--experiment=unetr_folder" in refused(*prepare(tmp_path / "flat"))
+    assert "--experiment=unetr_auto" in refused(*prepare(tmp_path / "flat"))
 
 
 @pytest.mark.slow
@@ -200,12 +198,12 @@ def test_a_second_folder_of_masks_and_a_folder_of_photos_are_pointed_out(tmp_pat
         ((4, 1.9999), np.float32, {}, (2, 1), (0, 2, 4)),
         ((255,), np.uint8, {}, (1,), (0, 255)),
         ((128, 255), np.uint8, {}, (1, 2), (0, 128, 255)),
-        ((1, 255), np.uint8, {}, (1, 255), None),
+        ((1, 255), np.uint8, {}, (1, 255), (0, 1)),
         ((300, 65535), np.uint16, {}, (1, 255), (0, 300)),
-        ((1, -1), np.int16, {"ignore_values": "-1"}, (1, 255), None),
+        ((1, -1), np.int16, {"ignore_values": "-1"}, (1, 255), (0, 1)),
         ((1, 2), np.uint8, {"ignore_values": "0"}, (0, 1), (1, 2)),
         ((1, 2), np.uint8, {"mask_values": "0,2,1"}, (2, 1), (0, 2, 1)),
-        ((7, 900, 3), np.uint16, {"nonzero_is_foreground": True, "ignore_values": "3"}, (1, 1, 255), None),
+        ((7, 900, 3), np.uint16, {"nonzero_is_foreground": True, "ignore_values": "3"}, (1, 1, 255), ()),
     ],
 )
 def test_any_label_values(values, dtype, keys, numbers, mask_values, tmp_path):
@@ -214,7 +212,7 @@ def test_any_label_values(values, dtype, keys, numbers, mask_values, tmp_path):
     if keys.get("ignore_values") == "0":
         expected[box(0, values)[1] == 0] = 255
     np.testing.assert_array_equal(cases(splits)["c0"][1], expected)
-    assert splits.inferred.get("mask_values") == mask_values
+    assert splits.inferred["mask_values"] == tuple(map(str, mask_values))
     again = load(tmp_path, **keys | splits.inferred, classes=splits.classes)
     np.testing.assert_equal(cases(again), cases(splits))
 
@@ -224,7 +222,7 @@ def test_labels_that_look_wrong(tmp_path):
     describe(tmp_path, labels={"0": "background", "1": "kidney", "2": "kidney"}, training=listed(range(8)))
     assert load(tmp_path).classes == ("background", "kidney_1", "kidney_2")
     write_nifti(tmp_path / "labelsTr/c2.nii.gz", box(2, [255])[1])
-    assert "c2.nii.gz: it has the labels 255, which belong to no class" in refused(*prepare(tmp_path))
+    assert re.search("only 255 where the others have class numbers.*c2.nii.gz", refused(*prepare(tmp_path)))
 
 
 def test_a_missing_mask_and_an_unreadable_case_each_have_a_switch(tmp_path):
@@ -248,10 +246,14 @@ def test_tiny_voxels_are_not_resampled_and_their_labels_must_line_up(spacing, tm
 def test_outliers_are_named(tmp_path):
     write_pairs(tmp_path)
     assert "Warning" not in ok(*prepare(tmp_path, "--data.modalities=CT")).err
+    write_pairs(tmp_path, count=1, affine=np.diag([1, 1, 8, 1]))
+    assert "far from the median" in ok(*prepare(tmp_path)).err
     write_pairs(tmp_path, count=1, affine=np.diag([1e-3, 1e-3, 1e-3, 1]))
+    assert "c0.nii.gz: 1×1×1 µm" in refused(*prepare(tmp_path))
     write_nifti(tmp_path / "imagesTr/c1.nii.gz", box(1)[0] + 1024)
     write_nifti(tmp_path / "imagesTr/c2.nii.gz", np.zeros((8, 10, 6), np.int16))
-    warnings = ok(*prepare(tmp_path, "--data.modalities=CT")).err.split("Warning: ")[1:]
+    assert "--data.allow=spacing,window" in refused(*prepare(tmp_path, "--data.modalities=CT", "--data.allow=spacing"))
+    warnings = ok(*prepare(tmp_path, "--data.modalities=CT", "--data.allow=spacing,window")).err.split("Warning: ")[1:]
     for text, (cause, name) in zip(
         warnings, {"spacing": "c0", "one value": "c2", "--data.window": "c1"}.items(), strict=True
     ):
@@ -332,8 +334,8 @@ def test_predictions_have_the_name_the_format_and_the_values_of_the_labels(tmp_p
 def test_the_acdc_sample(samples):
     splits = load(samples / "Dataset027_ACDC")
     assert splits.classes == ("background", "RV", "MLV", "LVC") and splits.inferred["spacing"] == (1.5, 1.5, 10)
-    assert splits.sizes() == "train 75, valid 10, test 15"
     grouped = names(load(samples / "Dataset027_ACDC", group_pattern=r"patient\d+"))
+    assert names(splits) == grouped
     assert sum(len({name[:10] for name in split}) for split in grouped.values()) == 50
 
 
@@ -350,7 +352,7 @@ def test_split_folders_hold_beside_a_folder_of_another_name(tmp_path):
         ({"classes": "background,b,a"}, (2, 1)),
         ({"classes": "air,B,other"}, (2, 1)),
         ({"classes": "air,left,right"}, (1, 2)),
-        ({"classes": "background,b,a", "label_rules": 1}, (1, 2)),
+        ({"classes": "background,b,a", "mask_values": "0,1,2"}, (1, 2)),
     ],
 )
 def test_a_class_keeps_the_value_that_dataset_json_gives_its_name(keys, numbers, tmp_path):
@@ -398,7 +400,7 @@ def test_a_wrong_number_of_channels_is_refused(tmp_path):
     write_pairs(tmp_path, count=4)
     assert "modalities names 2 channels (CT, MR), but" in refused(*prepare(tmp_path, "--data.modalities=CT,MR"))
     describe(tmp_path, modality={"0": "CT", "1": "MR"}, labels=LABELS, training=listed(range(4)))
-    assert "dataset.json names 2 channels" in refused(*prepare(tmp_path))
+    assert "dataset.json, or {channel}, names 2 channels" in refused(*prepare(tmp_path))
     for i in range(3):
         write_nifti(tmp_path / f"imagesTr/c{i}.nii.gz", np.stack([box(i)[0]] * 2, -1))
     assert "c3.nii.gz: it has 1 channels, not 2" in refused(*prepare(tmp_path))

@@ -6,8 +6,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
+import kireji
 from kireji.data.formats import images
-from kireji.data.formats.images import earlier
 from tests.helpers import photo, save
 from tests.rasters import HEIGHT, WIDTH, scene, write_tiff
 
@@ -92,7 +92,7 @@ def test_every_orientation(orientation, suffix, mode, tmp_path):
     path = save(image, tmp_path / f"a.{suffix}", exif=image.getexif())
     upright = ImageOps.exif_transpose(image)
     np.testing.assert_array_equal(images.read_image(path), upright.convert("RGB"))
-    assert images.displayed_size(path) == upright.size[::-1]
+    assert images.read_raster(path).shape == upright.size[::-1]
     stored = images.read_raster(path, upright=False).values
     np.testing.assert_array_equal(np.broadcast_to(stored, (40, 48, 3)), image.convert("RGB"))
 
@@ -161,16 +161,11 @@ def test_public_files_agree_with_tifffile(samples):
         np.testing.assert_array_equal(images.read_raster(path).values, expected, strict=True)
 
 
-def test_the_first_release_s_pixels_can_still_be_had(tmp_path):
-    deep = (scene(0, 4) * 4000).astype(np.uint16)
-    twelve_bit = np.rint(deep * np.float32(255 / 4095))
-    for values, options, expected in (
-        (deep[..., :3], {"photometric": "rgb"}, twelve_bit[..., :3]),
-        (deep, {"photometric": "rgb"}, deep[..., :3] >> 8),
-        (deep, {"planar": True, "compression": "zlib"}, twelve_bit[..., [0, 0, 0]]),
-    ):
-        path = write_tiff(tmp_path / "a.tif", values, **options)
-        np.testing.assert_array_equal(earlier.read_image(path, 3, None), expected)
+def test_a_deep_image_can_be_scaled_by_its_own_depth(tmp_path):
+    deep = (scene(0, 3) * 4000).astype(np.uint16)
+    path = write_tiff(tmp_path / "a.tif", deep, photometric="rgb")
+    found = kireji.LabelFolder(scale_each_image=True).read_image(path)
+    np.testing.assert_array_equal(found, np.rint(deep * np.float32(255 / 4095)))
 
 
 def test_resizing_keeps_sixteen_bits():

@@ -6,6 +6,7 @@ import pytest
 import SimpleITK
 from scipy.spatial.transform import Rotation
 
+import kireji
 from kireji.data.formats import volumes
 from kireji.data.formats.images import BadFile
 from tests.helpers import everything, source
@@ -41,7 +42,7 @@ def test_each_format_gives_the_same_anatomy_and_takes_a_prediction_on_its_own_gr
     np.testing.assert_allclose(scan.spacing, canonical.header.get_zooms(), rtol=1e-5)
     assert scan.same_grid(volumes.open_volume(original))
 
-    saved = tmp_path / f"prediction{volumes.output_suffix(path)}"
+    saved = tmp_path / f"prediction{kireji.Decathlon().file_reader.output_suffix_of(path)}"
     scan.save_labels((scan.read()[..., 0] > 80).astype(np.uint16) * 500, saved)
     found, wanted = SimpleITK.ReadImage(saved), SimpleITK.ReadImage(original)
     np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(found).T, box(0, [500], np.uint16)[1])
@@ -109,7 +110,7 @@ def test_each_multi_frame_dicom_file_is_a_volume(tmp_path):
     voxels = (box(0)[0] + 100).astype(np.uint16)
     for name in "ab":
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(voxels.T), tmp_path / f"{name}.dcm")
-    assert list(volumes.walk(tmp_path)) == [tmp_path / "a.dcm", tmp_path / "b.dcm"]
+    assert list(volumes.walk(tmp_path, volumes.SUFFIXES)) == [tmp_path / "a.dcm", tmp_path / "b.dcm"]
     np.testing.assert_array_equal(volumes.open_volume(tmp_path / "a.dcm").read()[::-1, ::-1, :, 0], voxels)
 
 

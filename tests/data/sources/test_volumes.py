@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score
 
 import kireji
 from kireji.data.dataset import Dataset
-from kireji.data.sources.decathlon import Decathlon
+from kireji.data.folders.masks import Decathlon
 from tests.helpers import EXACT, TINY, everything, ok, source
 from tests.medical import write_decathlon, write_nifti
 
@@ -19,7 +19,7 @@ def cases(splits):
 
 def test_channels_spacing_and_intensities(tmp_path):
     splits = source("unetr_msd", dir=write_decathlon(tmp_path, ("CT", "T2")), window="0,150").load()
-    assert splits.inferred == {"spacing": (1, 1, 1), "modalities": ("CT", "T2"), "channels": 2}
+    assert splits.inferred.items() >= {"spacing": (1, 1, 1), "modalities": ("CT", "T2"), "channels": 2}.items()
     assert splits.classes == ("background", "bright", "dark") and len(found := cases(splits)) == 8
     assert (found["case_0"][0].shape, found["case_0"][1].shape) == ((12, 10, 6, 2), (6, 10, 6))
     ct, mri = np.moveaxis(nibabel.load(tmp_path / "imagesTr/case_1.nii.gz").get_fdata(), -1, 0)
@@ -52,8 +52,8 @@ def test_every_bad_file_is_named_in_one_message(tmp_path):
     (root / "imagesTr/case_7.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(4)))
     with pytest.raises(kireji.UserError) as error:
         source("unetr_msd", dir=root).load()
-    causes = ["truncated", "its shape is", "affine differs", "the labels 3", "NaN", "does not exist", "over the limit"]
-    for number, (line, cause) in enumerate(zip(str(error.value).splitlines()[1:-1], causes, strict=True), 1):
+    causes = ["truncated", "its shape is", "affine differs", "the values 3", "NaN", "has no mask", "over the limit"]
+    for number, (line, cause) in enumerate(zip(str(error.value).splitlines()[1:8], causes, strict=True), 1):
         assert f"case_{number}.nii.gz" in line and cause in line
 
 
@@ -136,6 +136,11 @@ def test_the_saved_model_slides_over_a_volume(trained, tmp_path):
 
 
 def test_the_hippocampus_sample(samples):
-    splits = source("unetr_hippocampus", dir=samples / "Task04_Hippocampus").load()
+    by_person = source("unetr_hippocampus", dir=samples / "Task04_Hippocampus").load()
+    people = [{(int(name[-3:]) + 1) // 2 for name in s.names[s.stored]} for s in by_person.present().values()]
+    assert by_person.sizes() == "train 151, valid 23, test 31" and sum(map(len, people)) == len(set().union(*people))
+    splits = source(
+        "unetr_hippocampus", dir=samples / "Task04_Hippocampus", group_numbers=None, find_copies=False
+    ).load()
     assert splits.fingerprint() == {"train": 153, "valid": 21, "test": 31, "hash": "7406acb03bc537ee25ee"}
     assert splits.inferred["spacing"] == (1, 1, 1)

@@ -83,7 +83,10 @@ def write(trained: Trained, folder: Path) -> None:
     results = _network(graph, graph.cast(windows, np.float32), trained)
     if task.served_as == "mask":
         logits = results["outputs"]
-        results = {"mask": graph.cast(graph.ArgMax(logits, axis=-1, keepdims=0), np.uint8), "logits": logits}
+        results = {
+            "mask": steps.in_own_values(graph, graph.ArgMax(logits, axis=-1, keepdims=0), source),
+            "logits": logits,
+        }
     save(graph, results, folder / MODEL, metadata | {"window": source.size, "overlap": getattr(task, "overlap", 0.5)})
     if source.preparation() not in (AsGiven(), AsGiven(in_python=True)):
         graph = Graph()
@@ -91,11 +94,11 @@ def write(trained: Trained, folder: Path) -> None:
             source.preparation(), graph, graph.cast(_raw_input(graph, source), np.float32), source
         )
         save(graph, {"prepared": graph.cast(inputs, steps.network_dtype(source))}, folder / PREPARE, {})
-    if getattr(task, "largest_component", ()):
+    if getattr(task, "largest_component", ()) or source.class_values is not None:
         graph = Graph()
         mask = steps.finished(graph, graph.input(np.uint8, _free_axes(source)), source, task)
         save(graph, {"mask": mask}, folder / FINISH, {})
-        log.info("Run %s on each blended mask, to keep the largest components as `predict` does.", FINISH)
+        log.info("Run %s on each blended mask, to get the mask that `predict` gives.", FINISH)
 
 
 def _onnx_type(dtype: Any) -> int:

@@ -105,11 +105,17 @@ def served(ops: Ops, raw: Value, network: Callable[[Value], Results], source: So
 
 
 def finished(ops: Ops, mask: Value, source: Source, task: Task) -> Value:
-    """Keeps only the largest component of the classes for which the task does, in `[batch, *space]`."""
+    """Does to `[batch, *space]` class numbers what `predict` does: largest components, then the dataset's values."""
     mask, background = ops.Unsqueeze(ops.cast(mask, np.int32), [-1]), np.int32(max(task.background_of(source), 0))
     for label in getattr(task, "largest_component", ()):
         mask = ops.Where(_strays(ops, ops.Equal(mask, np.int32(label)), source.rank), background, mask)
-    return ops.cast(ops.Gather(mask, 0, axis=source.rank + 1), np.uint8)
+    return in_own_values(ops, ops.Gather(mask, 0, axis=source.rank + 1), source)
+
+
+def in_own_values(ops: Ops, numbers: Value, source: Source) -> Value:
+    if (values := source.class_values) is None:
+        return ops.cast(numbers, np.uint8)
+    return ops.cast(ops.Gather(values.astype(np.int32), numbers), values.dtype)
 
 
 def _strays(ops: Ops, region: Value, rank: int) -> Value:
@@ -184,12 +190,14 @@ def _from_values(preparation: FromValues, ops: Ops, raw: Value, source: Source) 
 @prepared.register
 def _standardized(preparation: Standardized, ops: Ops, raw: Value, source: Source) -> tuple[Value, Undo]:
     channels, space = [], list(range(1, source.rank + 1))
+    if not source.windowed:  # The middle of the volume fills the input, with air around a small one.
+        empty = np.array([window[0] if window else 0 for window in preparation.windows], np.float32)
+        raw, _ = ops.centred(ops.Sub(raw, empty), source.size)
+        raw = ops.Add(ops.cropped(raw, ops.Div(ops.Sub(ops.sides(raw), source.size), 2), source.size), empty)
     for number, window in enumerate(preparation.windows):
         values = ops.Gather(raw, [number], axis=source.rank + 1)
         channels.append(_windowed(ops, values, *map(float, window)) if window else _z_scored(ops, values, space))
     inputs = ops.Concat(*channels, axis=-1)
-    if not source.windowed:
-        inputs = ops.resized(inputs, source.size, source.rank)
     return ops.cast(ops.cast(inputs, np.float16), np.float32), _unchanged  # Volumes are read in half precision.
 
 

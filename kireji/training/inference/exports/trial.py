@@ -73,7 +73,9 @@ def check_served(trained: Trained, sample: np.ndarray, run: Callable[[np.ndarray
                 "This format decides masks by argmax, and the run's target does not. Use --format=safetensors."
             )
         shape = example.raw.shape[:-1]
-        expected = {"mask": trained.predictor.whole(trained.weights, example.inputs[None], shape)[None]}
+        expected = {
+            "mask": source.in_own_values(trained.predictor.whole(trained.weights, example.inputs[None], shape))[None]
+        }
     else:
         outputs = trained.predictor.compiled(trained.weights, example.inputs[None])
         expected = {name: np.asarray(value) for name, value in task.exported(outputs, source).items()}
@@ -87,7 +89,7 @@ def check_agrees(found: Results, expected: Results) -> None:
         if found[name].shape != wanted.shape:
             difference = f"has the shape {found[name].shape}, not {wanted.shape}"
         elif name == "mask":
-            wrong, marked = np.sum(found[name] != wanted), wanted.size - np.bincount(wanted.ravel()).max()
+            wrong, marked = np.sum(found[name] != wanted), wanted.size - np.unique(wanted, return_counts=True)[1].max()
             allowed = min(_WRONG_PIXELS * wanted.size, _WRONG_MARKS * marked + _TIES)
             difference = f"differs in {wrong:,} of {wanted.size:,} pixels" if wrong > allowed else ""
         else:
@@ -137,7 +139,7 @@ def _from_values(preparation: FromValues, sample: np.ndarray, source: Any) -> Ex
 def _standardized(preparation: Standardized, sample: np.ndarray, source: Any) -> Example:
     low, high = np.transpose([window or (50.0, 150.0) for window in preparation.windows])
     raw = (low + (sample.astype(np.float32) + 1) / 2 * (high - low)).astype(np.float32)
-    return Example(raw, source.standardize(raw.copy()).astype(np.float16))
+    return Example(raw, source.file_reader.standardize(raw.copy()).astype(np.float16))
 
 
 @_example.register

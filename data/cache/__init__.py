@@ -1,1 +1,0 @@
-"""Examples that are decoded once and then read by memory map."""

@@ -1,0 +1,250 @@
+"""The one path from a user's files to examples: list them, survey them, decide, decode, and split.
+
+A subclass brings the layout and the targets. The reader brings the file format, and `SplitKeys` the split policy.
+"""
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from tabulate import tabulate
+
+from kireji.common.cache import cached_json
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.common.parsing import member
+from kireji.data import files, identity
+from kireji.data.cache import VERSION, attempt_all, hashed, refuse, stamps
+from kireji.data.examples import Examples
+from kireji.data.folders.naming import Entry
+from kireji.data.folders.readers import ImageReader, Reader, Survey, VolumeReader
+from kireji.data.folders.readers.channels import ChannelFiles
+from kireji.data.folders.readers.images import warn_of_unread
+from kireji.data.folders.splitting import Assignment, SplitKeys
+from kireji.data.formats.images import BadFile, Raster
+from kireji.data.preparation import Preparation
+from kireji.data.source import Case, Splits
+
+
+@dataclass(frozen=True)
+class Folder(SplitKeys, abstract=True):
+    """A user's own images or volumes."""
+
+    skip_unreadable: bool = False
+    """Leave out the examples that cannot be read, and count them."""
+
+    @functools.cached_property
+    def file_reader(self) -> Reader:
+        """The reader, which follows this source's keys."""
+        return member(Reader, self.reader or "images", "data.reader")(self)
+
+    rank = property(lambda self: self.file_reader.rank)  # type: ignore[assignment]
+    pixels = property(lambda self: self.file_reader.pixels)  # type: ignore[assignment]
+    suffixes = property(lambda self: self.file_reader.suffixes)  # type: ignore[assignment]
+    output_suffix = property(lambda self: self.file_reader.output_suffix)  # type: ignore[assignment]
+
+    @property
+    def pixel_type(self) -> type[np.unsignedinteger]:
+        return np.uint16 if self.bits == 16 else np.uint8
+
+    def detected(self) -> Self:
+        """Returns this source with the reader for most of its files, and with a default size of that reader's rank."""
+        source = self
+        if not (self.reader or self.fake) and self.dir and self.beside("").is_dir():
+            source = replace(self, reader=self._likeliest_reader())
+        if len(source.size) != source.rank and source.size == type(self).size:
+            source = replace(source, size=source.file_reader.size)
+        return source
+
+    def _likeliest_reader(self) -> str:
+        readers = {kind: cls(self) for kind, cls in reversed(Reader.family.items())}  # A user's own wins a tie.
+        root, patterns = self.beside(""), [getattr(self, key, None) or "" for key in ("images", "masks")]
+        for names in (patterns, (path.name for path in files.walk(root, ("",)))):
+            endings = Counter("".join(Path(name.lower()).suffixes[-2:]) for name in names)
+            counts = {
+                kind: sum(n for end, n in endings.items() if end.endswith(r.suffixes)) for kind, r in readers.items()
+            }
+            if any(counts.values()):
+                return max(counts, key=counts.__getitem__)
+        return next((kind for kind, reader in readers.items() if next(reader.walk(root), None)), "images")
+
+    def idle_keys(self) -> dict[str, str]:
+        others = {*ImageReader.uses, *VolumeReader.uses} - set(self.file_reader.uses)
+        return super().idle_keys() | dict.fromkeys(others, f"it does not apply to {self.file_reader.noun}s")
+
+    def preparation(self) -> Preparation:
+        return self.file_reader.preparation(super().preparation())
+
+    def read_image(self, file: Path) -> np.ndarray:
+        """Returns an image file as `[height, width, channels]` pixels of `pixel_type`, at its own size."""
+        return self._image_reader.to_pixels(self.file_reader.open(file))
+
+    def to_pixels(self, values: np.ndarray) -> np.ndarray:
+        """Does what `read_image` does, for a file's `[height, width, bands]` values that are in memory already."""
+        return self._image_reader.to_pixels(Raster(np.atleast_3d(values)))
+
+    @property
+    def _image_reader(self) -> ImageReader:
+        if not isinstance(self.file_reader, ImageReader):
+            raise UserError(f"This data holds {self.file_reader.noun}s, which have no pixels. Use `read_case`.")
+        return self.file_reader
+
+    def read_case(self, path: Path) -> Case:
+        """Reads a file for `predict`. Where each channel is a file, any one of them stands for all."""
+        paths = ChannelFiles(self.channel_patterns, self.suffixes).beside(path)
+        self.file_reader.check(paths, case := self.file_reader.case(paths))
+        return case
+
+    def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
+        root = Path(os.path.abspath(given if given.is_dir() else given.parent))
+        paths = self.file_reader.walk(given, skip) if given.is_dir() else [given]
+        for path, case in ChannelFiles(self.channel_patterns, self.suffixes).cases(paths):
+            folder = case.parent.relative_to(root) if case.parent.is_relative_to(root) else Path()
+            yield path, folder / (case.name + self.file_reader.output_suffix_of(path))
+
+    def is_prediction(self, path: Path) -> bool:
+        return self.file_reader.is_prediction(path)
+
+    def load(self) -> Splits:
+        source = self.detected()
+        splits = source.load_files()
+        return replace(splits, inferred={"reader": source.reader} | (splits.inferred or {}))
+
+    def load_files(self) -> Splits:
+        """Does `load` for a source that knows its reader."""
+        raise NotImplementedError
+
+    def list_files(self, root: Path) -> list[Path]:
+        warn_of_unread(root, self.file_reader)
+        return list(self.file_reader.walk(root))
+
+    def stamps(self, entries: Sequence[Entry]) -> object:
+        """Returns a cache key that changes when a file does, when files are paired anew, or when they are read anew."""
+        paths = dict.fromkeys(path for entry in entries for path in (*entry.files, entry.mask) if path)
+        found = stamps(file for path in paths for file in self.file_reader.files_of(path, headers=True))
+        pairs = [(*entry.files, entry.mask) for entry in entries]
+        return VERSION, found, pairs, self.file_reader.code, self.exif, self.ignore_affines
+
+    @property
+    def input_keys(self) -> list[object]:
+        """The settings that shape the network's inputs, for a cache key."""
+        return [
+            self.channels,
+            self.tile_scale,
+            self.windowed or self.size,
+            *(getattr(self, k) for k in self.file_reader.uses),
+        ]
+
+    def survey(
+        self, entries: Sequence[Entry], measure_mask: Callable[[Raster], dict[str, Any]] | None = None
+    ) -> tuple[list[Survey], list[str]]:
+        """Opens every example once. Returns the surveys, and a line for each example that cannot be read."""
+        reader = self.file_reader
+
+        def measure(entry: Entry) -> dict[str, Any]:
+            raster = reader.open_all(entry.files)
+            mask = reader.open(entry.mask, raster) if entry.mask and measure_mask else None
+            shown = raster.shown()
+            values = shown.values[..., : shown.layout.bands]
+            stored = [file for path in entry.files for file in reader.files_of(path)]
+            return {
+                "shape": raster.shape,
+                "spacing": [float(side) for side in raster.spacing],
+                "subject": raster.subject,
+                "stats": reader.measure(raster, mask),
+                "mask": measure_mask(mask) if mask and measure_mask else None,
+                "hash": hashed(*stored).item().decode(),
+                "hash_with_mask": hashed(*stored, *reader.files_of(entry.mask)).item().decode()
+                if mask and entry.mask
+                else "",
+                "id": identity.content_id(values),
+                "signature": identity.signature(values).astype("<f2").tobytes().hex(),
+            }
+
+        def measure_all() -> list[object]:
+            rows = attempt_all(measure, entries, "Checking files", reader.at_once)
+            return [str(row) if isinstance(row, BadFile) else row for row in rows]
+
+        rows, surveys = cached_json("surveys", (self.stamps(entries), bool(measure_mask)), measure_all), []
+        for entry, row in zip(entries, rows, strict=True):
+            if isinstance(row, dict):
+                row["signature"] = np.frombuffer(bytes.fromhex(row["signature"]), "<f2")
+                surveys.append(Survey(entry, tuple(row.pop("shape")), tuple(row.pop("spacing")), **row))
+        return surveys, [row for row in rows if isinstance(row, str)]
+
+    def decide(
+        self,
+        surveys: Sequence[Survey],
+        unreadable: Sequence[str],
+        problems: Sequence[str] = (),
+        hint: str = "",
+        channel_names: tuple[str, ...] = (),
+    ) -> tuple[dict[str, Any], list[Survey]]:
+        """Decides how the files become inputs. Returns those keys, and the examples that fit them.
+
+        One message refuses all `problems`, and all examples that cannot be read unless those are to be skipped.
+        """
+        # A doubt about the rest must not hide the files that are plainly broken.
+        self._refuse(problems, unreadable, hint, len(surveys))
+        decided = self.file_reader.decide(surveys, channel_names)
+        return decided, replace(self, **decided).usable(surveys, unreadable)
+
+    def usable(self, surveys: Sequence[Survey], unreadable: Sequence[str]) -> list[Survey]:
+        """Returns the examples that fit the keys. The others and the `unreadable` are refused, or skipped if asked."""
+        misfits = {survey.entry: cause for survey in surveys if (cause := self.file_reader.misfit(survey))}
+        skipped = [*unreadable, *(f"{entry.image}: {cause}" for entry, cause in misfits.items())]
+        self._refuse([], skipped, "", len(surveys) - len(misfits))
+        if skipped:
+            log.warning("Skipping %d unreadable %ss:%s", len(skipped), self.file_reader.noun, bullets(skipped))
+        return [survey for survey in surveys if survey.entry not in misfits]
+
+    def _refuse(self, problems: Sequence[str], unreadable: Sequence[str], hint: str, usable: int) -> None:
+        unreadable = [] if self.skip_unreadable and usable else unreadable
+        skip = f" --data.skip_unreadable=true leaves unreadable {self.file_reader.noun}s out." * bool(
+            unreadable and usable
+        )
+        faults = sorted([*problems, *unreadable], key=lambda line: files.natural(Path(line.split(": ")[0]).name))
+        refuse(faults, f"Mend or remove them.{skip} {hint}".strip())
+        if not usable:
+            raise UserError(f"--data.dir: {self.dir} has no {self.file_reader.noun} with a label.")
+
+    def divided(
+        self, surveys: Sequence[Survey], assignment: Assignment, training: Examples, scored: Examples, **rest: Any
+    ) -> Splits:
+        """Makes the splits from all the examples, in their forms for training and for scoring."""
+        train, valid, test = assignment.masks.values()
+        training.ids = scored.ids = np.array([survey.id for survey in surveys], np.uint64)
+        groups = assignment.groups and dict(zip(scored.names.tolist(), assignment.groups, strict=True))
+        eval_train = None if training is scored else scored.select(train)
+        parts = training.select(train), scored.select(valid), scored.select(test)
+        return Splits(*parts, eval_train=eval_train, groups=groups or None, **rest)
+
+    def report_classes(
+        self, entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]
+    ) -> None:
+        """Prints the number of examples by class and split, where `present[example, class]`."""
+        noun, counts = (
+            self.file_reader.noun,
+            {name: present[mask].sum(0) for name, mask in splits.items() if mask.any()},
+        )
+        log.info("%s\n", tabulate({f"{noun}s with class": classes, **counts}, "keys", disable_numparse=[0]))
+        if "train" not in counts:
+            return
+        if untrained := np.flatnonzero(sum(counts.values()) * (counts["train"] == 0)).tolist():
+            lines = [
+                f"{entries[i].name}: {classes[c]}" for c in untrained for i in np.flatnonzero(present[:, c]).tolist()
+            ]
+            self.doubt(
+                "untrained_classes",
+                f"These classes are only in validation or test: {', '.join(classes[c] for c in untrained)}."
+                f"{bullets(lines)}\nAdd training {noun}s of them, or remove these.",
+                "To score them all the same",
+            )
+        for name in sorted(counts.keys() & {"train", "valid"}):
+            if missing := [label for label, count in zip(classes, counts[name], strict=True) if not count]:
+                log.warning("No %s %s has these classes: %s.", name, noun, ", ".join(missing))

@@ -1,0 +1,151 @@
+"""Finds a folder's tables of labels, and the columns in them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.labels import spelling
+from kireji.data.folders.labels.records import Columns
+from kireji.data.folders.naming import split_folders, split_in
+from kireji.data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_tables
+
+FILE = (
+    "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imagefile", "imageid", "img", "id",
+    "name", "fname", "imagefilename", "imageindex", "imageurl", "imgpath", "imgname", "imgid", "idcode", "photo",
+)  # fmt: skip
+_VAGUE = ("id", "name")
+LABEL = ("label", "class", "classname", "category", "target")
+SPLIT = ("split", "set", "subset")
+
+
+class TableKeys(NamedTuple):
+    """A source's keys for its tables, and its way to find labels."""
+
+    encoding: str
+    sheet: str | None
+    file_column: str | None
+    label_columns: tuple[str, ...]
+    group_column: str | None
+    usual_headings: tuple[str, ...]
+    find_labels: Callable[[Table, list[int]], list[int]]
+    """The label columns among those that have no other use, where none is named. It may raise `NoHeader`."""
+
+    def read(self, paths: Sequence[Path]) -> list[Columns]:
+        """Reads the one table, or one for each split with that for training first."""
+        found = []
+        for path, side in sides(paths).items():
+            try:
+                found += self._sheets(path, side)
+            except NoHeader:
+                if side != "test":
+                    raise
+        if not found:
+            raise NoHeader(f"{paths[0]} has no header with a column of files.")
+        found.sort(key=lambda pair: pair[1] != "train")
+        first = self._first_columns(*found[0])
+        headings = [first.table.headings[column] for column in first.labels]
+        return [first, *filter(None, (self._later_columns(table, side, headings) for table, side in found[1:]))]
+
+    def _sheets(self, path: Path, side: str | None) -> list[tuple[Table, str | None]]:
+        if self.sheet and path.suffix.lower() not in WORKBOOKS:
+            raise NoHeader(f"--data.sheet: {path} is no .xlsx workbook, so it has no sheets.")
+        likely: list[tuple[str, ...]] = [(name,) for name in self.label_columns] or [self.usual_headings]
+        try:
+            sheets = read_tables(path, self.encoding, [self._file_names], () if self.sheet else likely)
+        except NoHeader as error:
+            hint = "" if path.suffix.lower() in UNREAD else " --data.file_column names the column of files."
+            raise NoHeader(f"{error}{hint}") from None
+        names = ", ".join(str(table.sheet) for table in sheets)
+        if self.sheet:
+            sheets = [table for table in sheets if files.folded(str(table.sheet)) == files.folded(self.sheet)]
+            if not sheets:
+                raise UserError(f"--data.sheet: {path} has no table in a sheet {self.sheet!r}. It has: {names}.")
+        if len(sheets) == 1:
+            return [(sheets[0], side)]
+        named = [(table, split_in(str(table.sheet))) for table in sheets]
+        if side or not all(split for _, split in named):
+            raise UserError(f"{path} has several sheets of images: {names}. Name one with --data.sheet.")
+        return named
+
+    @property
+    def _file_names(self) -> tuple[str, ...]:
+        return (self.file_column,) if self.file_column else FILE
+
+    def _first_columns(self, table: Table, side: str | None) -> Columns:
+        labels = [_named(table, name, "label_columns") for name in self.label_columns]
+        if not labels:
+            if not table.rows and table.column(*self.usual_headings) is None:
+                raise NoHeader(f"{table.path} has no header `{self.usual_headings[0]}`, and no rows.")
+            used = {table.column(*self._file_names), table.column(*SPLIT), table.column(self.group_column or "")}
+            spare = [column for column, heading in enumerate(table.headings) if heading and column not in used]
+            labels = self.find_labels(table, spare)
+        return self._columns(table, side, labels)
+
+    def _later_columns(self, table: Table, side: str | None, headings: list[str]) -> Columns | None:
+        """Finds the first table's columns in a further one, or returns None for a test table without labels."""
+        if len(headings) == 1 and headings[0].casefold() in LABEL:
+            found = [table.column(*headings, *LABEL)]
+        else:
+            found = [table.column(heading) for heading in headings]
+        labels = [column for column in found if column is not None]
+        if side == "test" and not any(any(table.cells(column)) for column in labels):
+            return None
+        if None in found:
+            raise NoHeader(f"{table.path} has no column {headings[found.index(None)]!r}, as the first table has.")
+        return self._columns(table, side, labels)
+
+    def _columns(self, table: Table, side: str | None, labels: list[int]) -> Columns:
+        file = table.column(*self._file_names)
+        assert file is not None, "the header was chosen by this column"
+        group = _named(table, self.group_column, "group_column") if self.group_column else None
+        is_vague = not self.file_column and file == table.column(*_VAGUE)
+        surer = [table.column(name) for name in FILE if is_vague and name not in _VAGUE]
+        other_files = tuple(column for column in surer if column is not None and column not in labels)
+        return Columns(table, file, labels, table.column(*SPLIT), group, side, other_files)
+
+
+def candidates(root: Path, pictures: Sequence[Path], other: Path | None) -> Iterator[list[Path]]:
+    """Yields the sets of files that may hold the labels, the likeliest first. `other` is a table for another use."""
+    for suffixes in (TEXT, WORKBOOKS, UNREAD):
+        if found := [path for path in tables_in(root, suffixes) if path != other]:
+            yield found
+    # As Roboflow and Hugging Face lay them out: in each split's folder, beside its images.
+    inside = {folder: tables_in(folder, TEXT) for folder in split_folders(root)}
+    labelled = [folder for folder, found in inside.items() if found]
+    if labelled and set(inside) <= {path.parent for path in pictures}:
+        yield [path for folder in labelled for path in inside[folder]]
+
+
+def tables_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Lists the tables, without what `predict` wrote and the lock that Excel keeps beside an open workbook."""
+    found = [path for path in files.visible(folder) if path.suffix.lower() in suffixes and path.is_file()]
+    return [path for path in found if path.name != "predictions.csv" and not path.name.startswith("~$")]
+
+
+def sides(paths: Sequence[Path]) -> dict[Path, str | None]:
+    """Returns the tables to read, each with its split. Several must be named for theirs, or lie in its folder."""
+    if len(paths) == 1:
+        return {paths[0]: None}
+    apart = len({path.parent for path in paths}) > 1
+    named = {path: split_in(path.parent.name if apart else path.stem) for path in paths}
+    if list(named.values()).count("train") != 1:
+        found = ", ".join(path.name for path in paths)
+        raise NoHeader(f"{paths[0].parent} needs one table of labels. Name it with --data.csv; it has: {found}.")
+    return {path: side for path, side in named.items() if side}
+
+
+def columns_of_marks(table: Table, spare: list[int]) -> list[int]:
+    return [column for column in spare if spelling.are_marks(table.cells(column))]
+
+
+def headings_of(table: Table, columns: Sequence[int] | None = None) -> str:
+    chosen = table.headings if columns is None else [table.headings[column] for column in columns]
+    return ", ".join(filter(None, chosen[:30])) + (", ..." if len(chosen) > 30 else "")
+
+
+def _named(table: Table, name: str, key: str) -> int:
+    if (column := table.column(name)) is None:
+        raise UserError(f"--data.{key}: {table.path} has no column {name!r}. It has: {headings_of(table)}.")
+    return column

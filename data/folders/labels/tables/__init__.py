@@ -1,1 +1,0 @@
-"""From the cells of a table to images and their labels."""

@@ -1,0 +1,332 @@
+"""Loads a folder with masks: pairs the files, decides what the masks' values mean, decodes, and splits."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from kireji.common.cache import digest
+from kireji.common.config import Count, Fraction, Range, setting
+from kireji.common.console import log
+from kireji.common.errors import UserError, bullets
+from kireji.data.cache import Store, count_classes, decode_once, hashed
+from kireji.data.examples import Batch, Examples, InMemory, Threaded
+from kireji.data.folders import proposals
+from kireji.data.folders.annotations import matching, run_lengths
+from kireji.data.folders.folder import Folder
+from kireji.data.folders.masks import codes, finding, layouts, meanings, stats
+from kireji.data.folders.masks.finding import Found
+from kireji.data.folders.masks.meanings import Meaning
+from kireji.data.folders.naming import Entry
+from kireji.data.folders.patterns import Pattern
+from kireji.data.folders.readers import Survey, VolumeReader
+from kireji.data.folders.readers.images import check_size
+from kireji.data.folders.readers.volumes import SOFT_TISSUE
+from kireji.data.formats.images import BadFile, resize_mask
+from kireji.data.shapes import SIZES, generated
+from kireji.data.source import Splits
+
+_ABOUT_VALUES = """If the values are meant, list them in class order with --data.mask_values; smear then snaps to them.
+--data.ignore_values names values with no class, and --data.nonzero_is_foreground=true makes all but 0 one class."""
+_ABOUT_MISSING = "If an example without a mask has nothing to mark, give --data.missing_is_empty=true."
+_SAMPLED = 50
+_MANY = 0.2
+"""Resizing must not erase a class from more than this share of its masks."""
+
+
+class _Decoded(NamedTuple):
+    training: Examples
+    scored: Examples
+    sizes: np.ndarray
+    """`[examples, classes]`: the positions of each class, at the mask's own resolution."""
+    kept: np.ndarray
+    """The same after resizing."""
+
+
+@dataclass(frozen=True)
+class MaskFolder(Folder, kind="mask_folder"):
+    """Your own images or volumes with masks: as files, as COCO or LabelMe shapes, or as run lengths.
+
+    Example:
+        data = kireji.MaskFolder(dir="scans", test_fraction=0.2, classes=("background", "tumour"))
+    """
+
+    size: tuple[Count, ...] = (256, 256)
+    layout: str | None = setting(None, role="cosmetic")
+    """The known layout to read where there are no patterns, such as voc. By default the first that fits."""
+    images: str | None = None
+    """A path pattern below `dir`, such as {split}/images/{id}_*.tif. By default that of a known layout."""
+    masks: str | None = None
+    """The masks' pattern. {id} pairs the files, {group} names the patient, and {channel} orders a case's files."""
+    given_splits: bool = True
+    """Follow the splits in dataset.json and splits_final.json. If not, carve by name."""
+    mask_values: tuple[str, ...] = ()
+    """Each class's number, #rrggbb colour or shape label; by default inferred. If 255 is not one, it is ignored."""
+    ignore_values: tuple[str, ...] = ()
+    """Mask values that count for neither loss nor score: numbers, colours, or the names that the dataset gives them."""
+    nonzero_is_foreground: bool = False
+    """Make one class of every value but 0, as for instance ids."""
+    missing_is_empty: bool = False
+    """Take an example that has no mask as all background."""
+    predict_values: bool = setting(True, role="cosmetic")
+    """Predict masks in `mask_values`, as the dataset has them. If not, in class numbers from 0."""
+    run_order: Literal["columns", "rows"] | None = None
+    """How a table of run lengths numbers the pixels. By default down columns, unless rows give far smoother shapes."""
+    tiles: bool | None = None
+    """Train on crops and predict by sliding window. By default for volumes, large images, strips and tiny objects."""
+    foreground: Fraction = 0.5
+    """The share of those crops that are centred on a class other than the first."""
+    scale: Annotated[float, Range(0.001, 8)] = 1.0
+    """Resize images by this factor before tiles are cut from them."""
+    original_masks: bool = False
+    """Score against the masks at their own size, one image at a time, where images are resized."""
+
+    target: ClassVar = "mask"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layouts.check_name(self.layout)
+        for key, text in (("images", self.images), ("masks", self.masks)):
+            try:
+                Pattern(text if text and not matching.is_annotation(text) else "{id}")
+            except UserError as error:
+                raise UserError(f"--data.{key}: {error}") from None
+        if self.nonzero_is_foreground and self.mask_values:
+            raise UserError("Give --data.mask_values or --data.nonzero_is_foreground, not both.")
+        if len(set(self.mask_values)) < len(self.mask_values):
+            raise UserError("--data.mask_values names a value twice.")
+
+    @property
+    def windowed(self) -> bool:
+        return bool(self.tiles) or not self.pixels  # Only pixels can be resized.
+
+    @property
+    def scored_whole(self) -> bool:
+        return self.windowed or self.original_masks
+
+    @property
+    def tile_scale(self) -> float:
+        return self.scale
+
+    @property
+    def class_values(self) -> np.ndarray | None:
+        values = codes.table(self.mask_values) if self.predict_values else None
+        fits = values is not None and (not self.pixels or np.can_cast(values.dtype, np.uint16))  # As a PNG needs.
+        return values if fits else None
+
+    def idle_keys(self) -> dict[str, str]:
+        if not self.pixels:
+            idle = dict.fromkeys(("tiles", "scale", "original_masks"), "volumes are cut into patches at --data.spacing")
+        elif self.tiles:
+            idle = {"original_masks": "tiled images are always scored against their own masks"}
+        else:
+            idle = {"scale": "it applies to tiles only, and these images are resized to --data.size"}
+        return super().idle_keys() | idle
+
+    def generate(self) -> Splits:
+        classes, sizes = self.default_classes(), SIZES if self.pixels else {"train": 256, "valid": 2, "test": 2}
+        train, valid, test = generated(
+            self.size, self.channels, classes, self.target_type, sizes, self.file_reader.imitate
+        )
+        return Splits(train, valid, test, classes)
+
+    def load_files(self) -> Splits:
+        root = self.folder(finding.EXPECTED)
+        found = finding.find(root, self.list_files(root), self.images, self.masks, self.layout, self)
+        entries, problems = finding.entries_of(found, self.missing_is_empty)
+        entries = self.ordered(entries)
+        finding.report(found, entries, self, is_chosen=bool(self.layout))
+
+        surveys, unreadable = self.survey(entries, None if found.drawings else lambda mask: asdict(stats.measure(mask)))
+        meaning = self._meaning(found, surveys)
+        problems += [*meaning.problems, *_misdrawn(found, surveys)]
+        decided, surveys = self.decide(surveys, unreadable, problems, self._hint(found, meaning), found.channel_names)
+        decided |= {
+            "layout": found.layout.name or self.layout,
+            "channel_patterns": self.channel_patterns or found.channel_patterns,
+            "mask_values": meaning.mask_values,
+            "ignore_values": meaning.ignore_values,
+            "run_order": self._run_order(found, surveys),
+            "tiles": self._tiles(surveys),
+        }
+        decoded = replace(self, **decided)._decode(found, meaning, surveys)
+        if self.tiles is None and not (decided["tiles"] or self.scored_whole) and _erased(decoded).max() > _MANY:
+            log.info("Images:     resizing would erase a class from many of its masks")
+            decided["tiles"] = True
+            decoded = replace(self, **decided)._decode(found, meaning, surveys)
+        source = replace(self, **decided)
+        source._report_grid(decoded, meaning.classes, surveys)
+        meanings.report(meaning, decoded.sizes.sum(0), sum(math.prod(s.shape) for s in surveys), self)
+        return replace(source._split(found, meaning, surveys, decoded), inferred=decided)
+
+    def ordered(self, entries: list[Entry]) -> list[Entry]:
+        """Returns the entries in the order, and under the names, that the examples have."""
+        return sorted(entries, key=lambda entry: (entry.key, entry.name))
+
+    def content(self, surveys: Sequence[Survey], sizes: np.ndarray) -> str:
+        """Hashes the examples for the run's fingerprint."""
+        return digest([survey.hash for survey in surveys], sizes.tolist())
+
+    def _meaning(self, found: Found, surveys: Sequence[Survey]) -> Meaning:
+        keys = meanings.Keys(self.classes, self.mask_values, self.ignore_values, self.nonzero_is_foreground, self.doubt)
+        if found.drawings:
+            return meanings.of_drawings(keys, found.annotations.all_labels())
+        masks = {s.entry.mask: stats.MaskStats(**s.mask) for s in surveys if s.entry.mask and s.mask}
+        return meanings.of_files(keys, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
+
+    def _hint(self, found: Found, meaning: Meaning) -> str:
+        hints = [_ABOUT_MISSING] if found.pairing.unmasked and not self.missing_is_empty else []
+        if found.pairing.unmasked and found.pairing.unused:
+            hints.append(proposals.advice(found.names, self.suffixes))
+        return "\n".join([*hints, *[_ABOUT_VALUES] * bool(meaning.problems)])
+
+    def _run_order(self, found: Found, surveys: Sequence[Survey]) -> str | None:
+        if not found.has_run_lengths:
+            return self.run_order
+        drawn = [(found.drawings[s.entry.name], (s.shape[0], s.shape[1])) for s in surveys if s.entry.mask]
+        sample = [(drawing, size) for drawing, size in drawn if drawing.shapes][:_SAMPLED]
+        order = self.run_order or ("rows" if run_lengths.go_along_rows(sample) else "columns")
+        log.info("Runs:       they go by %s; check with `show`, since --data.run_order=columns|rows sets it", order)
+        return order
+
+    def _tiles(self, surveys: Sequence[Survey]) -> bool | None:
+        """Decides whether resizing would lose too much: the images are large, or they are long strips."""
+        if self.tiles is not None or self.windowed:
+            return self.tiles
+        sizes, limit = np.array([survey.shape for survey in surveys]), 3 * max(self.size)
+        short, long = np.median(sizes.min(1)), np.median(sizes.max(1))
+        return bool(short > limit or long > max(limit, 2 * short))
+
+    def _mask_reader(self, found: Found, meaning: Meaning) -> Callable[[Survey], np.ndarray]:
+        by_rows = self.run_order == "rows" and found.has_run_lengths
+
+        def read(survey: Survey) -> np.ndarray:
+            entry = survey.entry
+            if drawing := found.drawings.get(entry.name):
+                drawing = run_lengths.along_rows(drawing) if by_rows else drawing
+                return drawing.paint(survey.shape, meaning.labels, meaning.background)
+            if not entry.mask:
+                return np.full(survey.shape, meaning.background, np.uint8)
+            like = self.file_reader.open(entry.image) if self.ignore_affines else None
+            return meaning.legend.read(self.file_reader.open(entry.mask, like))
+
+        return read
+
+    def _decode(self, found: Found, meaning: Meaning, surveys: Sequence[Survey]) -> _Decoded:
+        """Decodes the examples into the cache: resized, or whole for crops to be cut from."""
+        entries, read_mask = [survey.entry for survey in surveys], self._mask_reader(found, meaning)
+        names = [entry.case or entry.name for entry in entries]
+        masks_key = (meaning.legend, meaning.labels, meaning.background, self.run_order, self.encoding)
+        key = (self.stamps(entries), self.input_keys, masks_key)
+
+        def example(survey: Survey) -> Batch:
+            inputs, own = self.file_reader.case(survey.entry.files).inputs[0], read_mask(survey)
+            mask = resize_mask(own, inputs.shape[:-1])
+            original = {"targets": own} if self.windowed and mask is not own else {}
+            counts = {"sizes": count_classes(own), "kept": count_classes(mask)}
+            return {"inputs": inputs, "mask": mask, "hash": hashed(), **original, **counts}
+
+        if self.windowed:
+            store = Store("patches", key, surveys, example, self.file_reader.at_once)
+            sizes, kept = (
+                np.array([store.column(i, c).tolist() for i in range(len(names))]) for c in ("sizes", "kept")
+            )
+            training: Examples = store.patches(names, self.size, self.foreground)
+            scored: Examples = store.whole(names, [survey.spacing for survey in surveys])
+        else:
+            arrays, _ = decode_once("folders", key, surveys, example)
+            sizes, kept, inputs = np.array(arrays["sizes"]), np.array(arrays["kept"]), arrays["inputs"]
+            training = scored = InMemory({"inputs": inputs, "targets": arrays["mask"]}, names)
+            if self.original_masks:
+                scored = Threaded(lambda i, _: {"inputs": inputs[i], "targets": read_mask(surveys[i])}, names)
+        return _Decoded(training, scored, sizes[:, : len(meaning.classes)], kept[:, : len(meaning.classes)])
+
+    def _report_grid(self, decoded: _Decoded, classes: Sequence[str], surveys: Sequence[Survey]) -> None:
+        """Says how images reach the network's size, and which classes that erases."""
+        if self.pixels and self.tiles:
+            at = "their own resolution" if self.scale == 1 else f"{self.scale:g} times their resolution"
+            log.info("Images:     cut into %d×%d crops at %s; --data.tiles=false resizes them instead", *self.size, at)
+        elif self.pixels:
+            log.info("Images:     resized to %d×%d; --data.tiles=true crops them instead", *self.size)
+        had = decoded.sizes > 0
+        lines = [
+            f"{name}: from {lost.sum()} of its {present.sum()} masks, as in {surveys[lost.argmax()].entry.name}"
+            for name, lost, present in zip(classes, (had & (decoded.kept == 0)).T, had.T, strict=True)
+            if lost.any()
+        ]
+        remedy = "--data.tiles=true at --data.scale=1 keeps every pixel" if self.pixels else "Lower --data.spacing"
+        where = "from training" if self.scored_whole else "from training and from scores"
+        message = f"Resizing erases these classes, {where}:{bullets(lines)}\n{remedy}."
+        if not self.scored_whole and _erased(decoded).max() > _MANY:
+            self.doubt("erased_classes", f"{message} --data.original_masks=true scores them all.", "To lose them")
+        elif lines:
+            log.warning("%s", message)
+
+    def _split(self, found: Found, meaning: Meaning, surveys: list[Survey], decoded: _Decoded) -> Splits:
+        entries, present = [survey.entry for survey in surveys], decoded.sizes > 0
+        rarest = np.where(present, present.sum(0), np.inf).argmin(1)
+        assignment = self.assign(surveys, rarest, found.folds() if self.given_splits else [])
+        train, valid, test = assignment.masks.values()
+        if test.any() and not present[test].any() and found.layout.name != "plain":  # As Cityscapes withholds them.
+            log.info("The test masks hold no class, so they are not scored. `predict` can label those images.")
+            test[:] = False
+        self.report_classes(entries, meaning.classes, present, assignment.masks)
+        marked = np.asarray(np.delete(present, meaning.background, 1).any(1))
+        for name, held in (("validation", valid), ("test", test)):
+            if train.any() and held.any() and not marked[held].any():
+                self.doubt(
+                    "empty_split",
+                    f"No {name} mask marks anything, so a model that finds nothing would score 1 there. "
+                    f"{marked.sum()} of the {len(marked)} masks do; one that is alone stays in training. "
+                    "Label more, lower --data.folds, or name those for validation in --data.valid_list=FILE.",
+                    "To train all the same",
+                )
+        rest = {"content": self.content(surveys, decoded.sizes), "counts": decoded.sizes[train].sum(0)}
+        splits = self.divided(surveys, assignment, decoded.training, decoded.scored, classes=meaning.classes, **rest)
+        return replace(splits, eval_train=decoded.scored.select(train))
+
+
+@dataclass(frozen=True)
+class Decathlon(MaskFolder, kind="decathlon"):
+    """A `MaskFolder` with the customs of the Medical Segmentation Decathlon (Antonelli et al., arXiv 2106.05735).
+
+    It reads volumes, calls each by its id, and carves 15% for test and 10% for validation.
+
+    Example:
+        data = kireji.Decathlon(dir="Task09_Spleen", spacing=(1.5, 1.5, 2))
+    """
+
+    reader: str | None = "volumes"
+    size: tuple[Count, ...] = VolumeReader.size
+    channels: Count = 1
+    window: tuple[float, ...] = SOFT_TISSUE
+    folds: Annotated[int, Range(2)] | None = None
+    valid_fraction: Annotated[float, Range(0.0001, 0.5)] | None = 0.1
+    test_fraction: Annotated[float, Range(0, 0.5)] = 0.15
+
+    def ordered(self, entries: list[Entry]) -> list[Entry]:
+        named = layouts.with_unique_ids(sorted(entries, key=lambda entry: entry.files), self.suffixes)
+        return [replace(entry, case=entry.id) for entry in named]
+
+    def content(self, surveys: Sequence[Survey], sizes: np.ndarray) -> str:
+        return digest([survey.hash_with_mask or survey.hash for survey in surveys])
+
+
+def _erased(decoded: _Decoded) -> np.ndarray:
+    """Returns, for each class, the share of its masks from which resizing erases it. A single mask does not count."""
+    lost = np.sum((decoded.sizes > 0) & (decoded.kept == 0), axis=0)
+    return (lost > 1) * lost / np.maximum(np.sum(decoded.sizes > 0, axis=0), 1)
+
+
+def _misdrawn(found: Found, surveys: Sequence[Survey]) -> list[str]:
+    """Returns a line for each drawing that was made on an image of another size."""
+    problems = []
+    for survey in surveys:
+        if (drawing := found.drawings.get(survey.entry.name)) and drawing.size:
+            try:
+                check_size(f"{drawing.file}: the mask of {drawing.image}", drawing.size, survey.shape)
+            except BadFile as error:
+                problems.append(str(error))
+    return problems

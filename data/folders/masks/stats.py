@@ -1,0 +1,117 @@
+"""Measures what one mask holds, in few enough numbers to keep for every file of a dataset."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kireji.data.cache import count_classes
+from kireji.data.folders.masks import codes as coding
+from kireji.data.folders.masks.codes import COLOUR, WHITE
+from kireji.data.formats.images import Raster
+
+_MOST_CODES = 300
+
+
+@dataclass(frozen=True)
+class MaskStats:
+    """The codes of one mask, and the signs of smear in it."""
+
+    size: int
+    codes: list[int]
+    """Of very many, only the commonest."""
+    counts: list[int]
+    solid: list[int]
+    """For each code, the pixels that lie in an area of about that code, and so not on an edge or in noise."""
+    indices: list[int] | None
+    """For a palette image, the index behind each code."""
+    distinct: int
+    """The number of codes, however many there are."""
+    one_bit: bool
+    lossy: bool
+    fringed: bool
+    """Whether the codes between the lowest and the highest fill no area, as resizing leaves them along edges."""
+    ridged: bool
+    """Whether that fringe is mostly lines of its own, and not a ramp from one level to another."""
+    top: int
+    nodata: int | None
+    soft: bool = False
+
+    @property
+    def speckled(self) -> bool:
+        """Whether there are many codes, most of them on very few and scattered pixels."""
+        rare = sum(4 * solid < count < 1e-3 * self.size for count, solid in zip(self.counts, self.solid, strict=True))
+        return len(self.codes) > 8 and 2 * rare > len(self.codes)
+
+
+def measure(raster: Raster) -> MaskStats:
+    mask = coding.read(raster)
+    stored = mask.codes if mask.indices is None else mask.indices
+    present, counts = _tally(stored)
+    codes = present
+    if mask.indices is not None:
+        code_of_index = np.zeros(int(present[-1]) + 1, np.int32)
+        code_of_index[mask.indices] = mask.codes
+        codes = code_of_index[present]
+
+    solid = dict(zip(*_tally(stored[:-1, :-1][_is_even(mask.codes, codes)]), strict=True))
+    fringed = not mask.lossy and _is_fringed(mask, np.unique(codes))
+    kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_CODES])
+    return MaskStats(
+        size=stored.size,
+        codes=codes[kept].tolist(),
+        counts=counts[kept].tolist(),
+        solid=[int(solid.get(value, 0)) for value in present[kept]],
+        indices=None if mask.indices is None else present[kept].tolist(),
+        distinct=len(present),
+        one_bit=mask.one_bit,
+        lossy=mask.lossy,
+        fringed=fringed,
+        ridged=fringed and _is_ridged(mask.codes),
+        top=mask.top,
+        nodata=mask.nodata,
+        soft=mask.soft,
+    )
+
+
+def _tally(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct values in order, and how often each occurs."""
+    if values.dtype != np.uint8:
+        return np.unique(values, return_counts=True)
+    counts = count_classes(values)
+    return np.flatnonzero(counts), counts[counts > 0]
+
+
+def _spread(plane: np.ndarray) -> np.ndarray:
+    """Returns the highest less the lowest value of each 2×2 block."""
+    high, low = np.maximum(plane[1:], plane[:-1]), np.minimum(plane[1:], plane[:-1])
+    return np.maximum(high[:, 1:], high[:, :-1]) - np.minimum(low[:, 1:], low[:, :-1])
+
+
+def _is_even(pixels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Tells for each 2×2 block whether it varies by no more than JPEG's noise."""
+    noise = np.ptp(coding.as_colours(codes), axis=0).max() // 32
+    if codes.max() < COLOUR:
+        return _spread(pixels) <= noise
+    is_colour = pixels >= COLOUR
+    planes = (np.where(is_colour, pixels >> shift, pixels).astype(np.uint8) for shift in (16, 8, 0))
+    return np.all([_spread(plane) <= noise for plane in planes], axis=0)
+
+
+def _is_fringed(mask: coding.Coded, codes: np.ndarray) -> bool:
+    between = codes[1:-1]
+    if not len(between) or coding.as_colours(between).max() <= 32:  # Small numbers are indices.
+        return False
+    black_and_white = mask.indices is None and (codes[0], codes[-1]) == (0, WHITE)
+    if len(between) < 6 and not black_and_white:
+        return False
+    is_between = (mask.codes != codes[0]) & (mask.codes != codes[-1])
+    in_flat_block = is_between[:-1, :-1] & (_spread(mask.codes) == 0)
+    return bool(in_flat_block.sum() < 0.1 * is_between.sum())
+
+
+def _is_ridged(pixels: np.ndarray) -> bool:
+    padded = np.pad(pixels, 1, "edge")
+    neighbours = [padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]]
+    on_ramp = (np.min(neighbours, axis=0) < pixels) & (pixels < np.max(neighbours, axis=0))
+    is_between = (pixels.min() < pixels) & (pixels < pixels.max())
+    return bool(on_ramp.sum() < is_between.sum() / 2)

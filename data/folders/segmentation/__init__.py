@@ -1,1 +1,0 @@
-"""The parts of `MaskFolder`: layouts that pair images with masks, and what the masks' values mean."""

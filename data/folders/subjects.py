@@ -1,0 +1,78 @@
+"""Finds the subject of each example, such as a patient, in its header or in its name."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from kireji.common.console import log
+from kireji.common.errors import UserError
+from kireji.data import files
+from kireji.data.folders.readers import Survey
+
+_PEOPLE = "patient|subject|participant|person|volunteer|donor|subj|sub|pat|pt|mouse|rat|animal"
+_SAMPLES = "case|specimen|study|slide|video|vid"
+_NAMED = (
+    r"([^/]+)_(?:jpe?g|png|bmp|tiff?|webp)\.rf\.",  # Roboflow's augmented copies of one photo.
+    r"(?<![a-z])tcga[_-][a-z\d]{2}[_-][a-z\d]{4}",
+    r"(?<![a-z])sub-[a-z\d]+",  # BIDS.
+    rf"(?<![a-z])(?:{_PEOPLE})(?:[ _-]?id)?[ _-]?\d+",
+    rf"(?<![a-z])(?:{_SAMPLES})(?:[ _-]?id)?[ _-]?\d+",
+)
+"""Patterns that surely name a subject, the widest kind first: a patient may have several slides."""
+_NUMBERED = (
+    r"([^/]*\d[^\W_]*)[ ._-]+[a-z]*[ ._-]?\d+\.[^/]*$",  # A12_003.png
+    r"([^/]*\d[^/]*)/[a-z]*[ ._-]?\d+\.[^/]*$",  # A12/003.png
+)
+"""Patterns of a numbered prefix that several files share, which may be a subject."""
+_NO_SUBJECT = re.compile(
+    r"(?<!\d)(19|20)\d\d[ ._-]?(\d\d[ ._-]?\d\d|$)|^(tile|patch|chip|crop|row|[rxy])?[ ._-]?\d$|^tile"
+)
+"""Dates and years, as cameras name their files, and the rows of a grid of tiles."""
+
+
+def matched(pattern: str, name: str) -> str | None:
+    """Returns what a regular expression, or its first group, matches in a name."""
+    match = re.search(pattern, name, re.IGNORECASE)
+    return files.folded(match[min(match.re.groups, 1)] or "") if match else None
+
+
+def find(surveys: Sequence[Survey], must_be_sure: bool) -> list[str] | None:
+    """Returns each example's subject, or None if no two share one.
+
+    With `must_be_sure`, names that may or may not show a subject are refused.
+    """
+    entries = [survey.entry for survey in surveys]
+    in_headers = [files.folded(survey.subject) for survey in surveys]
+    # Anonymisers give every file one id, which says nothing.
+    readings = {"their headers' PatientID": in_headers} if len(set(in_headers) - {""}) > 1 else {}
+    for pattern in _NAMED:
+        found = [matched(pattern, entry.name) or "" for entry in entries]
+        if len(set(found) - {""}) > 1:
+            readings[f"the pattern {_shown(pattern, found)}"] = found
+    for origin, found in readings.items():
+        subjects = [subject or entry.key for subject, entry in zip(found, entries, strict=True)]
+        if len(set(subjects)) < len(subjects):
+            log.info(
+                "Subjects:   by %s, such as %s; --data.find_subjects=false takes each file alone", origin, max(found)
+            )
+            return subjects
+
+    for pattern in _NUMBERED if must_be_sure and not readings else ():
+        found = [matched(pattern, entry.name) or "" for entry in entries]
+        labels = {files.folded(entry.label) for entry in entries}
+        is_class = len(labels) > 1 and len(set(found)) <= len(labels)
+        if all(found) and 2 < len(set(found)) <= 0.8 * len(found) and not is_class and not _NO_SUBJECT.search(found[0]):
+            shared = next(prefix for prefix in found if found.count(prefix) > 1)
+            first, second, *_ = (entry.name for entry, prefix in zip(entries, found, strict=True) if prefix == shared)
+            raise UserError(
+                f"{first} and {second} share {shared!r}, and the names do not show whether that is a patient, a slide "
+                "or a scene. If it is, its files must stay in one split, or the scores will be too good. Add one of:\n"
+                f"  --data.group_pattern={shlex.quote(pattern)}\n  --data.find_subjects=false"
+            )
+    return None
+
+
+def _shown(pattern: str, found: Sequence[str]) -> str:
+    """Returns the pattern in its shortest form that fits these subjects."""
+    forms = {re.sub(r"\d+$", r"\\d+", subject) for subject in found if subject}
+    return forms.pop() if len(forms) == 1 else pattern
