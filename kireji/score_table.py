@@ -10,10 +10,10 @@ def score_table(summary: Row, title: str = "") -> str:
     splits = [key.removesuffix("/examples") for key in summary if key.count("/") == 1 and key.endswith("/examples")]
     names = [key.partition("/")[2] for key in summary if key.startswith(f"{splits[0]}/")]
     columns = {title: names} | {split: [_cell(summary.get(f"{split}/{name}")) for name in names] for split in splits}
-    intervals = summary.get("intervals", {})
+    spans = {key: " to ".join(map(_cell, ends)) for key, ends in summary.get("intervals", {}).items()}
+    intervals = spans | summary.get("no_interval", {})
     for split in splits if intervals else ():
-        ends = (intervals.get(f"{split}/{name}", ()) for name in names)
-        columns[f"95% on {split}"] = [" to ".join(map(_cell, pair)) for pair in ends]
+        columns[f"95% on {split}"] = [intervals.get(f"{split}/{name}", "") for name in names]
     return tabulate(columns, "keys", disable_numparse=True, colalign=["left"] + ["right"] * (len(columns) - 1))
 
 

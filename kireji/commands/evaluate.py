@@ -56,8 +56,9 @@ def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dic
 
 def _report(scores: Scores, output: Path | None) -> None:
     print(json.dumps(scores.metrics))
-    main_metrics = {name: scores.metrics[name] for name in (*scores.intervals, f"{scores.split}/examples")}
-    log.info("%s", score_table(main_metrics | {"intervals": scores.intervals}))
+    shown = {*scores.intervals, *scores.no_interval, f"{scores.split}/examples"}
+    main_metrics = {name: value for name, value in scores.metrics.items() if name in shown}
+    log.info("%s", score_table(main_metrics | {"intervals": scores.intervals, "no_interval": scores.no_interval}))
     if output and scores.evidence:
         try:
             scores.evidence.write_table(output)

@@ -76,10 +76,11 @@ def _report(folds: list[Workdir], root: Workdir) -> None:
     finished = experiment.task.finish(stats, experiment.data) | {"examples": len(names)}
     metrics = {f"out_of_fold/{name}": value if math.isfinite(value) else None for name, value in finished.items()}
     intervals = {f"out_of_fold/{name}": ends for name, ends in pooled.intervals().items()}
+    reasons = {f"out_of_fold/{name}": reason for name, reason in pooled.no_interval().items()}
     _warn_of_unscored(folds[0], len(names))
     pooled.write_table(root.examples_table("out_of_fold"))
     print(json.dumps(metrics))
-    log.info("\n%s", score_table(metrics | {"intervals": intervals}))
+    log.info("\n%s", score_table(metrics | {"intervals": intervals, "no_interval": reasons}))
     ensemble = command("predict", *(f"--workdir={fold}" for fold in folds), "--input=FOLDER", "--output=predictions")
     log.info("\nEach example's scores are in %s. Next:\n  %s", root.examples_table("out_of_fold"), ensemble)
 

@@ -48,6 +48,11 @@ class Scores:
         found = self.evidence.intervals() if self.evidence else {}
         return {f"{self.split}/{name}": ends for name, ends in found.items()}
 
+    @property
+    def no_interval(self) -> dict[str, str]:
+        found = self.evidence.no_interval() if self.evidence else {}
+        return {f"{self.split}/{name}": reason for name, reason in found.items()}
+
 
 @dataclass(frozen=True)
 class _Measured:

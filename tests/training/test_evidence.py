@@ -171,6 +171,7 @@ def test_a_run_keeps_the_rows_that_evaluate_writes(segmenter, tmp_path):
     assert float(rows[5]["dice/pet"]) == pytest.approx(expected, abs=1e-6)
     low, high = summary["intervals"]["test/mean_iou"]
     assert low < summary["test/mean_iou"] < high and f"{low:.4f} to {high:.4f}" in outcome.err
+    assert summary["no_interval"]["test/loss"] == "too few groups" and "too few groups" in outcome.err
     assert Image.open(segmenter / "images/worst_test.png").height > 192
     assert "examples.csv" in refused("evaluate", f"--workdir={segmenter}", "--output=examples.txt")
 

@@ -54,4 +54,5 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
     for split in scores:
         summary |= split.metrics
     summary["intervals"] = {name: list(ends) for split in scores for name, ends in split.intervals.items()}
+    summary["no_interval"] = {name: reason for split in scores for name, reason in split.no_interval.items()}
     return summary, scores
