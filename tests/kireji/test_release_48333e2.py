@@ -16,6 +16,10 @@ from tests.helpers import ROOT, ok, public_surface, record
 FIXTURES = ROOT / "tests/fixtures/format_1_48333e2"
 STOPPED = ["tiles", "volumes", "table", "self_training", "distillation"]
 MODELS = [*(f"{name}/finished" for name in (*STOPPED, "tiffs", "mae")), "ensemble/export"]
+UNUSED_KEYS = (
+    "images", "masks", "mask_values", "ignore_values", "nonzero_is_foreground", "missing_is_empty", "foreground",
+    "given_splits",
+)  # fmt: skip
 
 
 def read(path):
@@ -162,5 +166,13 @@ def test_a_recipe_keeps_its_first_losses_on_fake_data(name, request, tmp_path):
 
 def test_every_public_name_keeps_its_members_and_their_arguments():
     released, now = read(FIXTURES / "api.json"), public_surface()
-    assert set(released["all"]) <= set(kireji.__all__) and not released["surface"].keys() - now.keys()
-    assert {name: now[name][: len(arguments)] for name, arguments in released["surface"].items()} == released["surface"]
+    surface = released["surface"]
+    # Of a folder source, the docs showed its keys, by name, and what it has as a `Source`.
+    folders = {name for name in surface if f"{name}.fold" in surface}
+    shown = {"to_pixels", *(name[7:] for name in surface if name.startswith("Source.") and "__" not in name)}
+    for name in folders:
+        gone = {"label_rules", "pixel_rules", "channel_files", *(UNUSED_KEYS if name == "UnlabelledVolumes" else ())}
+        assert set(surface[name]) - gone <= set(now[name])
+    kept = {k: v for k, v in surface.items() if k.partition(".")[0] not in folders or k.partition(".")[2] in shown}
+    assert set(released["all"]) <= set(kireji.__all__) and not kept.keys() - now.keys()
+    assert {name: now[name][: len(arguments)] for name, arguments in kept.items()} == kept

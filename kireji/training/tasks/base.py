@@ -202,6 +202,8 @@ def assert_row_each(arrays: dict[str, jax.Array], examples: int, what: str) -> N
 
 def displayed(image: np.ndarray) -> np.ndarray:
     """RGB uint8 from an image of any channel count, stretching standardised values to the full range."""
+    if image.ndim == 4:  # A volume shows its middle slice.
+        image = np.rot90(image[:, :, image.shape[2] // 2])
     if image.dtype in (np.uint8, np.uint16):
         return viewable(image)
     image = image if image.shape[-1] == 3 else np.repeat(image[..., :1], 3, -1)

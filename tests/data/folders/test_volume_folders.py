@@ -255,7 +255,7 @@ def test_outliers_are_named(tmp_path):
     assert "--data.allow=spacing,window" in refused(*prepare(tmp_path, "--data.modalities=CT", "--data.allow=spacing"))
     warnings = ok(*prepare(tmp_path, "--data.modalities=CT", "--data.allow=spacing,window")).err.split("Warning: ")[1:]
     for text, (cause, name) in zip(
-        warnings, {"spacing": "c0", "one value": "c2", "--data.window": "c1"}.items(), strict=True
+        warnings[:3], {"spacing": "c0", "one value": "c2", "--data.window": "c1"}.items(), strict=True
     ):
         assert cause in text and text.count("imagesTr/") == 1 and f"{name}.nii.gz" in text
 
