@@ -7,25 +7,31 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
 import numpy as np
+from safetensors.numpy import save
 
 from kireji.choosing import Chosen
+from kireji.common.config import flatten, override, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.preparation import AsGiven
 from kireji.training.hardware import runtime
 from kireji.training.inference.ensemble import Ensemble
-from kireji.training.inference.exports import safetensors, saved_model, trial
+from kireji.training.inference.exports import saved_model, trial
 from kireji.training.inference.loading import load_run
 from kireji.training.inference.trained import Trained
 from kireji.training.workdir import own_code
+from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.layout import Workdir, local_path
 from kireji.training.workdir.manifest import Manifest
+
+_DECIDED_LATER = ("train.mirror", "task.largest_component", "task.try_largest_component")
+"""The keys that may change how a model predicts after it has trained."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +86,9 @@ def _write_served(served: ModuleType, trained: Trained, sample: np.ndarray, fold
 def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.ndarray, export: Workdir) -> None:
     if isinstance(trained, Ensemble):
         for number, (member, workdir) in enumerate(zip(trained.members, workdirs, strict=True)):
-            safetensors.write(member, Manifest.read(workdir), export.member(number))
+            write_model(member, Manifest.read(workdir), export.member(number))
     else:
-        safetensors.write(trained, Manifest.read(workdirs[0]), export)
+        write_model(trained, Manifest.read(workdirs[0]), export)
     with own_code.set_aside():
         reopened = load_run(export)
     found, expected = (
@@ -90,6 +96,21 @@ def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.nda
     )
     name = "mask" if trained.experiment.task.served_as == "mask" else "prediction"
     trial.check_agrees({name: found}, {name: expected})
+
+
+def write_model(trained: Trained, manifest: Manifest, export: Workdir) -> None:
+    """Writes one model as Kireji opens it again: weights, config and any code of the experiment's own."""
+    now = flatten(to_dict(trained.experiment))
+    stored = manifest.resolved()
+    predicting = override(stored, {key: now[key] for key in _DECIDED_LATER if key in now})
+    if predicting != stored:
+        manifest = replace(manifest, experiment=to_dict(predicting))
+    export.path.mkdir(exist_ok=True)
+    manifest.for_export().write(export)
+    arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
+    export.weights.write_bytes(save(arrays, {"origin": trained.origin, "checksum": str(checksum(arrays))}))
+    if trained.experiment.code:
+        shutil.copyfile(trained.experiment.code, export.code)
 
 
 def _drafts(output: Path) -> list[Path]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from kireji.common.config import override
 from kireji.common.console import log
-from kireji.common.errors import UserError
+from kireji.common.errors import UserError, brief
 from kireji.data.sources.fake import FakeLabels
 from kireji.models.layers.initialize import draw
 from kireji.models.layers.kernels import bfloat16_is_faster
@@ -21,7 +22,6 @@ from kireji.models.vit import ViT
 from kireji.training.checks import checked
 from kireji.training.experiment import Experiment, Train
 from kireji.training.inference.ensemble import Ensemble
-from kireji.training.inference.exports import safetensors
 from kireji.training.inference.trained import Trained
 from kireji.training.network import Network, Weights
 from kireji.training.tasks.classification import Classification
@@ -90,7 +90,7 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
     stored = Manifest.read(workdir).load(workdir)
     experiment = with_precision(checked(override(stored, _tuned(workdir) | dict(changes or {}))))
     if workdir.is_export:
-        weights, origin = safetensors.read(workdir)
+        weights, origin = _read_export(workdir)
     else:
         weights, found = read_checkpoint(workdir, experiment, str(checkpoint))
         origin = str(found)
@@ -98,6 +98,20 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
             _warn_if_the_best_is_gone(workdir)
     checkpoints.check_fit(weights.flat(), Network(experiment).spec.flat(), "weights")
     return Trained(experiment, weights, origin)
+
+
+def _read_export(export: Workdir) -> tuple[Weights, str]:
+    """Reads an export's weights, and which they are in words."""
+    remedy = "Copy or export it again."
+    try:
+        with safe_open(export.weights, "numpy") as file:
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise Damaged(f"{export.weights} is damaged ({brief(error)}). {remedy}") from error
+    if "checksum" in metadata and metadata["checksum"] != str(checkpoints.checksum(arrays)):
+        raise Damaged(f"{export.weights} is damaged: its checksum does not match. {remedy}")
+    return Weights.from_flat(arrays), metadata.get("origin", "exported weights")
 
 
 def _tuned(workdir: Workdir) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from kireji.models.base import Outputs
 from kireji.models.encoder import Features
 from kireji.models.mode import Mode
 from kireji.training.hardware.devices import Devices
-from kireji.training.inference.forward import Forward
+from kireji.training.inference.windows import BatchedForward
 from kireji.training.network import Network, Weights
 
 
@@ -52,7 +52,7 @@ class Predictor:
 
     def whole(self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """The prediction for one whole example on a grid of `shape`: resized to it, or window by window."""
-        forward = Forward(functools.partial(self._alike, weights), self.devices)
+        forward = BatchedForward(functools.partial(self._alike, weights), self.devices)
         return self.task.infer(forward, inputs, shape, self.source)
 
     def _with_the_same_noise(self, weights: Weights, inputs: jax.Array) -> jax.Array:

@@ -22,11 +22,11 @@ from kireji.data.formats import images
 from kireji.data.formats.resample import best_class
 from kireji.data.source import Case, Source, Splits
 from kireji.training.inference.windows import sliding_window
-from kireji.training.tasks import regions, writing
+from kireji.training.tasks import writing
 from kireji.training.tasks.base import Forward, Loss, Picture, Stats, displayed
-from kireji.training.tasks.by_class import ClassTask
+from kireji.training.tasks.classification import ClassTask
 from kireji.training.tasks.losses import CrossEntropy, Jaccard
-from kireji.training.tasks.metrics import margins, mean_of_present, ratio, scores_from
+from kireji.training.tasks.metrics import margins, mean_of_present, ratio, scores_from, strays, surface_scores
 from kireji.training.tasks.slices import fullest_slice
 from kireji.training.tasks.writing import Write
 
@@ -108,7 +108,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         scores, counted = np.full((len(source.classes), 2), np.nan), targets != IGNORE
         for label in self._foreground(source):
             pair = (prediction == label) & counted, targets == label
-            scores[label] = regions.surface_scores(*pair, spacing, self.surface_tolerance)
+            scores[label] = surface_scores(*pair, spacing, self.surface_tolerance)
         return scores
 
     def tuned(self, stats: Stats, source: Source) -> dict[str, Any]:
@@ -212,7 +212,7 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     def _tidied(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
         for label in labels:
-            mask = np.where(regions.strays(mask == label), np.uint8(max(self.background_of(source), 0)), mask)
+            mask = np.where(strays(mask == label), np.uint8(max(self.background_of(source), 0)), mask)
         return mask
 
     @contextlib.contextmanager

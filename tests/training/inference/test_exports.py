@@ -13,9 +13,10 @@ from scipy import ndimage
 from skimage import measure
 
 import kireji
+from kireji.commands import export
 from kireji.common.errors import Fault
 from kireji.data.preparation import Standardized
-from kireji.training.inference.exports import onnx_model, safetensors, saved_model, steps, trial
+from kireji.training.inference.exports import onnx_model, saved_model, steps, trial
 from kireji.training.network import Network
 from tests import medical
 from tests.helpers import EXACT, ROOT, TINY, cli, documented, in_process_of_its_own, ok, photo, refused, save
@@ -193,13 +194,13 @@ def test_a_mask_that_is_not_decided_by_argmax_is_refused():
 
 
 def test_an_export_that_disagrees_is_not_published(classifier, tmp_path, monkeypatch):
-    write = safetensors.write
+    write = export.write_model
 
     def damaging(trained, *rest):
         weights = jax.tree.map(np.negative, trained.weights)
         write(kireji.Trained(trained.experiment, weights, trained.origin), *rest)
 
-    monkeypatch.setattr(safetensors, "write", damaging)
+    monkeypatch.setattr(export, "write_model", damaging)
     outcome = cli("export", f"--workdir={classifier}", f"--output={tmp_path}")
     assert outcome.status == 1 and "does not agree" in outcome.err and not list(tmp_path.iterdir())
 
@@ -214,5 +215,5 @@ def test_a_mask_that_loses_a_small_object_disagrees():
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
     monkeypatch.delitem(sys.modules, "kireji.training.inference.exports.onnx_model", raising=False)
-    export = ROOT / "tests/fixtures/format_1_export"
-    assert "kireji[onnx]" in refused("export", f"--workdir={export}", f"--output={tmp_path}", "--format=onnx")
+    stored = ROOT / "tests/fixtures/format_1_export"
+    assert "kireji[onnx]" in refused("export", f"--workdir={stored}", f"--output={tmp_path}", "--format=onnx")

@@ -10,7 +10,7 @@ from skimage import measure
 
 import kireji
 from kireji.training.inference.ensemble import Ensemble
-from kireji.training.tasks import regions
+from kireji.training.tasks import metrics
 from tests.helpers import ok, refused
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
@@ -40,7 +40,7 @@ def test_strays_are_all_but_scikit_images_largest_component():
     region = np.random.default_rng(0).random((30, 30)) > 0.65
     pieces = measure.label(region)
     largest = max(measure.regionprops(pieces), key=lambda piece: piece.area).label
-    np.testing.assert_array_equal(regions.strays(region), region & (pieces != largest))
+    np.testing.assert_array_equal(metrics.strays(region), region & (pieces != largest))
 
 
 def test_the_largest_component_is_kept_only_where_validation_gains():
@@ -60,22 +60,22 @@ def test_the_largest_component_is_kept_only_where_validation_gains():
 def test_surface_scores_are_in_physical_units():
     slab = np.zeros((12, 3, 3), bool)
     slab[2] = True
-    assert regions.surface_scores(np.roll(slab, 3, 0), slab, (2.5, 1, 1), tolerance=7) == (0, 7.5)
-    assert regions.surface_scores(np.roll(slab, 3, 0), slab, (2.5, 1, 1), tolerance=7.5) == (1, 7.5)
-    assert regions.surface_scores(slab & False, slab, (1, 1, 4 / 3), 1) == (0, pytest.approx(13))
-    assert np.isnan(regions.surface_scores(slab & False, slab & False, (1, 1, 1), 1)).all()
+    assert metrics.surface_scores(np.roll(slab, 3, 0), slab, (2.5, 1, 1), tolerance=7) == (0, 7.5)
+    assert metrics.surface_scores(np.roll(slab, 3, 0), slab, (2.5, 1, 1), tolerance=7.5) == (1, 7.5)
+    assert metrics.surface_scores(slab & False, slab, (1, 1, 4 / 3), 1) == (0, pytest.approx(13))
+    assert np.isnan(metrics.surface_scores(slab & False, slab & False, (1, 1, 1), 1)).all()
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize(("shape", "spacing"), [((30, 40), (0.7, 1.3)), ((20, 24, 9), (1.5, 1.5, 4.0))])
 def test_surface_scores_are_monais(shape, spacing):
     import torch
-    from monai import metrics
+    from monai import metrics as monai
 
     ours, theirs = (
         ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 2) > 0.03 for seed in (0, 1)
     )
     pair = [torch.tensor(region[None, None]) for region in (ours, theirs)]
-    dice = metrics.compute_surface_dice(*pair, [2.0], include_background=True, spacing=spacing)
-    distance = metrics.compute_hausdorff_distance(*pair, include_background=True, percentile=95, spacing=spacing)
-    assert regions.surface_scores(ours, theirs, spacing, 2.0) == pytest.approx((dice.item(), distance.item()), rel=1e-5)
+    dice = monai.compute_surface_dice(*pair, [2.0], include_background=True, spacing=spacing)
+    distance = monai.compute_hausdorff_distance(*pair, include_background=True, percentile=95, spacing=spacing)
+    assert metrics.surface_scores(ours, theirs, spacing, 2.0) == pytest.approx((dice.item(), distance.item()), rel=1e-5)

@@ -7,7 +7,7 @@ import pytest
 
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference import windows
-from kireji.training.inference.forward import Forward, batch_size
+from kireji.training.inference.windows import BatchedForward, batch_size
 
 
 def by_its_window(batch):
@@ -43,7 +43,7 @@ def test_batches_of_windows_blend_as_a_plain_loop_does(shape, window, devices, s
         seen.add((len(batch), len(batch.devices())))
         return compiled(batch)
 
-    blended = np.concatenate(list(windows.sliding_window(Forward(run, Devices(devices)), x, window)))
+    blended = np.concatenate(list(windows.sliding_window(BatchedForward(run, Devices(devices)), x, window)))
     np.testing.assert_allclose(blended, plainly_blended(x, window), atol=1e-6)
     ((rows, used),) = seen
     assert rows > 1
