@@ -90,7 +90,15 @@ __all__ = [
 
 
 def override(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
-    """A copy with dotted keys changed, as flags change them: `{"optimizer.learning_rate": 1e-4}`."""
+    """Returns a copy of an experiment with some keys changed, as flags change them.
+
+    Args:
+        experiment: The experiment to copy.
+        changes: New values by dotted key. Text is parsed as a flag's is.
+
+    Example:
+        kireji.override(kireji.get("vit_fake"), {"optimizer.learning_rate": 1e-4})
+    """
     return flags.apply(experiment, dict(changes))
 
 
@@ -102,7 +110,18 @@ def train(
     accept_changes: bool = False,
     run_code: bool = True,
 ) -> Run:
-    """Trains, or resumes `workdir`, as the command line does. An interrupt saves first."""
+    """Trains an experiment, or resumes its run, as the command line does. An interrupt saves first.
+
+    Args:
+        experiment: What to train.
+        workdir: The run's folder. By default it is named after the experiment.
+        devices: How many devices to use. By default as many as the batch allows.
+        accept_changes: Resume even if the settings or the data differ from the stored run's.
+        run_code: Allow running the Python files that a stored run or a teacher holds.
+
+    Example:
+        kireji.train(kireji.get("vit_fake"), "runs/first").summary["test/accuracy"]
+    """
     stopwatch.restart()
     try:
         with own_code.allowed(run_code):
@@ -112,7 +131,14 @@ def train(
 
 
 def dataset(experiment: Experiment) -> Dataset:
-    """The run's data. `.train(start=0)` and `.evaluation(split)` yield NumPy batches, before augmentation."""
+    """Opens an experiment's data. `.train(start=0)` and `.evaluation(split)` yield NumPy batches, unaugmented.
+
+    Args:
+        experiment: It gives the source, the batch sizes and the seed.
+
+    Example:
+        batch = next(kireji.dataset(kireji.get("vit_fake")).train())
+    """
     if experiment.is_unplanned:
         experiment = planned(checked(experiment), runtime.start())
     without_weights = replace(experiment, model=replace(experiment.model, pretrained="none"))

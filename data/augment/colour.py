@@ -31,7 +31,7 @@ def contrast(image: jax.Array, factor: Number) -> jax.Array:
 
 
 def gamma(image: jax.Array, power: Number) -> jax.Array:
-    """It keeps the image's range, so it suits standardised values too."""
+    """Raises the image to a power within its own range, so it suits standardised values too."""
     low, span = image.min(), jnp.maximum(jnp.ptp(image), 1e-9)
     return low + span * ((image - low) / span) ** power
 
@@ -63,7 +63,7 @@ def autocontrast(image: jax.Array) -> jax.Array:
 
 
 def equalize(image: jax.Array) -> jax.Array:
-    """A level is two one-hot digits of base 16. The histogram and the look-up are then exact matmuls, not scatters."""
+    """Equalises histograms. A level is two one-hot digits of base 16, which makes scatters into exact matmuls."""
     product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
     def channel(levels: jax.Array) -> jax.Array:

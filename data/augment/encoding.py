@@ -8,20 +8,20 @@ from kireji.data.source import Source
 
 
 def are_pixels(inputs: jax.Array, source: Source) -> bool:
-    """Floats are never pixels: they have been standardised already."""
+    """Tells whether to normalise the inputs. Floats are taken as standardised already."""
     if source.normalize_by_dtype:
         return inputs.dtype == jnp.uint8
     return source.pixels and jnp.issubdtype(inputs.dtype, jnp.integer)
 
 
 def to_unit(inputs: jax.Array, source: Source) -> jax.Array:
-    """Pixels go to [0, 1]. Other inputs keep their values."""
+    """Scales pixels to [0, 1]. Other inputs keep their values."""
     values = inputs.astype(jnp.float32)
     return values / _white(inputs, source) if are_pixels(inputs, source) else values
 
 
 def _white(pixels: jax.Array, source: Source) -> int:
-    """255, but for the uint16 pixels of a source that says it gives 16 bits."""
+    """Returns 255, or 65535 for the uint16 pixels of a source that gives 16 bits."""
     if source.pixel_type != jnp.uint16 or pixels.dtype == jnp.uint8:
         return 255
     if pixels.dtype != jnp.uint16:
@@ -33,7 +33,7 @@ def _white(pixels: jax.Array, source: Source) -> int:
 
 
 def normalize(unit: jax.Array, source: Source) -> jax.Array:
-    """From pixels in [0, 1] to the network's range."""
+    """Maps pixels in [0, 1] to the network's range."""
     return (unit - jnp.array(source.mean or 0.5)) / jnp.array(source.std or 0.5)
 
 

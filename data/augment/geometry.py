@@ -30,13 +30,13 @@ def shear(amount: Any, axis: int) -> jax.Array:
 
 
 def compose(*maps: jax.Array) -> jax.Array:
-    """The map that applies `maps` to an image in turn."""
+    """Returns the map that applies `maps` to an image in turn."""
     # An accelerator's default precision would misplace pixels.
     return jnp.linalg.multi_dot(maps, precision="highest") if len(maps) > 1 else maps[0]
 
 
 def positions(matrix: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
-    """Where each output pixel reads from: one array of pixel coordinates for each axis."""
+    """Finds where each output pixel reads from: one array of pixel coordinates for each axis."""
     centre = [(n - 1) / 2 for n in shape]
     axes = jnp.meshgrid(*(jnp.arange(n) - (n - 1) / 2 for n in shape), indexing="ij", sparse=True)
     return [
@@ -74,7 +74,7 @@ def sample_at(
 
 
 def _with_neighbours(array: jax.Array) -> jax.Array:
-    """Each position also gets the channels of the next one, along each axis in turn."""
+    """Gives each position the channels of the next one, along each axis in turn."""
     for axis in range(array.ndim - 1):
         array = jnp.concatenate([array, jnp.roll(array, -1, axis)], -1)  # What wraps around gets the share 0.
     return array

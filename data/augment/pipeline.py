@@ -39,7 +39,7 @@ class Draws(NamedTuple):
 
     @classmethod
     def of(cls, key: jax.Array) -> "Draws":
-        """Runs repeat by these places, so a new draw takes a key of its own."""
+        """Draws them all. Do not reorder these indices: that changes seeded runs. Use a new key for a new draw."""
         drawn = jax.random.uniform(key, (24,), minval=-1)
         return cls(
             flips=drawn[0:4],
@@ -62,7 +62,11 @@ class Draws(NamedTuple):
 
 @dataclass(frozen=True)
 class Augment(Part, kind="standard"):
-    """Random changes to training examples. Zero switches one off. A mask moves with its image."""
+    """Changes training examples at random. Zero switches a change off. A target moves with its image.
+
+    Example:
+        kireji.Augment(flip=(1,), rotate=20, brightness=0.2)
+    """
 
     flip: tuple[Natural, ...] = ()
     """The axes to mirror, each half of the time. In an image, 1 is left to right."""
@@ -101,7 +105,7 @@ class Augment(Part, kind="standard"):
     """The axis across a volume's thick slices. Warps and blurs then stay within the slices."""
 
     def __call__(self, key: jax.Array, batch: Batch, rows: jax.Array, source: Source, axis_name: str | None) -> Batch:
-        """`key` is the step's and `rows` are global, so the result ignores how the batch is sharded."""
+        """Augments a batch. `key` is the step's and `rows` are global, so the result ignores the sharding."""
         example_key, mix_key = jax.random.split(key)
         pixels = are_pixels(batch["inputs"], source)
 
@@ -211,7 +215,7 @@ class Augment(Part, kind="standard"):
             raise UserError("--augment.label_smoothing needs classes.")
 
     def idle_keys(self, source: Source) -> dict[str, str]:
-        """The keys that can have no effect, each with the reason."""
+        """Lists the keys that can have no effect, each with the reason."""
         idle: dict[str, str] = {}
         if not (source.pixels and source.channels == 3):
             idle |= dict.fromkeys(("saturation", "hue"), "the inputs are not RGB pixels")
@@ -223,5 +227,5 @@ class Augment(Part, kind="standard"):
 
 
 def _now_and_then(draw: jax.Array) -> jax.Array:
-    """0 three times in four, and else uniform up to 1."""
+    """Gives 0 three times in four, and else uniform up to 1."""
     return jnp.maximum(2 * draw - 1, 0)

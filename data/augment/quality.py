@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 
 def blurred(image: jax.Array, sigma: jax.Array) -> jax.Array:
-    """A Gaussian blur, weighted anew at the edges. A σ of 0 changes nothing."""
+    """Blurs with a Gaussian that is renormalised at the edges. A σ of 0 changes nothing."""
 
     def matrix(side: int) -> jax.Array:
         distances = jnp.arange(side)[:, None] - jnp.arange(side)

@@ -39,7 +39,7 @@ def randaugment(key: jax.Array, image: jax.Array, count: int, magnitude: float) 
 
 
 def _recoloured(choice: jax.Array, image: jax.Array, centre: jax.Array, level: float) -> jax.Array:
-    """An accelerator computes every operation for the whole batch. A CPU goes image by image, and computes one."""
+    """Applies one colour operation. An accelerator computes all for the whole batch, and a CPU only the chosen."""
 
     def chosen(choice: jax.Array, image: jax.Array, centre: jax.Array) -> jax.Array:
         return jax.lax.switch(choice, [*_colour_operations(level, centre), jnp.asarray], image)

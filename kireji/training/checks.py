@@ -40,7 +40,7 @@ MOST_INPUT_VALUES = 2**29
 
 
 def checked(experiment: Experiment) -> Experiment:
-    """The experiment with its values in one form: a size for each axis, and absolute paths."""
+    """Checks an experiment, and returns it with its values in one form: a size for each axis, and absolute paths."""
     experiment = override(experiment, {})
     data, model = experiment.data.detected(), experiment.model
     size = data.size * data.rank if len(data.size) == 1 else data.size
@@ -63,7 +63,7 @@ def _absolute(folder: str | None) -> str | None:
 
 
 def _located(name: str) -> str:
-    """A folder as an absolute path, so that the run resumes from anywhere. A hub name stays."""
+    """Makes a folder's path absolute, so that the run resumes from anywhere. A hub name stays."""
     folder = os.path.expanduser(name)
     return os.path.abspath(folder) if os.path.isdir(folder) else name
 
@@ -116,7 +116,7 @@ def _check_parts_fit(experiment: Experiment) -> None:
 
 
 def check_batch(batch: Batch, source: Source) -> Batch:
-    """What a source gives is seen only once it is read, so this runs as the step is traced."""
+    """Checks the shapes that a source gives. It runs as the step is traced."""
     if missing := {"inputs", "targets"} - batch.keys():
         raise UserError(f"The examples of {source.kind} data need the entry {missing.pop()!r}.")
     inputs, targets = batch["inputs"], batch["targets"]
@@ -148,7 +148,7 @@ def check_batches(experiment: Experiment, devices: int) -> None:
 
 
 def devices_for(experiment: Experiment, devices: Devices) -> Devices:
-    """As many as the batch allows, since a larger batch would be another run."""
+    """Picks as many devices as the batch allows, since a larger batch would be another run."""
     train = experiment.train
     micro_batch, rest = divmod(train.batch_size, train.accumulate)
     fitting = devices.dividing(1 if rest else micro_batch)

@@ -79,7 +79,7 @@ class Evaluator:
         self._measure = self.devices.pmap(self._measure_on_device)
 
     def with_task(self, task: Task) -> "Evaluator":
-        """For a task that differs only in what it does to a whole prediction. Nothing is compiled again."""
+        """Swaps in a task that differs only in what it does to a whole prediction. Nothing is compiled again."""
         changed = copy.copy(self)
         changed.task, changed._predictor = task, copy.copy(self._predictor)
         changed._predictor.task = task
@@ -143,7 +143,7 @@ class Evaluator:
         return stats, self.task.decide(main), arrays
 
     def _batched(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
-        """The next batch is under way while the host reads the last."""
+        """Measures batches on the devices, with the next one under way while the host reads the last."""
         previous = None
         for batch in batches:
             stats, predictions, outputs = self._measure(weights, self.devices.shard(batch))
@@ -204,7 +204,7 @@ class _Tally:
         self._sums = {name: self._sums.get(name, 0) + total for name, total in sums.items()}
 
     def gathered(self, devices: Devices) -> tuple[Stats, Stats, int]:
-        """All hosts' rows and sums, and the number of examples. A sum has one row for each host."""
+        """Returns all hosts' rows and sums, and the number of examples. A sum has one row for each host."""
         names = self._batches[0] if self._batches else ()
         rows = devices.gather({name: np.concatenate([batch[name] for batch in self._batches]) for name in names})
         order = np.argsort(rows.pop("index"))  # Sums then round alike on any number of hosts.

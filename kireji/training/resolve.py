@@ -49,7 +49,7 @@ class Setup:
 
     @functools.cached_property
     def unlabelled(self) -> pool.Pool | None:
-        """Only training reads them, and only for an objective that learns from them."""
+        """The unlabelled examples, if the objective learns from any."""
         objective = self.experiment.objective
         if objective.unlabelled_data == "unused":
             return None
@@ -86,7 +86,7 @@ class Setup:
         return steps
 
     def for_training(self) -> "Setup":
-        """On as many of its devices as the batch allows. It says how to use the rest."""
+        """Keeps as many of its devices as the batch allows, and says how to use the rest."""
         assert self.devices
         train, offered, used = self.experiment.train, self.devices, devices_for(self.experiment, self.devices)
         if used.count < offered.count:
@@ -99,7 +99,7 @@ class Setup:
         return replace(self, devices=used)
 
     def with_schedule(self, keys: dict[str, int]) -> "Setup":
-        """With other lengths and intervals. No network, dataset or teacher depends on those, so they are kept."""
+        """Changes the run's length and intervals. No network, dataset or teacher depends on those, so they are kept."""
         changed = replace(self, experiment=override(self.experiment, keys))
         vars(changed).update(
             network=self.network, dataset=self.dataset, teachers=self.teachers, unlabelled=self.unlabelled
@@ -156,7 +156,7 @@ def planned(requested: Experiment, devices: Devices) -> Experiment:
 
 
 def _with_input_range(data: Source, requested: Source, pretrained: Pretrained | None) -> Source:
-    """The mean and std that were asked for, or else those that the weights expect."""
+    """Sets the mean and std that were asked for, or else those that the weights expect."""
 
     def for_our_channels(theirs: tuple[float, ...]) -> tuple[float, ...]:
         return theirs if len(theirs) in (0, data.channels) else (sum(theirs) / len(theirs),)

@@ -82,22 +82,22 @@ def _train(
     logbook: Logbook,
 ) -> Row:
     # Decide what to run. A finished run that is asked for nothing new only says so.
-    past = StoredRun.read(workdir, devices)
-    accept = accept or not past.has_trained
-    if past.manifest and past.has_trained:
-        today, requested = requested, resume.with_stored_defaults(past.manifest, requested, flags)
+    stored = StoredRun.read(workdir, devices)
+    accept = accept or not stored.has_trained
+    if stored.manifest and stored.has_trained:
+        today, requested = requested, resume.with_stored_defaults(stored.manifest, requested, flags)
         resume.say_what_is_kept(today, requested)
-    experiment, changed_keys = past.continued(requested, accept)
-    finished = past.is_finished and not changed_keys
-    if finished and not accept and past.has_same_data_folder(experiment):
-        return past.say_finished(workdir, experiment)
+    experiment, changed_keys = stored.continued(requested, accept)
+    finished = stored.is_finished and not changed_keys
+    if finished and not accept and stored.has_same_data_folder(experiment):
+        return stored.say_finished(workdir, experiment)
 
     setup = set_up(experiment, devices, stored=experiment is not requested).for_training()
-    now = _describe(setup, requested, past)
+    now = _describe(setup, requested, stored)
     beginning.check_hosts_agree(now, devices)
-    other_data = past.manifest and past.has_trained and resume.compare_origins(past.manifest, now, accept)
+    other_data = stored.manifest and stored.has_trained and resume.compare_origins(stored.manifest, now, accept)
     if finished and not other_data:
-        return past.say_finished(workdir, setup.experiment)
+        return stored.say_finished(workdir, setup.experiment)
 
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
     beginning.check(setup, requested)
@@ -108,9 +108,9 @@ def _train(
     is_timed = time_budget.is_needed(setup.experiment, is_new=experiment is requested)
     if is_timed:
         setup = time_budget.timed(setup, step, evaluator)
-        now = _describe(setup, requested, past)
+        now = _describe(setup, requested, stored)
     beginning.introduce(setup, workdir)
-    keeper = Keeper(workdir, now, past.manifest) if devices.lead else None
+    keeper = Keeper(workdir, now, stored.manifest) if devices.lead else None
     loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
     may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
     if may_be_refused and not is_timed:
@@ -134,11 +134,11 @@ def _train(
     return summary
 
 
-def _describe(setup: Setup, requested: Experiment, past: StoredRun) -> manifest.Manifest:
+def _describe(setup: Setup, requested: Experiment, stored: StoredRun) -> manifest.Manifest:
     return manifest.describe(
         setup.experiment,
         requested,
-        past.manifest,
+        stored.manifest,
         data=setup.splits.fingerprint(),
         total_steps=setup.total_steps,
         teachers={name: checksum(teacher.weights.flat()) for name, teacher in setup.teachers.items()},

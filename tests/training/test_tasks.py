@@ -132,7 +132,7 @@ LOSSES = {kind: cls for kind, cls in kireji.Loss.family.items() if cls.__module_
 class LossTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     @parameterized.named_parameters(*LOSSES.items())
-    def test_one_value_an_example_and_a_lower_one_down_its_slope(self, loss):
+    def test_one_value_an_example_and_a_lower_one_down_its_gradient(self, loss):
         outputs = np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype(np.float32)
         targets = np.eye(3, dtype=np.float32)[outputs.argmin(-1)]
         if not loss.__module__.endswith(("losses", "reconstruction")):  # It takes a row an example.
@@ -143,9 +143,9 @@ class LossTest(chex.TestCase):
         def measure(x):
             return loss()(x, batch | {"outputs": {"coarse": [x]}})
 
-        values, slope = self.variant(lambda x: (measure(x), jax.grad(lambda x: measure(x).sum())(x)))(outputs)
+        values, gradient = self.variant(lambda x: (measure(x), jax.grad(lambda x: measure(x).sum())(x)))(outputs)
         chex.assert_shape(values, (2,))
-        assert (jax.jit(measure)(outputs - 0.1 * slope) < values).all()
+        assert (jax.jit(measure)(outputs - 0.1 * gradient) < values).all()
 
 
 def test_scoring_keeps_a_few_numbers_a_class_for_each_mask():

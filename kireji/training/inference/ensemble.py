@@ -26,7 +26,7 @@ _MUST_AGREE = (
 
 @dataclass(frozen=True)
 class Ensemble(Trained):
-    """Its experiment is the first member's, and its weights are all members', each under its number."""
+    """Averages its members. It has the first one's experiment, and the weights of each under its number."""
 
     members: tuple[Trained, ...] = ()
 
@@ -60,7 +60,7 @@ class _Averaging(Predictor):
         self._members = members
 
     def outputs(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Outputs:
-        """Each member mirrors along its own axes."""
+        """Averages the members' main outputs. Each mirrors along its own axes."""
         each = [member.outputs(_share(weights, number), inputs, rows) for number, member in enumerate(self._members)]
         return each[0] | {"main": mean([outputs["main"] for outputs in each])}
 

@@ -35,7 +35,7 @@ _HUB_SIZE = 224
 
 @dataclass(frozen=True)
 class Origin:
-    """Which of a run's weights were read."""
+    """Says which of a run's weights were read."""
 
     step: int
     ema: bool
@@ -53,9 +53,16 @@ def load(
     *,
     run_code: bool = True,
 ) -> Trained:
-    """Opens a workdir at its `best`, its `latest` or a numbered checkpoint, an export, or hub weights.
+    """Opens trained weights.
 
-    Without `run_code`, one that holds an `experiment.py` is refused.
+    Args:
+        folder: A workdir, an export, or the folder or name of hub weights.
+        checkpoint: `best`, `latest` or a step.
+        changes: Dotted keys to change, such as `{"train.mirror": True}`.
+        run_code: Allow running the folder's `experiment.py`. If not, a folder that has one is refused.
+
+    Example:
+        mask = kireji.load("runs/pets").predict("cat.jpg")
     """
     workdir = Workdir.at(folder)
     if _holds_hub_weights(workdir):
@@ -72,7 +79,7 @@ def load(
 def load_runs(
     workdirs: Sequence[Workdir], checkpoint: str | int = "best", changes: Mapping[str, Any] | None = None
 ) -> Trained:
-    """Several are an ensemble."""
+    """Opens one run, or several as an ensemble."""
     if len(workdirs) == 1:
         return load_run(workdirs[0], checkpoint, changes)
     single = each_model(workdirs)
@@ -80,7 +87,7 @@ def load_runs(
 
 
 def each_model(workdirs: Sequence[Workdir]) -> list[Workdir]:
-    """With each exported ensemble replaced by its members."""
+    """Replaces each exported ensemble by its members."""
     return [member for workdir in workdirs for member in workdir.members() or [workdir]]
 
 
@@ -115,7 +122,7 @@ def _read_export(export: Workdir) -> tuple[Weights, str]:
 
 
 def _tuned(workdir: Workdir) -> dict[str, Any]:
-    """The keys that the end of the run chose on validation."""
+    """Reads the keys that the end of the run chose on validation."""
     with contextlib.suppress(Damaged):
         return (workdir.read_summary() or {}).get("tuned", {})
     return {}
@@ -137,7 +144,7 @@ def with_precision(experiment: Experiment) -> Experiment:
 
 
 def read_checkpoint(workdir: Workdir, experiment: Experiment, choice: str) -> tuple[Weights, Origin]:
-    """The weights to score. A damaged best or latest checkpoint gives way to the next."""
+    """Reads the weights to score. A damaged best or latest checkpoint gives way to the next."""
     while saved := workdir.saved_steps():
         ranking = Ranking.read(workdir, Manifest.read(workdir))
         best = [step for step, _ in ranking.ranked(Aim(experiment.best_metric, experiment.goal))]
@@ -168,7 +175,7 @@ def _in_order_of(choice: str, saved: list[int], best: list[int]) -> list[int]:
 
 
 def find_pretrained(name: str) -> Pretrained | None:
-    """What `model.pretrained` names: nothing, a run, an export, or weights in the hub's layout."""
+    """Opens what `model.pretrained` names: nothing, a run, an export, or weights in the hub's layout."""
     if name == "none":
         return None
     workdir = Workdir(Path(name))
@@ -199,7 +206,7 @@ def _holds_hub_weights(workdir: Workdir) -> bool:
 
 
 def _from_hub(pretrained: Pretrained, changes: Mapping[str, Any]) -> Trained:
-    """A ViT with the weights' own patch size, positions and, if they have one, head."""
+    """Builds a ViT with the weights' own patch size, positions and, if they have one, head."""
     encoder, (params, _) = pretrained.encoder, pretrained.load()
     assert encoder
     has_head = "head" in params

@@ -24,7 +24,7 @@ class Predictor:
         self._alike = jax.jit(self._with_the_same_noise)
 
     def outputs(self, weights: Weights, inputs: jax.Array, rows: jax.Array | None = None) -> Outputs:
-        """A pure function of a batch as the source gives it, or of one that is normalised already.
+        """Runs the network on a batch as the source gives it, or on one that is normalised already. It is pure.
 
         With mirroring, the main outputs are the mean over flips, and the others come from the unflipped inputs.
         """
@@ -45,18 +45,18 @@ class Predictor:
         return self.network.features(weights, _fixed_key(), network_inputs(inputs, self.source), self._mode(rows))[0]
 
     def placed(self, weights: Weights) -> Weights:
-        """The weights on the devices that `whole` uses."""
+        """Puts the weights on the devices that `whole` uses."""
         if self.source.windowed:
             return self.devices.everywhere(weights)
         return jax.device_put(weights, self.devices.local[0])
 
     def whole(self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """The prediction for one whole example on a grid of `shape`: resized to it, or window by window."""
+        """Predicts one whole example on a grid of `shape`: resized to it, or window by window."""
         forward = BatchedForward(functools.partial(self._alike, weights), self.devices)
         return self.task.infer(forward, inputs, shape, self.source)
 
     def _with_the_same_noise(self, weights: Weights, inputs: jax.Array) -> jax.Array:
-        """A window's outputs must not depend on its place in a batch, even if the model draws random numbers."""
+        """Gives all rows the same random numbers, so that a window's outputs do not depend on its place in a batch."""
         return self.outputs(weights, inputs, rows=jnp.zeros(len(inputs), int))["main"]
 
     def _mode(self, rows: jax.Array | None) -> Mode:
@@ -68,11 +68,11 @@ def mean(arrays: list[jax.Array]) -> jax.Array:
 
 
 def _combinations(spatial_axes: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Each way to flip at least one of the axes, as axes of a batch."""
+    """Lists each way to flip at least one of the axes, as axes of a batch."""
     axes = sorted({1 + axis for axis in spatial_axes})
     return [chosen for count in range(len(axes)) for chosen in itertools.combinations(axes, count + 1)]
 
 
 def _fixed_key() -> jax.Array:
-    """A model may draw random numbers outside training too. Its scores then repeat, and share their noise."""
+    """Returns one key for all inference, so that the scores of a model that draws random numbers repeat."""
     return jax.random.key(0)

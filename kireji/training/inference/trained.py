@@ -25,7 +25,13 @@ _FAR_OUTSIDE = 10
 
 @dataclass(frozen=True)
 class Trained:
-    """Its functions take `[batch, *space, channels]`: pixels as whole numbers, or floats that are normalised."""
+    """Runs a trained model. `kireji.load` returns one.
+
+    Its methods take `[batch, *space, channels]`: pixels as whole numbers, or floats that are normalised.
+
+    Example:
+        logits = kireji.load("runs/first")(batch["inputs"])
+    """
 
     experiment: Experiment
     weights: Weights
@@ -41,7 +47,7 @@ class Trained:
         return Predictor(Network(self.experiment), devices)
 
     def changed(self, keys: Mapping[str, Any]) -> Self:
-        """The same weights under other settings."""
+        """Returns the same weights under other settings."""
         return replace(self, experiment=override(self.experiment, keys))
 
     @functools.cached_property
@@ -58,26 +64,26 @@ class Trained:
         return jax.jit(self.predictor.features)
 
     def __call__(self, inputs: Any) -> np.ndarray:
-        """The raw outputs, as a NumPy array."""
+        """Computes the raw outputs, as a NumPy array."""
         return np.asarray(self.apply(inputs))
 
     def apply(self, inputs: Any) -> jax.Array:
-        """The raw outputs. It is a pure function, for `jit`, `grad` and `vmap`."""
+        """Computes the raw outputs. It is a pure function, for `jit`, `grad` and `vmap`."""
         self.require_head()
         return self.predictor.compiled(self._on_device, self._checked(inputs))
 
     def outputs(self, inputs: Any) -> dict[str, jax.Array]:
-        """All that the model gives, with the raw outputs under `main`."""
+        """Computes all that the model gives, with the raw outputs under `main`."""
         self.require_head()
         return self.predictor.outputs(self._on_device, self._checked(inputs))
 
     def features(self, inputs: Any, *, grid: bool = False) -> jax.Array:
-        """`[batch, width]` before the head or decoder, or with `grid`, `[batch, *grid, width]`. It is pure too."""
+        """Computes `[batch, width]` before the head or decoder, or with `grid`, `[batch, *grid, width]`. It is pure."""
         features = self._features(self._on_device, self._checked(inputs))
         return features.final if grid else features.pooled
 
     def normalize(self, pixels: Any) -> jax.Array:
-        """Pixels of any type as the floats that the network takes, which `grad` can differentiate by."""
+        """Turns pixels of any type into the floats that the network takes, which `grad` can differentiate by."""
         data, pixels = self.experiment.data, jnp.asarray(pixels)
         is_whole = jnp.issubdtype(pixels.dtype, jnp.integer)
         return (
@@ -87,7 +93,7 @@ class Trained:
         )
 
     def predict(self, file: str | Path) -> np.ndarray:
-        """One file's class probabilities, mask or reconstruction."""
+        """Predicts one file's class probabilities, mask or reconstruction."""
         data = self.experiment.data
         return data.in_own_values(self.infer(data.read_case(Path(file))))
 

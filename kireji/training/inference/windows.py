@@ -36,11 +36,11 @@ class BatchedForward:
     devices: Devices
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """From a batch of inputs as the source gives them to its outputs."""
+        """Computes the outputs for a batch of inputs as the source gives them."""
         return np.asarray(self.run(inputs))
 
     def rows(self, windows: Sequence[np.ndarray]) -> Iterator[WindowOutputs]:
-        """Each window's outputs, in order, on the first device."""
+        """Yields each window's outputs, in order, on the first device."""
         first = self.devices.local[0]
         most = _CPU_POSITIONS if first.platform == "cpu" else _ACCELERATOR_POSITIONS
         size = batch_size(len(windows), most // math.prod(windows[0].shape[:-1]), len(self.devices.local))
@@ -56,7 +56,7 @@ class BatchedForward:
 
 
 def batch_size(windows: int, fitting: int, devices: int) -> int:
-    """The largest batch that fits and wastes little on padding. The sizes lie far apart, since each is compiled."""
+    """Picks the largest batch that fits and wastes little on padding, from few sizes, since each is compiled."""
     each_device = math.ceil(windows / devices)
     size = 1 << (max(fitting, 1).bit_length() - 1)
     while -each_device % size > _MOST_PADDING * each_device:
@@ -65,7 +65,7 @@ def batch_size(windows: int, fitting: int, devices: int) -> int:
 
 
 def outputs_of(forward: Callable[[np.ndarray], Any], windows: Sequence[np.ndarray]) -> Iterator[WindowOutputs]:
-    """Any other function, such as a task's own wrapper around a `BatchedForward`, gets one window at a time."""
+    """Yields each window's outputs. A plain function, such as a task's own wrapper, gets one window at a time."""
     if isinstance(forward, BatchedForward):
         return forward.rows(windows)
     return ((jnp.asarray(forward(window[None])), 0) for window in windows)
@@ -84,22 +84,22 @@ def _starts(size: int, window: int, overlap: float) -> list[int]:
     return np.linspace(0, size - window, count).round().astype(int).tolist()
 
 
-def _bell(side: int) -> np.ndarray:
-    """A window knows least about its edges, so they count least: σ is an eighth of its side."""
+def _gaussian(side: int) -> np.ndarray:
+    """Returns Gaussian weights along a window's side, with σ an eighth of it, since edges have the least context."""
     return np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (side / 8)) ** 2).astype(np.float32)
 
 
 def window_weight(window: tuple[int, ...]) -> np.ndarray:
-    return functools.reduce(np.multiply.outer, map(_bell, window))[..., None]
+    return functools.reduce(np.multiply.outer, map(_gaussian, window))[..., None]
 
 
 def _spans(size: int, side: int, overlap: float) -> list[_Span]:
-    """Windows lie on a grid and their weight is a product over axes, so each axis is normalised by itself."""
-    starts, bell = _starts(size, side, overlap), _bell(side)
+    """Places the windows along one axis. Their weight is a product over axes, so each is normalised by itself."""
+    starts, weights = _starts(size, side, overlap), _gaussian(side)
     total = np.zeros(size, np.float32)
     for start in starts:
-        total[start : start + side] += bell
-    return [_Span(start, bell / total[start : start + side]) for start in starts]
+        total[start : start + side] += weights
+    return [_Span(start, weights / total[start : start + side]) for start in starts]
 
 
 def sliding_window(
@@ -109,7 +109,7 @@ def sliding_window(
     overlap: float = 0.5,
     decide: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Iterator[np.ndarray]:
-    """The blended outputs for `[*space, channels]`, as successive slabs along the first axis.
+    """Yields the blended outputs for `[*space, channels]`, as successive slabs along the first axis.
 
     `decide` runs on the device and may only change the last axis, as an argmax does. Less then travels to the host.
     An input smaller than the window is centred in zeros, as training patches are.
@@ -135,7 +135,7 @@ def sliding_window(
 
 
 def _centred(x: np.ndarray, window: tuple[int, ...]) -> tuple[np.ndarray, tuple[slice, ...]]:
-    """`x` padded to the window's size, and where it lies in the result."""
+    """Pads `x` to the window's size, and says where it lies in the result."""
     shape = x.shape[:-1]
     missing = [max(side - size, 0) for size, side in zip(shape, window, strict=True)]
     if any(missing):
@@ -148,7 +148,7 @@ def _box(place: tuple[_Span, ...]) -> tuple[slice, ...]:
 
 
 def _empty_slab(shape: tuple[int, ...], outputs: jax.Array) -> jax.Array:
-    """The sums of the rows that windows can still reach. It is a ring: row `i` lies at `i % len(slab)`."""
+    """Makes the ring buffer for the rows that windows can still reach: row `i` lies at `i % len(slab)`."""
     thickness, *sides = shape
     channels = outputs.shape[-1]
     rounded = [1 << (side - 1).bit_length() for side in sides]
@@ -167,6 +167,6 @@ def _add(slab: jax.Array, batch: jax.Array, row: int, corner: jax.Array, shares:
 
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
 def _take(slab: jax.Array, finished: jax.Array, decide: Callable | None) -> tuple[jax.Array, jax.Array]:
-    """The slab with its finished rows cleared, and what it held."""
+    """Returns the slab with its finished rows cleared, and what it held."""
     cleared = jnp.where(finished.reshape(-1, *[1] * (slab.ndim - 1)), 0, slab)
     return cleared, decide(slab) if decide else slab

@@ -32,7 +32,7 @@ class StoredRun:
     manifest: Manifest | None
     summary: Row | None
     has_trained: bool
-    """A run that failed before it logged or saved anything has nothing to protect."""
+    """Whether it has logged or saved anything. If not, there is nothing to protect."""
     has_weights: bool
 
     @classmethod
@@ -63,7 +63,7 @@ class StoredRun:
         return all(self.summary.get(f"{split}/examples", 0) >= sizes.get(split, 0) for split in ("valid", "test"))
 
     def continued(self, requested: Experiment, accept: bool) -> tuple[Experiment, set[str]]:
-        """What to run, and the keys that matter and have changed. It is `requested` itself if nothing binds it."""
+        """Returns what to run, which is `requested` itself for a new run, and the changed keys that matter."""
         if not (self.manifest and self.has_trained):
             return requested, set()
         experiment, changed_keys = resume.reconcile(self.manifest, requested, accept)
@@ -88,7 +88,7 @@ class StoredRun:
 
 
 def check_hosts_agree(now: Manifest, devices: Devices) -> None:
-    """Hosts that disagree would hang in a collective, or silently train on different things."""
+    """Refuses hosts that disagree. They would hang in a collective, or silently train on different things."""
     first, *others = devices.from_all(now.shared_by_hosts())
     for number, other in enumerate(others, 1):
         keys = [key for key in first | other if first.get(key) != other.get(key)]
@@ -126,7 +126,7 @@ def introduce(setup: Setup, workdir: Workdir) -> None:
 
 
 def first_state(setup: Setup, step: Step, keeper: Keeper | None) -> tuple[State, Meter]:
-    """The newest intact checkpoint, or else the first weights. Host 0 has the keeper, and reads them for all."""
+    """Reads the newest intact checkpoint, or else the first weights. Host 0 has the keeper, and reads them for all."""
 
     def read() -> tuple[State, dict[str, Any]]:
         assert keeper

@@ -32,7 +32,7 @@ class Diverged(Fault):
 
 @contextlib.contextmanager
 def closing(listener: Listener, signals: Signals, devices: Devices) -> Iterator[None]:
-    """However the run ends, a save under way is finished first, and then the logs."""
+    """Finishes any save under way and then closes the logs, however the run ends."""
     status, all_hosts_know = 1, False
     try:
         try:
@@ -53,6 +53,7 @@ def closing(listener: Listener, signals: Signals, devices: Devices) -> Iterator[
 
 @contextlib.contextmanager
 def explained(workdir: Workdir, devices: Devices) -> Iterator[None]:
+    """Tells the user what to do after a stop, a NaN, a full disk or too little memory."""
     try:
         yield
     except Stopped:

@@ -19,7 +19,11 @@ from kireji.training.tasks.slices import fullest_slice
 
 @dataclass(frozen=True)
 class Autoencoding(Task, kind="autoencoding"):
-    """`mse` is the mean squared error in the network's units. A large image or a volume is scored at its centre."""
+    """Learns to rebuild the input, scored by `mse` in the network's units. A large input is scored at its centre.
+
+    Example:
+        kireji.get("vit_mae").task == kireji.Autoencoding()
+    """
 
     target: ClassVar = "any"
     scores: ClassVar = ("mse",)

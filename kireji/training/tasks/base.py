@@ -28,12 +28,18 @@ Forward = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Loss(Part):
-    """One term of the loss. It is logged as `train/<kind>`."""
+    """Computes one term of the loss, which is logged as `train/<kind>`.
+
+    Example:
+        class Squared(kireji.Loss):
+            def __call__(self, outputs, batch):
+                return ((outputs - batch["targets"]) ** 2).sum(-1)
+    """
 
     weight: Amount = 1.0
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
-        """One value for each example. `outputs` are the model's main ones.
+        """Returns one value for each example. `outputs` are the model's main ones.
 
         `batch["targets"]` holds class probabilities or the target, and `batch["outputs"]` all that the model gave.
         """
@@ -42,7 +48,11 @@ class Loss(Part):
 
 @dataclass(frozen=True)
 class Picture:
-    """One example as people see it: a uint8 image, with masks or other images beside it."""
+    """Shows one example: a uint8 image, with masks or other images beside it.
+
+    Example:
+        kireji.Picture(example["inputs"], "a caption", masks={"prediction": prediction})
+    """
 
     image: np.ndarray
     caption: str = ""
@@ -59,12 +69,22 @@ class Picture:
         object.__setattr__(self, "maps", self.maps | others)
 
     def of(self, name: str) -> "Picture":
-        """With the example's name added to the caption."""
+        """Adds the example's name to the caption."""
         return replace(self, caption=f"{self.caption}\n{name}".strip())
 
 
 @dataclass(frozen=True)
 class Task(Part):
+    """Gives the loop its loss, metrics and predictions. A subclass writes `measure`, `finish` and `picture`.
+
+    Example:
+        class Accuracy(kireji.Task):
+            target, scores = "label", ("accuracy",)
+
+            def measure(self, outputs, batch, source):
+                return {"right": outputs.argmax(-1) == batch["targets"]}
+    """
+
     losses: tuple[Loss, ...] = ()
     """The loss is their weighted sum."""
 
@@ -91,7 +111,7 @@ class Task(Part):
         return len(source.classes)
 
     def is_dense(self, source: Source) -> bool:
-        """Whether it takes its outputs for each position of the input, not for the whole."""
+        """Tells whether it takes outputs for each position of the input, not for the whole."""
         return source.target_type.dense
 
     def background_of(self, source: Source) -> int:
@@ -103,7 +123,7 @@ class Task(Part):
         return self
 
     def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
-        """`loss` and each of its terms, for each example."""
+        """Computes `loss` and each of its terms, for each example."""
         used = [term for term in self.losses if term.weight]
         terms = {term.kind: term(outputs, batch) for term in used}
         for kind, values in terms.items():
@@ -111,19 +131,19 @@ class Task(Part):
         return {"loss": sum((term.weight * terms[term.kind] for term in used), 0 * batch["weights"]), **terms}
 
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
-        """Small statistics for each example of an evaluation batch. It runs on the device."""
+        """Computes small statistics for each example of an evaluation batch. It runs on the device."""
         raise NotImplementedError
 
     def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
-        """`measure` of one example that `infer` predicted by sliding window."""
+        """Measures one whole example that `infer` predicted, on the host."""
         raise NotImplementedError
 
     def measure_example(self, prediction: np.ndarray, example: Batch, source: Source) -> Stats:
-        """`measure_whole`, for a task that reads more of the example than its targets."""
+        """Calls `measure_whole`. A task that reads more of the example than its targets overrides this one."""
         return self.measure_whole(prediction, example["targets"], source)
 
     def tuned(self, stats: Stats, source: Source) -> dict[str, Any]:
-        """The keys to change for the best checkpoint's predictions, given its validation statistics."""
+        """Chooses the keys to change for the best checkpoint's predictions, given its validation statistics."""
         return {}
 
     def condense(self, stats: Stats) -> tuple[Stats, Stats]:
@@ -131,19 +151,19 @@ class Task(Part):
         return stats, {}
 
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
-        """A split's metrics, from the statistics of all its examples."""
+        """Computes a split's metrics from the statistics of all its examples."""
         raise NotImplementedError
 
     def by_example(self, stats: Stats, source: Source) -> Stats:
-        """The columns of the table of examples, the most telling first. By default each statistic that is a number."""
+        """Returns the columns of the table of examples, the main one first. By default each scalar statistic."""
         return {name: values for name, values in stats.items() if values.ndim == 1}
 
     def shortfall(self, scores: Stats) -> np.ndarray | float:
-        """From `by_example`, how badly each example went. The highest are pictured, and NaN never is."""
+        """Rates how badly each example went, from `by_example`. The highest are pictured, and NaN never is."""
         return scores.get("loss", np.nan)
 
     def confusion(self, stats: Stats, source: Source) -> np.ndarray | None:
-        """Counts by true class (rows) and predicted class, for a task with classes."""
+        """Counts examples or pixels by true class (rows) and predicted class, for a task with classes."""
         return None
 
     def decide(self, outputs: jax.Array) -> jax.Array:
@@ -151,11 +171,11 @@ class Task(Part):
         return self.target.decide(outputs) if isinstance(self.target, Target) else outputs
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
-        """`example["outputs"]` holds the model's other outputs. `show` has no model, so it gives no prediction."""
+        """Draws one example, whose `outputs` are the model's other ones. `show` gives no prediction."""
         raise NotImplementedError
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
-        """The prediction for a whole `Case`."""
+        """Predicts one whole input, on a grid of `shape`."""
         if source.windowed:
             raise UserError(f"The {self.kind} task cannot predict by sliding window: it has no `infer` method.")
         return np.asarray(self.decide(jnp.asarray(forward(inputs))))[0]
@@ -166,7 +186,7 @@ class Task(Part):
         return {"outputs": outputs} | ({} if decided is outputs else {"prediction": decided})
 
     def idle_keys(self, source: Source) -> dict[str, str]:
-        """The keys that can have no effect, each with the reason."""
+        """Lists the keys that can have no effect, each with the reason."""
         return {}
 
     @contextlib.contextmanager
@@ -201,7 +221,7 @@ def assert_row_each(arrays: dict[str, jax.Array], examples: int, what: str) -> N
 
 
 def displayed(image: np.ndarray) -> np.ndarray:
-    """RGB uint8 from an image of any channel count, stretching standardised values to the full range."""
+    """Makes RGB uint8 from an image of any channel count, stretching standardised values to the full range."""
     if image.ndim == 4:  # A volume shows its middle slice.
         image = np.rot90(image[:, :, image.shape[2] // 2])
     if image.dtype in (np.uint8, np.uint16):

@@ -26,6 +26,8 @@ _MOST_DENSE_CLASSES = 2000
 
 @dataclass(frozen=True)
 class ClassTask(Task, abstract=True):
+    """Adds a weight for each class, for classification and segmentation."""
+
     losses: tuple[Loss, ...] = (CrossEntropy(),)
     class_weights: tuple[Amount, ...] = ()
     """One weight a class, for cross-entropy and focal loss."""
@@ -56,7 +58,11 @@ class ClassTask(Task, abstract=True):
 
 @dataclass(frozen=True)
 class Classification(ClassTask, kind="classification"):
-    """Cross-entropy on soft targets; top-1, top-5 and balanced accuracy, and calibration."""
+    """Learns one class for each example, scored by top-1, top-5 and balanced accuracy, and calibration.
+
+    Example:
+        kireji.Classification(balance_classes=True)
+    """
 
     target: ClassVar = "label"
     scores: ClassVar = ("accuracy", "balanced_accuracy", "top5_accuracy", "loss")
@@ -97,7 +103,7 @@ class Classification(ClassTask, kind="classification"):
         return {"accuracy": is_right.astype(int)} | numbers | answers
 
     def shortfall(self, scores: Stats) -> np.ndarray | float:
-        """Confident mistakes come first, and then right answers that were close."""
+        """Ranks confident mistakes first, and then right answers that were close."""
         if not {"accuracy", "confidence"} <= scores.keys():
             return super().shortfall(scores)
         return np.where(scores["accuracy"], -scores["confidence"], scores["confidence"])

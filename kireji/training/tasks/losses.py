@@ -18,14 +18,18 @@ def _mean_over_positions(by_class: jax.Array, batch: Batch) -> jax.Array:
 
 
 def _overlap(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Soft |P ∩ T| and |P| + |T|, as `[batch, classes]`."""
+    """Computes soft |P ∩ T| and |P| + |T|, as `[batch, classes]`."""
     predicted, axes = jax.nn.softmax(outputs) * targets.sum(-1, keepdims=True), tuple(range(1, outputs.ndim - 1))
     return (predicted * targets).sum(axes), (predicted + targets).sum(axes)
 
 
 @dataclass(frozen=True)
 class CrossEntropy(Loss, kind="cross_entropy"):
-    """−Σ t log p."""
+    """Computes the cross-entropy, −Σ t log p.
+
+    Example:
+        kireji.Classification(losses=(kireji.CrossEntropy(),))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         return _mean_over_positions(-jax.nn.log_softmax(outputs), batch)
@@ -33,19 +37,28 @@ class CrossEntropy(Loss, kind="cross_entropy"):
 
 @dataclass(frozen=True)
 class Focal(Loss, kind="focal"):
-    """−Σ t (1 − p)^γ log p (Lin et al., arXiv 1708.02002)."""
+    """Computes the focal loss, −Σ t (1 − p)^γ log p (Lin et al., arXiv 1708.02002).
+
+    Example:
+        kireji.Segmentation(losses=(kireji.Focal(gamma=1.5),))
+    """
 
     gamma: Amount = 2.0
+    """γ. The higher it is, the less easy examples count."""
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         log_p = jax.nn.log_softmax(outputs)
-        # For γ < 1 the slope at p = 1 is infinite.
+        # For γ < 1 the gradient at p = 1 is infinite.
         return _mean_over_positions(-(jnp.maximum(-jnp.expm1(log_p), 1e-12) ** self.gamma) * log_p, batch)
 
 
 @dataclass(frozen=True)
 class Jaccard(Loss, kind="jaccard"):
-    """1 − (|P ∩ T| + 1) / (|P ∪ T| + 1), averaged over classes."""
+    """Computes the soft IoU loss, 1 − (|P ∩ T| + 1) / (|P ∪ T| + 1), averaged over classes.
+
+    Example:
+        kireji.Segmentation(losses=(kireji.Jaccard(weight=0.5),))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         both, total = _overlap(outputs, batch["targets"])
@@ -54,7 +67,11 @@ class Jaccard(Loss, kind="jaccard"):
 
 @dataclass(frozen=True)
 class Dice(Loss, kind="dice"):
-    """1 − (2 |P ∩ T| + 1) / (|P| + |T| + 1), averaged over classes."""
+    """Computes the soft Dice loss, 1 − (2 |P ∩ T| + 1) / (|P| + |T| + 1), averaged over classes.
+
+    Example:
+        kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.Dice()))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         both, total = _overlap(outputs, batch["targets"])
@@ -63,7 +80,11 @@ class Dice(Loss, kind="dice"):
 
 @dataclass(frozen=True)
 class BatchDice(Loss, kind="batch_dice"):
-    """Dice with its sums taken over the whole batch, so that a patch need not hold a class to be judged fairly."""
+    """Computes the Dice loss with sums over the whole batch, for patches that may lack a class.
+
+    Example:
+        kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.BatchDice()))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         both, total = _overlap(outputs, batch["targets"])
@@ -74,7 +95,11 @@ class BatchDice(Loss, kind="batch_dice"):
 
 @dataclass(frozen=True)
 class DeepSupervision(Loss, kind="deep_supervision"):
-    """Cross-entropy of the model's `coarse` outputs against each cell's class shares, with weights ½, ¼, ..."""
+    """Computes the cross-entropy of the model's `coarse` outputs on pooled targets, with weights ½, ¼, ...
+
+    Example:
+        kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.DeepSupervision()))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         total, targets = jnp.zeros(len(outputs)), batch["targets"]

@@ -8,7 +8,7 @@ from scipy import ndimage, spatial
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    """`top / bottom`, and NaN where there is nothing to score."""
+    """Divides `top` by `bottom`, giving NaN where there is nothing to score."""
     return np.divide(top, bottom, out=np.full(np.shape(top), np.nan), where=bottom > 0)
 
 
@@ -17,7 +17,7 @@ def mean_of_present(values: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 
 def margins(confusion: Any) -> np.ndarray:
-    """`[..., 3, classes]`: each class's right, true and predicted counts. `confusion` may be a stack, or sparse."""
+    """Counts each class's right, true and predicted, as `[..., 3, classes]`. `confusion` may be a stack, or sparse."""
     right = np.diagonal(confusion, 0, -2, -1) if isinstance(confusion, np.ndarray) else confusion.diagonal()
     return np.stack([right, confusion.sum(-1), confusion.sum(-2)], axis=-2)
 
@@ -27,7 +27,7 @@ def class_scores(confusion: Any) -> dict[str, np.ndarray]:
 
 
 def scores_from(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """Scores by class, from `margins`.
+    """Computes scores by class from `margins`.
 
     A class in neither truth nor prediction has no IoU or Dice; predicting an absent class scores 0.
     """
@@ -42,13 +42,13 @@ def scores_from(counts: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 15) -> float:
-    """The mean gap between confidence and accuracy, over equally wide bins of confidence."""
+    """Computes the mean gap between confidence and accuracy, over equally wide bins of confidence."""
     places = np.clip(np.nan_to_num(np.ceil(confidence * bins)), 1, bins).astype(int)
     return float(np.abs(np.bincount(places, confidence - is_right.astype(float))).sum() / len(confidence))
 
 
 def strays(region: np.ndarray) -> np.ndarray:
-    """What lies outside the largest component. Corners connect."""
+    """Marks what lies outside the largest component. Corners connect."""
     pieces, count = ndimage.label(region, np.ones((3,) * region.ndim))
     return region & (pieces != np.bincount(pieces[region]).argmax()) if count > 1 else np.zeros_like(region)
 
@@ -56,7 +56,7 @@ def strays(region: np.ndarray) -> np.ndarray:
 def surface_scores(
     predicted: np.ndarray, true: np.ndarray, spacing: Sequence[float], tolerance: float
 ) -> tuple[float, float]:
-    """Surface Dice and HD95, between the centres of the voxels on each surface, as MONAI defines them.
+    """Computes surface Dice and HD95 between the centres of the voxels on each surface, as MONAI defines them.
 
     Both are NaN where neither region exists. Where only one does, they are 0 and the image's diagonal.
     """
@@ -71,7 +71,7 @@ def surface_scores(
 
 
 def _surface(region: np.ndarray) -> np.ndarray:
-    """The places of the voxels that have a face to the outside."""
+    """Finds the voxels that have a face to the outside."""
     (box,) = ndimage.find_objects(region.view(np.uint8))
     inside = region[box]
     return np.argwhere(inside & ~ndimage.binary_erosion(inside)) + [side.start for side in box]

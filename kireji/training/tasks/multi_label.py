@@ -24,7 +24,11 @@ _CAPTION_LINES = 6
 
 @dataclass(frozen=True)
 class SigmoidCrossEntropy(Loss, kind="sigmoid_cross_entropy"):
-    """−t log p − (1 − t) log (1 − p), with p the sigmoid of an output, averaged over labels."""
+    """Computes the binary cross-entropy of each output's sigmoid, averaged over labels.
+
+    Example:
+        kireji.MultiLabelClassification(losses=(kireji.SigmoidCrossEntropy(),))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         return optax.sigmoid_binary_cross_entropy(outputs, batch["targets"]).mean(-1)
@@ -32,7 +36,11 @@ class SigmoidCrossEntropy(Loss, kind="sigmoid_cross_entropy"):
 
 @dataclass(frozen=True)
 class MultiLabelClassification(Task, kind="multi_label_classification"):
-    """A sigmoid for each label; average precision, AUROC and F1, each averaged over the labels that have one."""
+    """Learns any number of labels, scored by average precision, AUROC and F1, each averaged over the labels.
+
+    Example:
+        kireji.MultiLabelClassification(threshold=0.3)
+    """
 
     losses: tuple[Loss, ...] = (SigmoidCrossEntropy(),)
     threshold: Fraction = 0.5
@@ -75,7 +83,7 @@ class MultiLabelClassification(Task, kind="multi_label_classification"):
         return jax.nn.sigmoid(jnp.asarray(outputs))
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
-        """A line for each label that is true or predicted, the mistakes first."""
+        """Captions each label that is true or predicted, the mistakes first."""
         names, true = source.class_names(), example["targets"] >= 0.5
         if prediction is None:
             lines = [names[label] for label in np.flatnonzero(true)]
@@ -108,7 +116,7 @@ class MultiLabelClassification(Task, kind="multi_label_classification"):
 
 
 def ranking_scores(true: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
-    """One label's average precision, Σ precision × Δ recall, and the area under its ROC curve.
+    """Computes one label's average precision, Σ precision × Δ recall, and the area under its ROC curve.
 
     Equal scores share a threshold. Average precision is NaN without positives, and AUROC also without negatives.
     """

@@ -17,7 +17,7 @@ _WINDOW = 7
 
 
 def _restored(outputs: jax.Array, batch: Batch) -> jax.Array:
-    """From the network's units to those of the targets, where the volume's maximum is 1."""
+    """Converts from the network's units to those of the targets, where the volume's maximum is 1."""
     return outputs * batch["std"] + batch["mean"]
 
 
@@ -26,7 +26,7 @@ def _mean_inside(values: jax.Array, inside: jax.Array) -> jax.Array:
 
 
 def ssim(x: jax.Array, y: jax.Array, inside: jax.Array) -> jax.Array:
-    """SSIM (Wang et al., 2004) of each example for a range of 1: 7×7 uniform windows, sample covariance."""
+    """Computes each example's SSIM (Wang et al., 2004) for a range of 1: 7×7 uniform windows, sample covariance."""
 
     def mean(image: jax.Array) -> jax.Array:
         for axis in (1, 2):
@@ -44,7 +44,11 @@ def ssim(x: jax.Array, y: jax.Array, inside: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class L1(Loss, kind="l1"):
-    """The mean absolute error, with the target standardised and clipped like the input."""
+    """Computes the mean absolute error, with the target standardised and clipped like the input.
+
+    Example:
+        kireji.Reconstruction(losses=(kireji.L1(),))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         targets = jnp.clip((batch["targets"] - batch["mean"]) / jnp.maximum(batch["std"], 1e-12), -CLIP, CLIP)
@@ -53,7 +57,11 @@ class L1(Loss, kind="l1"):
 
 @dataclass(frozen=True)
 class SSIM(Loss, kind="ssim"):
-    """1 − SSIM."""
+    """Computes 1 − SSIM.
+
+    Example:
+        kireji.Reconstruction(losses=(kireji.L1(), kireji.SSIM(weight=0.5)))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         return 1 - ssim(_restored(outputs, batch), batch["targets"], batch["inside"])
@@ -61,7 +69,11 @@ class SSIM(Loss, kind="ssim"):
 
 @dataclass(frozen=True)
 class Reconstruction(Task, kind="reconstruction"):
-    """SSIM, PSNR and NMSE are taken by volume, then averaged. Each has its zero-filled baseline."""
+    """Learns an image from an undersampled one. SSIM, PSNR and NMSE go by volume, beside a zero-filled baseline.
+
+    Example:
+        kireji.Experiment(kireji.FastMRI(), kireji.UNETR(), kireji.Reconstruction())
+    """
 
     losses: tuple[Loss, ...] = (L1(), SSIM())
 
@@ -101,7 +113,7 @@ class Reconstruction(Task, kind="reconstruction"):
         return {name: float(value) for name, value in metrics.items()}
 
     def by_example(self, stats: Stats, source: Source) -> Stats:
-        """An example is a slice."""
+        """Scores each slice."""
         psnr = 10 * np.log10(ratio(np.ones_like(stats["mse"]), stats["mse"]))
         scores = {"ssim": stats["ssim"], "psnr": psnr, "nmse": ratio(stats["mse"], stats["energy"])}
         return scores | {name: stats[name] for name in ("loss", "zero_filled_ssim")}

@@ -24,7 +24,11 @@ _CAPTION_VALUES = 4
 
 @dataclass(frozen=True)
 class ScaledSquaredError(Loss, kind="scaled_squared_error"):
-    """(y − t)², averaged over the values, each in units of its standard deviation."""
+    """Computes the mean squared error, with each value in units of its standard deviation.
+
+    Example:
+        kireji.ValueRegression(losses=(kireji.ScaledSquaredError(),))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         return jnp.square(outputs - batch["targets"]).mean(-1)
@@ -32,7 +36,11 @@ class ScaledSquaredError(Loss, kind="scaled_squared_error"):
 
 @dataclass(frozen=True)
 class ScaledAbsoluteError(Loss, kind="scaled_absolute_error"):
-    """|y − t|, likewise. Outliers pull it less."""
+    """Computes the mean absolute error, with each value in units of its standard deviation.
+
+    Example:
+        kireji.ValueRegression(losses=(kireji.ScaledAbsoluteError(),))
+    """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         return jnp.abs(outputs - batch["targets"]).mean(-1)
@@ -40,7 +48,11 @@ class ScaledAbsoluteError(Loss, kind="scaled_absolute_error"):
 
 @dataclass(frozen=True)
 class ValueRegression(Task, kind="value_regression"):
-    """The network learns standardised values. MAE, RMSE, R² and predictions are in the data's own units."""
+    """Learns numbers, standardised. MAE, RMSE, R² and predictions are in the data's own units.
+
+    Example:
+        kireji.ValueRegression(mean=(40.0,), std=(12.0,))
+    """
 
     losses: tuple[Loss, ...] = (ScaledSquaredError(),)
     mean: tuple[float, ...] = ()
@@ -67,7 +79,7 @@ class ValueRegression(Task, kind="value_regression"):
         return replace(self, mean=self.mean or tuple(values.mean(0).tolist()), std=self.std or tuple(std.tolist()))
 
     def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
-        """The terms get standardised targets."""
+        """Standardises the targets before the terms get them."""
         mean, std = self._scale
         return super().loss(outputs, batch | {"targets": (batch["targets"].reshape(outputs.shape) - mean) / std})
 
@@ -87,7 +99,7 @@ class ValueRegression(Task, kind="value_regression"):
         }
 
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
-        """Several values are scored one by one, then averaged. A value that never varies has no R²."""
+        """Scores each value by itself, then averages. A value that never varies has no R²."""
         true = stats["true"].astype(np.float64)
         errors = stats["predicted"] - true
         squared = np.square(errors).mean(0)
@@ -127,5 +139,5 @@ class ValueRegression(Task, kind="value_regression"):
 
 
 def _names(source: Source) -> tuple[str, ...]:
-    """A source of several values names them as its classes."""
+    """Returns the values' names, which a source gives as its classes."""
     return source.class_names() or ("value",)

@@ -35,7 +35,11 @@ _LEAST_GAIN = 1e-3
 
 @dataclass(frozen=True)
 class Segmentation(ClassTask, kind="segmentation"):
-    """IoU comes from one confusion matrix over the split. Dice is taken by case, then averaged."""
+    """Learns a class for each pixel or voxel. IoU is taken over the whole split, and Dice by case.
+
+    Example:
+        kireji.Segmentation(background=0, largest_component=(1,))
+    """
 
     losses: tuple[Loss, ...] = (CrossEntropy(), Jaccard())
     background: Natural | None = None
@@ -96,14 +100,14 @@ class Segmentation(ClassTask, kind="segmentation"):
         targets = example["targets"]
         stats = self.measure_whole(prediction, targets, source)
         if self.try_largest_component:
-            tidied = self._tidied(prediction, self.try_largest_component, source)
+            tidied = self._keep_largest(prediction, self.try_largest_component, source)
             stats["tidied"] = margins(Segmentation.measure_whole(self, tidied, targets, source)["confusion"])
         if self.surface:
             stats["surface"] = self._surface_scores(prediction, example, source)
         return stats
 
     def _surface_scores(self, prediction: np.ndarray, example: Batch, source: Source) -> np.ndarray:
-        """`[classes, 2]`, with NaN for the background."""
+        """Returns each class's surface Dice and HD95, with NaN for the background."""
         targets, spacing = example["targets"], example.get("spacing", np.ones(source.rank))
         scores, counted = np.full((len(source.classes), 2), np.nan), targets != IGNORE
         for label in self._foreground(source):
@@ -127,7 +131,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         return {"largest_component": sorted({*self.largest_component, *gaining}), "try_largest_component": []}
 
     def condense(self, stats: Stats) -> tuple[Stats, Stats]:
-        """A matrix an example would take classes² numbers, where Dice needs only its margins."""
+        """Keeps each example's margins, which are all that Dice needs, and sums the confusion matrices."""
         if self.keeps_matrices:
             return stats, {}
         rows = dict(stats)
@@ -162,13 +166,13 @@ class Segmentation(ClassTask, kind="segmentation"):
         by_class = {score: scores_from(counts)[score] for score in ("dice", "iou")}
         if "surface" in stats:
             by_class["surface_dice"], by_class["hd95"] = np.moveaxis(stats["surface"], -1, 0)
-        means = {
+        averages = {
             score: mean_of_present(values[:, foreground], 1) for score, values in by_class.items() if score != "iou"
         }
-        means["mean_iou"] = mean_of_present(by_class["iou"], 1)
-        means["pixel_accuracy"] = ratio(counts[:, 0].sum(1), counts[:, 1].sum(1))
+        averages["mean_iou"] = mean_of_present(by_class["iou"], 1)
+        averages["pixel_accuracy"] = ratio(counts[:, 0].sum(1), counts[:, 1].sum(1))
         each = {f"{s}/{name}": values[:, i] for s, values in by_class.items() for i, name in enumerate(source.classes)}
-        return means | super().by_example(stats, source) | each
+        return averages | super().by_example(stats, source) | each
 
     def shortfall(self, scores: Stats) -> np.ndarray | float:
         return 1 - scores["dice"] if "dice" in scores else super().shortfall(scores)
@@ -178,7 +182,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         return [label for label in range(len(source.classes)) if label != background]
 
     def background_of(self, source: Source) -> int:
-        """The class that the mean Dice leaves out, or −1."""
+        """Returns the class that the mean Dice leaves out, or −1."""
         named = (label for label, name in enumerate(source.classes) if name.casefold() == "background")
         # Where the masks' 0 is ignored, the first class is a real one, and there is no background.
         first = -1 if "0" in map(str, getattr(source, "ignore_values", ())) else 0
@@ -201,7 +205,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         return Picture(displayed(image), masks=masks)
 
     def infer(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
-        return self._tidied(self._labels(forward, inputs, shape, source), self.largest_component, source)
+        return self._keep_largest(self._labels(forward, inputs, shape, source), self.largest_component, source)
 
     def _labels(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
         if not source.windowed:
@@ -210,7 +214,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         labels = np.concatenate(list(slabs))
         return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
 
-    def _tidied(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
+    def _keep_largest(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
         for label in labels:
             mask = np.where(strays(mask == label), np.uint8(max(self.background_of(source), 0)), mask)
         return mask

@@ -1,4 +1,4 @@
-"""How predictions reach the disk. An interrupted command never leaves a part in place of a whole."""
+"""Writes predictions, each to a temporary file that is then renamed."""
 
 import contextlib
 import csv
@@ -28,7 +28,7 @@ def table(output: Path) -> Iterator[Callable[[Iterable[object]], None]]:
 
 @contextlib.contextmanager
 def values_table(output: Path) -> Iterator[Write]:
-    """A row of numbers for each input."""
+    """Yields a writer of one row of numbers for each input."""
     with table(output) as add_row:
         rows = itertools.count()
 
