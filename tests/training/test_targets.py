@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 
 import kireji
-from tests.helpers import ok, save
+from tests.helpers import EXACT, documented, ok, save
 
 
 class Vectors(kireji.Target):
@@ -71,7 +72,7 @@ def test_a_zoom_stretches_vectors():
 
 
 @dataclass(frozen=True)
-class Ramps(kireji.Source):
+class Halves(kireji.Source):
     """Images that brighten to the left or to the right. Training sees only the latter, until it flips them."""
 
     size: tuple[int, ...] = (4, 4)
@@ -98,7 +99,7 @@ class Sides(kireji.Classification):
 def test_an_own_target_holds_in_training_mirroring_and_prediction(tmp_path):
     train = kireji.Train(steps=20, batch_size=8, eval_every=20, mirror=True, precision="float32")
     optimizer = kireji.Optimizer(learning_rate=0.01)
-    experiment = kireji.Experiment(Ramps(), Flat(), Sides(), kireji.Augment(flip=(1,)), optimizer, train)
+    experiment = kireji.Experiment(Halves(), Flat(), Sides(), kireji.Augment(flip=(1,)), optimizer, train)
     run = kireji.train(experiment, tmp_path / "run", devices=1)
     assert run.summary["valid/accuracy"] == 1
 
@@ -112,10 +113,21 @@ def test_an_own_target_holds_in_training_mirroring_and_prediction(tmp_path):
     assert float(row["probability"]) == pytest.approx(1 / (1 + np.exp(2 * (for_right - for_left))), abs=1e-5)
 
 
-def test_mirrored_outputs_of_vectors_lose_the_sign_of_that_component():
-    np.testing.assert_array_equal(Vectors().flipped_outputs(np.ones((2, 3, 3, 2)), 1)[1, 2, 2], [1, -1])
+@pytest.mark.slow
+def test_the_documented_vector_field_learns_every_direction_from_flips_and_survives_mirroring(tmp_path):
+    (file := tmp_path / "my_target.py").write_text(documented("python.md")[0]["my_target.py"])
+    ok(f"--experiment={file}", "--train.eval_every=60", EXACT, "--devices=1", f"--workdir={tmp_path}/run")
+    rows, columns = np.indices((8, 8))
+    save(np.uint8(120 - 15 * rows + 15 * columns), tmp_path / "in/a.png")
+    ok("predict", f"--workdir={tmp_path}/run", f"--input={tmp_path}/in", f"--output={tmp_path}/out")
+    predicted = np.load(tmp_path / "out/a.predicted.npy")
+    np.testing.assert_allclose(predicted[1:-1, 1:-1] * 2**0.5, np.broadcast_to([-1, 1], (6, 6, 2)), atol=0.05)
+    ok("export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/onnx", "--format=onnx")
+    served = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    ((found,),) = served.run(["prediction"], {"inputs": np.uint8(120 - 15 * rows + 15 * columns)[None, ..., None]})
+    np.testing.assert_allclose(found, predicted, atol=1e-4)
 
 
 def test_a_task_and_a_source_must_name_one_target(tmp_path):
-    with pytest.raises(kireji.UserError, match="needs the target 'label', but ramps data has 'side'"):
-        kireji.train(kireji.Experiment(Ramps(), Flat(), kireji.Classification()), tmp_path)
+    with pytest.raises(kireji.UserError, match="needs the target 'label', but halves data has 'side'"):
+        kireji.train(kireji.Experiment(Halves(), Flat(), kireji.Classification()), tmp_path)
