@@ -73,14 +73,19 @@ def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: 
     if (classes := setup.experiment.data.classes) != trained.experiment.data.classes:
         raise UserError(f"This data has the classes {classes}, which the model was not trained on.")
     trained_on, *others = (Manifest.read(workdir).data for workdir in chosen.workdirs)
-    if comparable(setup.splits.fingerprint(), trained_on) != trained_on:
+    found = setup.splits.fingerprint()
+    is_valid = options.split == "valid" or not (options.split or setup.splits.test)
+    is_theirs = any(comparable(found, data) == data for data in (trained_on, *others))
+    if is_valid and is_theirs and any(other["hash"] != trained_on["hash"] for other in others):
+        raise UserError(
+            "These runs had different splits, so some trained on the examples of valid. Score the ensemble on unseen "
+            "files, with --data.dir=FOLDER and those in its test/. `folds` prints the out-of-fold scores."
+        )
+    if comparable(found, trained_on) != trained_on:
         sizes = setup.splits.sizes()
         log.warning("These are not the examples or splits that the run was trained with. They are: %s.", sizes)
         if not (setup.splits.test or options.split):
             log.warning("Only valid is scored. To score all of a folder's files, put them in its test/.")
-    is_test = setup.splits.test and options.split in (None, "test")
-    if not is_test and any(other["hash"] != trained_on["hash"] for other in others):
-        log.warning("These runs had different splits, so some of them may have trained on the examples scored here.")
     log.info("Scoring the %s.", trained.origin)
     return setup, replace(trained, experiment=setup.experiment)
 

@@ -13,6 +13,7 @@ from kireji.data import files
 from kireji.data.formats.images import BadFile
 from kireji.data.source import Source
 from kireji.training.hardware import runtime
+from kireji.training.inference.exports import trial
 from kireji.training.workdir.layout import local_path
 
 
@@ -47,7 +48,7 @@ def main(chosen: Chosen, options: Options, keys: dict[str, str]) -> None:
             raise UserError(f"Predictions could overwrite the inputs in {given}. Choose another --output.")
         _protect(inputs(), output, source)
     log.info("Predicting with the %s.", trained.origin)
-    problems = []
+    problems, sample = [], trial.kept_sample(chosen.workdirs)
     try:
         with task.writer(output, source) as write:
             for path, saved in progress(inputs(), "Predicting", total):
@@ -56,6 +57,11 @@ def main(chosen: Chosen, options: Options, keys: dict[str, str]) -> None:
                 except BadFile as error:
                     problems.append(str(error))
                     continue
+                if sample is not None and sample.dtype.kind == "f" and case.inputs.dtype.kind != "f":
+                    raise UserError(
+                        f"This run trained on floats, but {source.kind} data reads a file as whole numbers. "
+                        "Give the source a `prepare` method that makes the floats that its `load` gives."
+                    )
                 write(case, trained.infer(case), path.relative_to(root), saved)
     except OSError as error:
         raise UserError(f"Cannot write to --output: {error}") from error

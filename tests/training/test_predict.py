@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 
 import kireji
 from kireji.data.sources.fake import FakeLabels
+from kireji.training.workdir.layout import Workdir
 from tests.helpers import UNETR, contents, everything, in_process_of_its_own, ok, photo, refused, save
 
 
@@ -57,6 +59,13 @@ def test_true_masks_are_never_overwritten(segmenter, tmp_path):
         "predict", f"--workdir={segmenter}", f"--input={image.parent}", f"--output={tmp_path}/masks"
     )
     assert (tmp_path / "masks/a.png").read_bytes() == before
+
+
+def test_a_run_on_floats_is_not_given_whole_numbers(segmenter, tmp_path):
+    run = shutil.copytree(segmenter, tmp_path / "run")
+    np.save(Workdir(run).sample, np.float32(np.load(Workdir(run).sample) / 255))
+    flags = f"--workdir={run}", f"--input={save(photo(0), tmp_path / 'a.jpg')}", f"--output={tmp_path}/out"
+    assert "`prepare`" in refused("predict", *flags) and not list(tmp_path.glob("out/*"))
 
 
 def test_class_names_go_in_a_csv_as_text(classifier, tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from kireji.common.config import override
-from kireji.common.console import log
+from kireji.common.console import command, log
 from kireji.common.errors import UserError, brief
 from kireji.data.sources.fake import FakeLabels
 from kireji.models.layers.initialize import draw
@@ -95,7 +95,7 @@ def load_run(workdir: Workdir, checkpoint: str | int = "best", changes: Mapping[
     if members := workdir.members():
         return load_runs(members, checkpoint, changes)
     stored = Manifest.read(workdir).load(workdir)
-    experiment = with_precision(checked(override(stored, _tuned(workdir) | dict(changes or {}))))
+    experiment = with_precision(checked(override(stored, _tuned(workdir, stored) | dict(changes or {}))))
     if workdir.is_export:
         weights, origin = _read_export(workdir)
     else:
@@ -121,11 +121,15 @@ def _read_export(export: Workdir) -> tuple[Weights, str]:
     return Weights.from_flat(arrays), metadata.get("origin", "exported weights")
 
 
-def _tuned(workdir: Workdir) -> dict[str, Any]:
+def _tuned(workdir: Workdir, stored: Experiment) -> dict[str, Any]:
     """Reads the keys that the end of the run chose on validation."""
-    with contextlib.suppress(Damaged):
+    try:
         return (workdir.read_summary() or {}).get("tuned", {})
-    return {}
+    except Damaged as error:
+        if not getattr(stored.task, "try_largest_component", ()):
+            return {}
+        again = command(f"--workdir={workdir}")
+        raise Damaged(f"{error} It says which components to keep. To write it again:\n  {again}") from error
 
 
 def _warn_if_the_best_is_gone(workdir: Workdir) -> None:

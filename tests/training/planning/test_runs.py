@@ -41,6 +41,11 @@ def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path
     truth = kireji.dataset(kireji.load(run).experiment).evaluation("valid").__next__()["targets"][0]
     assert truth.shape == (40, 48) and float(row["pixel_accuracy"]) == pytest.approx(np.mean(predicted == truth))
 
+    summary = (run / "summary.json").read_text()
+    (run / "summary.json").write_text(summary[:9])
+    assert "which components to keep" in refused("export", f"--workdir={run}", f"--output={tmp_path}/export")
+    (run / "summary.json").write_text(summary)
+
     planned = flatten(to_dict(kireji.load(run).experiment))
     assert "already finished" in ok(*flags, "--train.steps=2").err
     assert "augment.zoom" in refused(*flags, "--train.steps=2", "--augment.zoom=0")
@@ -143,4 +148,4 @@ def test_folds_score_each_example_once_and_compare_averages_them(tmp_path):
     _, _, row = ok("compare", tmp_path / "runs", "--over=seed,data.fold").out.splitlines()
     assert row.split()[:2] == ["vit_folder", "2"]
     folds = [f"--workdir={tmp_path}/runs/fold_{number}" for number in range(2)]
-    assert "may have trained on the examples" in ok("evaluate", *folds, "--devices=1").err
+    assert "some trained on the examples of valid" in refused("evaluate", *folds, "--devices=1")

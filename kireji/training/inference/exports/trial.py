@@ -1,5 +1,6 @@
 """Runs an export on one example, and refuses it unless it gives what `predict` does."""
 
+import contextlib
 import functools
 import io
 from collections.abc import Callable, Sequence
@@ -44,12 +45,16 @@ def _window_on_a_mark(mask: np.ndarray, shape: tuple[int, ...], size: tuple[int,
     return tuple(map(slice, starts, starts + size))
 
 
-def sample_for(source: Source, workdirs: Sequence[Workdir]) -> np.ndarray:
+def kept_sample(workdirs: Sequence[Workdir]) -> np.ndarray | None:
     for workdir in workdirs:
-        try:
+        with contextlib.suppress(OSError, ValueError, EOFError):
             return np.load(workdir.sample)
-        except (OSError, ValueError, EOFError):
-            continue
+    return None
+
+
+def sample_for(source: Source, workdirs: Sequence[Workdir]) -> np.ndarray:
+    if (sample := kept_sample(workdirs)) is not None:
+        return sample
     log.info("Only a finished run keeps an example of its data, so this export is tried on a generated one.")
     noise = np.random.default_rng(0).random((*source.size, source.channels), np.float32)
     return (noise * np.iinfo(source.pixel_type).max).astype(source.pixel_type) if source.pixels else noise
