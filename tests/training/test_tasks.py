@@ -130,6 +130,8 @@ LOSSES = {kind: cls for kind, cls in kireji.Loss.family.items() if cls.__module_
 
 @pytest.mark.slow
 class LossTest(chex.TestCase):
+    compiled = {}  # The variants of a loss share one program for the second measurement.
+
     @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     @parameterized.named_parameters(*LOSSES.items())
     def test_one_value_an_example_and_a_lower_one_down_its_gradient(self, loss):
@@ -145,7 +147,7 @@ class LossTest(chex.TestCase):
 
         values, gradient = self.variant(lambda x: (measure(x), jax.grad(lambda x: measure(x).sum())(x)))(outputs)
         chex.assert_shape(values, (2,))
-        assert (jax.jit(measure)(outputs - 0.1 * gradient) < values).all()
+        assert (self.compiled.setdefault(loss, jax.jit(measure))(outputs - 0.1 * gradient) < values).all()
 
 
 def test_scoring_keeps_a_few_numbers_a_class_for_each_mask():
