@@ -21,11 +21,11 @@ class Target:
     """Defines a kind of target. A source and a task both name an instance as their `target`.
 
     Example:
-        class Flow(kireji.Target):
-            dense = True
-
-            def warped(self, values, turn):
-                return turn(values)
+        >>> class Flow(kireji.Target):
+        ...     dense = True
+        ...
+        ...     def warped(self, values, turn):
+        ...         return turn(values)
     """
 
     dense: ClassVar[bool] = False

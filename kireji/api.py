@@ -97,7 +97,7 @@ def override(experiment: Experiment, changes: Mapping[str, Any]) -> Experiment:
         changes: New values by dotted key. Text is parsed as a flag's is.
 
     Example:
-        kireji.override(kireji.get("vit_fake"), {"optimizer.learning_rate": 1e-4})
+        >>> kireji.override(kireji.get("vit_fake"), {"optimizer.learning_rate": 1e-4})
     """
     return flags.apply(experiment, dict(changes))
 
@@ -120,7 +120,7 @@ def train(
         run_code: Allow running the Python files that a stored run or a teacher holds.
 
     Example:
-        kireji.train(kireji.get("vit_fake"), "runs/first").summary["test/accuracy"]
+        >>> kireji.train(kireji.get("vit_fake"), "runs/first").summary["test/accuracy"]
     """
     stopwatch.restart()
     try:
@@ -137,7 +137,7 @@ def dataset(experiment: Experiment) -> Dataset:
         experiment: It gives the source, the batch sizes and the seed.
 
     Example:
-        batch = next(kireji.dataset(kireji.get("vit_fake")).train())
+        >>> batch = next(kireji.dataset(kireji.get("vit_fake")).train())
     """
     if experiment.is_unplanned:
         experiment = planned(checked(experiment), runtime.start())

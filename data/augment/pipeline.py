@@ -65,7 +65,7 @@ class Augment(Part, kind="standard"):
     """Changes training examples at random. Zero switches a change off. A target moves with its image.
 
     Example:
-        kireji.Augment(flip=(1,), rotate=20, brightness=0.2)
+        >>> kireji.Augment(flip=(1,), rotate=20, brightness=0.2)
     """
 
     flip: tuple[Natural, ...] = ()

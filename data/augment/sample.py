@@ -19,7 +19,7 @@ class Sample:
     """Holds one image with its target, for `Augment.example` to change.
 
     Example:
-        sample.recoloured(1 - sample.image).rearranged(jnp.rot90)
+        >>> sample.recoloured(1 - sample.image).rearranged(jnp.rot90)
     """
 
     image: jax.Array

@@ -62,7 +62,7 @@ def load(
         run_code: Allow running the folder's `experiment.py`. If not, a folder that has one is refused.
 
     Example:
-        mask = kireji.load("runs/pets").predict("cat.jpg")
+        >>> mask = kireji.load("runs/pets").predict("cat.jpg")
     """
     workdir = Workdir.at(folder)
     if _holds_hub_weights(workdir):

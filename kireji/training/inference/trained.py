@@ -30,7 +30,7 @@ class Trained:
     Its methods take `[batch, *space, channels]`: pixels as whole numbers, or floats that are normalised.
 
     Example:
-        logits = kireji.load("runs/first")(batch["inputs"])
+        >>> logits = kireji.load("runs/first")(batch["inputs"])
     """
 
     experiment: Experiment

@@ -43,7 +43,7 @@ class Fingerprint:
     """Describes a dataset to a planner.
 
     Example:
-        rarest = min(stats.share for stats in data.classes.values())
+        >>> rarest = min(stats.share for stats in data.classes.values())
     """
 
     shape: tuple[int, ...]

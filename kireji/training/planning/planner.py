@@ -30,7 +30,7 @@ class ComputeBudget:
     """Says what a run can spend. A planner gets one.
 
     Example:
-        steps = budget.work / flops_a_step
+        >>> steps = budget.work / flops_a_step
     """
 
     work: float
@@ -49,7 +49,7 @@ class Draft:
     """Holds the `experiment` while it is planned. `draft[key]` reads a key as it stands.
 
     Example:
-        draft.choose({"train.steps": 10 * data.train // draft["train.batch_size"]}, "ten epochs")
+        >>> draft.choose({"train.steps": 10 * data.train // draft["train.batch_size"]}, "ten epochs")
     """
 
     def __init__(self, requested: Any) -> None:
@@ -85,9 +85,9 @@ class Planner(Part):
     """Chooses an experiment's keys from its data and its budget, once, as a run begins.
 
     Example:
-        class ByCount(kireji.Planner):
-            def __call__(self, draft, data, budget):
-                draft.choose({"train.batch_size": 8 if data.train < 1000 else 64}, "by the examples' number")
+        >>> class ByCount(kireji.Planner):
+        ...     def __call__(self, draft, data, budget):
+        ...         draft.choose({"train.batch_size": 8 if data.train < 1000 else 64}, "by the examples' number")
     """
 
     def check(self, draft: Draft) -> None:

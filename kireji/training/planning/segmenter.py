@@ -19,7 +19,7 @@ class SegmentationPlanner(Planner, kind="segmentation"):
     """Plans a `stem_unetr` for images or volumes with masks.
 
     Example:
-        kireji.Plan(auto=True, planner=kireji.SegmentationPlanner())
+        >>> kireji.Plan(auto=True, planner=kireji.SegmentationPlanner())
     """
 
     def check(self, draft: Draft) -> None:

@@ -22,7 +22,7 @@ class Autoencoding(Task, kind="autoencoding"):
     """Learns to rebuild the input, scored by `mse` in the network's units. A large input is scored at its centre.
 
     Example:
-        kireji.get("vit_mae").task == kireji.Autoencoding()
+        >>> kireji.get("vit_mae").task == kireji.Autoencoding()
     """
 
     target: ClassVar = "any"

@@ -31,9 +31,9 @@ class Loss(Part):
     """Computes one term of the loss, which is logged as `train/<kind>`.
 
     Example:
-        class Squared(kireji.Loss):
-            def __call__(self, outputs, batch):
-                return ((outputs - batch["targets"]) ** 2).sum(-1)
+        >>> class Squared(kireji.Loss):
+        ...     def __call__(self, outputs, batch):
+        ...         return ((outputs - batch["targets"]) ** 2).sum(-1)
     """
 
     weight: Amount = 1.0
@@ -51,7 +51,7 @@ class Picture:
     """Shows one example: a uint8 image, with masks or other images beside it.
 
     Example:
-        kireji.Picture(example["inputs"], "a caption", masks={"prediction": prediction})
+        >>> kireji.Picture(example["inputs"], "a caption", masks={"prediction": prediction})
     """
 
     image: np.ndarray
@@ -78,11 +78,11 @@ class Task(Part):
     """Gives the loop its loss, metrics and predictions. A subclass writes `measure`, `finish` and `picture`.
 
     Example:
-        class Accuracy(kireji.Task):
-            target, scores = "label", ("accuracy",)
-
-            def measure(self, outputs, batch, source):
-                return {"right": outputs.argmax(-1) == batch["targets"]}
+        >>> class Accuracy(kireji.Task):
+        ...     target, scores = "label", ("accuracy",)
+        ...
+        ...     def measure(self, outputs, batch, source):
+        ...         return {"right": outputs.argmax(-1) == batch["targets"]}
     """
 
     losses: tuple[Loss, ...] = ()

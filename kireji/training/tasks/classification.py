@@ -61,7 +61,7 @@ class Classification(ClassTask, kind="classification"):
     """Learns one class for each example, scored by top-1, top-5 and balanced accuracy, and calibration.
 
     Example:
-        kireji.Classification(balance_classes=True)
+        >>> kireji.Classification(balance_classes=True)
     """
 
     target: ClassVar = "label"

@@ -28,7 +28,7 @@ class CrossEntropy(Loss, kind="cross_entropy"):
     """Computes the cross-entropy, −Σ t log p.
 
     Example:
-        kireji.Classification(losses=(kireji.CrossEntropy(),))
+        >>> kireji.Classification(losses=(kireji.CrossEntropy(),))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -40,7 +40,7 @@ class Focal(Loss, kind="focal"):
     """Computes the focal loss, −Σ t (1 − p)^γ log p (Lin et al., arXiv 1708.02002).
 
     Example:
-        kireji.Segmentation(losses=(kireji.Focal(gamma=1.5),))
+        >>> kireji.Segmentation(losses=(kireji.Focal(gamma=1.5),))
     """
 
     gamma: Amount = 2.0
@@ -57,7 +57,7 @@ class Jaccard(Loss, kind="jaccard"):
     """Computes the soft IoU loss, 1 − (|P ∩ T| + 1) / (|P ∪ T| + 1), averaged over classes.
 
     Example:
-        kireji.Segmentation(losses=(kireji.Jaccard(weight=0.5),))
+        >>> kireji.Segmentation(losses=(kireji.Jaccard(weight=0.5),))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -70,7 +70,7 @@ class Dice(Loss, kind="dice"):
     """Computes the soft Dice loss, 1 − (2 |P ∩ T| + 1) / (|P| + |T| + 1), averaged over classes.
 
     Example:
-        kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.Dice()))
+        >>> kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.Dice()))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -83,7 +83,7 @@ class BatchDice(Loss, kind="batch_dice"):
     """Computes the Dice loss with sums over the whole batch, for patches that may lack a class.
 
     Example:
-        kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.BatchDice()))
+        >>> kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.BatchDice()))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -98,7 +98,7 @@ class DeepSupervision(Loss, kind="deep_supervision"):
     """Computes the cross-entropy of the model's `coarse` outputs on pooled targets, with weights ½, ¼, ...
 
     Example:
-        kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.DeepSupervision()))
+        >>> kireji.Segmentation(losses=(kireji.CrossEntropy(), kireji.DeepSupervision()))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:

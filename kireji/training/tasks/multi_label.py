@@ -27,7 +27,7 @@ class SigmoidCrossEntropy(Loss, kind="sigmoid_cross_entropy"):
     """Computes the binary cross-entropy of each output's sigmoid, averaged over labels.
 
     Example:
-        kireji.MultiLabelClassification(losses=(kireji.SigmoidCrossEntropy(),))
+        >>> kireji.MultiLabelClassification(losses=(kireji.SigmoidCrossEntropy(),))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -39,7 +39,7 @@ class MultiLabelClassification(Task, kind="multi_label_classification"):
     """Learns any number of labels, scored by average precision, AUROC and F1, each averaged over the labels.
 
     Example:
-        kireji.MultiLabelClassification(threshold=0.3)
+        >>> kireji.MultiLabelClassification(threshold=0.3)
     """
 
     losses: tuple[Loss, ...] = (SigmoidCrossEntropy(),)

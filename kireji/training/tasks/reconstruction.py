@@ -47,7 +47,7 @@ class L1(Loss, kind="l1"):
     """Computes the mean absolute error, with the target standardised and clipped like the input.
 
     Example:
-        kireji.Reconstruction(losses=(kireji.L1(),))
+        >>> kireji.Reconstruction(losses=(kireji.L1(),))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -60,7 +60,7 @@ class SSIM(Loss, kind="ssim"):
     """Computes 1 − SSIM.
 
     Example:
-        kireji.Reconstruction(losses=(kireji.L1(), kireji.SSIM(weight=0.5)))
+        >>> kireji.Reconstruction(losses=(kireji.L1(), kireji.SSIM(weight=0.5)))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -72,7 +72,7 @@ class Reconstruction(Task, kind="reconstruction"):
     """Learns an image from an undersampled one. SSIM, PSNR and NMSE go by volume, beside a zero-filled baseline.
 
     Example:
-        kireji.Experiment(kireji.FastMRI(), kireji.UNETR(), kireji.Reconstruction())
+        >>> kireji.Experiment(kireji.FastMRI(), kireji.UNETR(), kireji.Reconstruction())
     """
 
     losses: tuple[Loss, ...] = (L1(), SSIM())

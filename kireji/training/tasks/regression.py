@@ -27,7 +27,7 @@ class ScaledSquaredError(Loss, kind="scaled_squared_error"):
     """Computes the mean squared error, with each value in units of its standard deviation.
 
     Example:
-        kireji.ValueRegression(losses=(kireji.ScaledSquaredError(),))
+        >>> kireji.ValueRegression(losses=(kireji.ScaledSquaredError(),))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -39,7 +39,7 @@ class ScaledAbsoluteError(Loss, kind="scaled_absolute_error"):
     """Computes the mean absolute error, with each value in units of its standard deviation.
 
     Example:
-        kireji.ValueRegression(losses=(kireji.ScaledAbsoluteError(),))
+        >>> kireji.ValueRegression(losses=(kireji.ScaledAbsoluteError(),))
     """
 
     def __call__(self, outputs: jax.Array, batch: Batch) -> jax.Array:
@@ -51,7 +51,7 @@ class ValueRegression(Task, kind="value_regression"):
     """Learns numbers, standardised. MAE, RMSE, R² and predictions are in the data's own units.
 
     Example:
-        kireji.ValueRegression(mean=(40.0,), std=(12.0,))
+        >>> kireji.ValueRegression(mean=(40.0,), std=(12.0,))
     """
 
     losses: tuple[Loss, ...] = (ScaledSquaredError(),)

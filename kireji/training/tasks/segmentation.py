@@ -38,7 +38,7 @@ class Segmentation(ClassTask, kind="segmentation"):
     """Learns a class for each pixel or voxel. IoU is taken over the whole split, and Dice by case.
 
     Example:
-        kireji.Segmentation(background=0, largest_component=(1,))
+        >>> kireji.Segmentation(background=0, largest_component=(1,))
     """
 
     losses: tuple[Loss, ...] = (CrossEntropy(), Jaccard())
