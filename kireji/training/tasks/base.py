@@ -193,7 +193,7 @@ class Task(Part):
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
         """Yields the function that saves one prediction: to a file of its own if it is dense, or else to a table."""
         if source.target_type.dense:
-            yield writing.files(output, source.has_classes)
+            yield writing.files(output, source)
         else:
             with writing.values_table(output) as write:
                 yield write

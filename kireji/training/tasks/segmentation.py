@@ -221,10 +221,10 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        write_mask = writing.files(output, are_masks=True)
+        write_mask = writing.files(output, source)
 
         def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
-            write_mask(case, source.in_own_values(mask), name, saved)
+            write_mask(case, mask, name, saved)
             if case.picture is not None:
                 with drafted(output / "overlays" / saved.with_suffix(".png")) as draft:
                     Image.fromarray(images.overlay(case.picture, mask)).save(draft)

@@ -11,7 +11,7 @@ import numpy as np
 from kireji.common.files import drafted
 from kireji.common.text import csv_text
 from kireji.data.formats import images
-from kireji.data.source import Case
+from kireji.data.source import Case, Source
 
 Write = Callable[[Case, np.ndarray, Path, Path], None]
 """Saves a prediction, given the input's relative name and the output's."""
@@ -43,13 +43,13 @@ def values_table(output: Path) -> Iterator[Write]:
         yield write
 
 
-def files(output: Path, are_masks: bool) -> Write:
+def files(output: Path, source: Source) -> Write:
     """Returns a writer of one file for each input, as its case saves it, or in NumPy's format if that takes masks."""
 
     def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
-        if are_masks or case.save is not images.save_mask:
+        if source.has_classes or case.save is not images.save_mask:
             with drafted(output / saved) as draft:
-                case.save(prediction, draft)
+                case.save(source.in_own_values(prediction), draft)
         else:  # The suffix keeps it from replacing an array of the user's.
             with drafted(output / saved.with_suffix(".predicted.npy")) as draft:
                 np.save(draft, prediction)
