@@ -144,6 +144,10 @@ class Scans(kireji.Source):
     def preparation(self):
         return Standardized((None,))
 
+    @property
+    def file_reader(self):
+        return self
+
     def standardize(self, voxels):
         return (voxels - voxels.mean()) / voxels.std()
 
@@ -168,7 +172,8 @@ def test_a_volume_classifier_and_a_segmenter_of_one_piece_are_served(format, tmp
     format.write(classifier, tmp_path)
     trial.check_served(classifier, volume[0], functools.partial(format.run, tmp_path))
     expected = jax.nn.softmax(classifier(Scans().standardize(volume)))
-    np.testing.assert_allclose(format.run(tmp_path, volume.repeat(2, 3))["probabilities"], expected, atol=3e-3)
+    larger = np.pad(volume, [(0, 0), (1, 1), (0, 0), (2, 2), (0, 0)], constant_values=50)  # Its middle is taken.
+    np.testing.assert_allclose(format.run(tmp_path, larger)["probabilities"], expected, atol=3e-3)
 
     image = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
     segmenter = untrained(kireji.FakeMasks(size=(16, 16)), kireji.Segmentation(largest_component=(0, 2)))
