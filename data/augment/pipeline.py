@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from kireji.common.config import Amount, Fraction, Natural, Part, Range
 from kireji.common.errors import UserError
-from kireji.data.augment import colour, geometry, mixing, quality
+from kireji.data.augment import colour, geometry, mixing
 from kireji.data.augment.encoding import are_pixels, encode, normalize, to_unit
 from kireji.data.augment.randaugment import FILL, randaugment
 from kireji.data.augment.sample import Sample
@@ -142,10 +142,10 @@ class Augment(Part, kind="standard"):
 
     def _blurred_and_warped(self, policy_key: jax.Array, sample: Sample, draws: Draws) -> Sample:
         if self.blur:
-            sample = sample.recoloured(quality.blurred(sample.image, self.blur * _now_and_then(draws.blur)))
+            sample = sample.recoloured(colour.blurred(sample.image, self.blur * _now_and_then(draws.blur)))
         if self.low_resolution:
             kept = 1 - self.low_resolution * _now_and_then(draws.resolution)
-            sample = sample.recoloured(quality.coarsened(sample.image, kept))
+            sample = sample.recoloured(colour.coarsened(sample.image, kept))
         maps = self._maps(sample.shape, draws)
         if self.randaugment:
             image, matrix = randaugment(policy_key, sample.image, self.randaugment, self.randaugment_magnitude)

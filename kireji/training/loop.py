@@ -21,8 +21,7 @@ from kireji.training.optimizer import rates_by_step
 from kireji.training.reporting.meter import Meter, memory
 from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
-from kireji.training.stages.endings import Diverged
-from kireji.training.stages.selection import Last
+from kireji.training.stages import Diverged, Last
 from kireji.training.state import State
 from kireji.training.step import Controls, Requests, Results, Step
 from kireji.training.workdir.history import Row

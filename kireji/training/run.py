@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kireji.common.parts import has_own_parts
-from kireji.training import idle
+from kireji.training import idle, stages
 from kireji.training.checks import checked, devices_for
 from kireji.training.evaluation import Evaluator
 from kireji.training.experiment import Experiment
@@ -21,9 +21,7 @@ from kireji.training.planning import time_budget
 from kireji.training.reporting.report import Listener, Report
 from kireji.training.resolve import Setup, set_up
 from kireji.training.sharded_step import step_of
-from kireji.training.stages import beginning, endings
-from kireji.training.stages.beginning import StoredRun
-from kireji.training.stages.selection import score_the_best
+from kireji.training.stages import StoredRun, score_the_best
 from kireji.training.workdir import manifest, resume
 from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.history import History, Logbook, Row
@@ -67,7 +65,7 @@ def train(
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         claimed = claim(path, requested.name, functools.partial(resume.is_run_of, requested, flags))
         workdir = Workdir(Path(devices.from_lead(lambda: str(stack.enter_context(claimed)))))
-        with Logbook() as logbook, endings.explained(workdir, devices):
+        with Logbook() as logbook, stages.explained(workdir, devices):
             summary = _train(requested, workdir, devices, accept_changes, flags, signals, logbook)
     return Run(workdir.path, summary)
 
@@ -94,13 +92,13 @@ def _train(
 
     setup = set_up(experiment, devices, stored=experiment is not requested).for_training()
     now = _describe(setup, requested, stored)
-    beginning.check_hosts_agree(now, devices)
+    stages.check_hosts_agree(now, devices)
     other_data = stored.manifest and stored.has_trained and resume.compare_origins(stored.manifest, now, accept)
     if finished and not other_data:
         return stored.say_finished(workdir, setup.experiment)
 
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
-    beginning.check(setup, requested)
+    stages.check(setup, requested)
     idle.warn_of_idle_augmentation(requested, setup.network, setup.dataset)
     step = step_of(setup)
     predictor = Predictor(setup.network, step.devices)
@@ -109,9 +107,9 @@ def _train(
     if is_timed:
         setup = time_budget.timed(setup, step, evaluator)
         now = _describe(setup, requested, stored)
-    beginning.introduce(setup, workdir)
+    stages.introduce(setup, workdir)
     keeper = Keeper(workdir, now, stored.manifest) if devices.lead else None
-    loop = Loop(setup, step, evaluator, signals, *beginning.first_state(setup, step, keeper))
+    loop = Loop(setup, step, evaluator, signals, *stages.first_state(setup, step, keeper))
     may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
     if may_be_refused and not is_timed:
         loop.rehearse_step()
@@ -124,7 +122,7 @@ def _train(
         keeper.begin(setup.experiment, changed_keys)
         logbook.open(workdir)
         listener = Report(setup.experiment, keeper)
-    with endings.closing(listener, signals, devices):
+    with stages.closing(listener, signals, devices):
         last = loop.run(listener, workdir)
         listener.settle()
         summary, scores = score_the_best(setup, evaluator, keeper, last)

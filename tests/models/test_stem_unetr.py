@@ -9,7 +9,7 @@ import pytest
 from scipy import ndimage
 
 import kireji
-from kireji.data.augment import colour, quality
+from kireji.data.augment import colour
 from kireji.data.targets import TARGETS
 from kireji.models.layers.linear import interpolate
 from kireji.training.hardware.devices import AXIS
@@ -63,9 +63,9 @@ def test_deep_supervision_is_the_cross_entropy_of_the_repeated_outputs():
 def test_blur_gamma_and_low_resolution():
     image = RNG.random((21, 21, 2), np.float32)
     blurred = ndimage.gaussian_filter(image, (1.2, 1.2, 0), truncate=6)
-    np.testing.assert_allclose(quality.blurred(image, 1.2)[7:-7, 7:-7], blurred[7:-7, 7:-7], atol=1e-5)
+    np.testing.assert_allclose(colour.blurred(image, 1.2)[7:-7, 7:-7], blurred[7:-7, 7:-7], atol=1e-5)
     halved = ndimage.zoom(image[::2, ::2], (21 / 11, 21 / 11, 1), order=1)
-    np.testing.assert_allclose(quality.coarsened(image, 0.5), halved, atol=1e-5)
+    np.testing.assert_allclose(colour.coarsened(image, 0.5), halved, atol=1e-5)
     np.testing.assert_allclose(colour.gamma(jnp.array([-2.0, 0.0, 2.0]), 2), [-2, -1, 2])
 
 

@@ -13,8 +13,7 @@ from kireji.data.augment.encoding import denormalize
 from kireji.data.examples import IGNORE
 from kireji.data.formats.images import PALETTE, overlay, resize_mask
 from kireji.data.source import Source
-from kireji.training.tasks.base import Picture, displayed
-from kireji.training.tasks.slices import fullest_slice
+from kireji.training.tasks.base import Picture, displayed, fullest_slice
 
 _HEIGHT, _LINE, _GAP, _SHEET_WIDTH = 192, 15, 6, 1600
 _FONT = ImageFont.load_default(12)

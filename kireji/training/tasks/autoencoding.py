@@ -13,8 +13,7 @@ from kireji.data.augment.encoding import denormalize, network_inputs
 from kireji.data.cache import centre_of
 from kireji.data.examples import Batch
 from kireji.data.source import Source
-from kireji.training.tasks.base import Forward, Picture, Stats, Task, displayed
-from kireji.training.tasks.slices import fullest_slice
+from kireji.training.tasks.base import Forward, Picture, Stats, Task, displayed, fullest_slice
 
 
 @dataclass(frozen=True)

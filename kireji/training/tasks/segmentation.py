@@ -23,11 +23,10 @@ from kireji.data.formats.resample import best_class
 from kireji.data.source import Case, Source, Splits
 from kireji.training.inference.windows import sliding_window
 from kireji.training.tasks import writing
-from kireji.training.tasks.base import Forward, Loss, Picture, Stats, displayed
+from kireji.training.tasks.base import Forward, Loss, Picture, Stats, displayed, fullest_slice
 from kireji.training.tasks.classification import ClassTask
 from kireji.training.tasks.losses import CrossEntropy, Jaccard
 from kireji.training.tasks.metrics import margins, mean_of_present, ratio, scores_from, strays, surface_scores
-from kireji.training.tasks.slices import fullest_slice
 from kireji.training.tasks.writing import Write
 
 _LEAST_GAIN = 1e-3

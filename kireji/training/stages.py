@@ -1,18 +1,28 @@
-"""How a run begins: what its workdir already holds, what the user is told, and the state that it starts from."""
+"""What comes before and after the loop: reading the stored run, scoring the best checkpoint, and ending."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from kireji.common.cache import digest
-from kireji.common.console import log
-from kireji.common.errors import UserError, bullets
+from kireji.common.config import override
+from kireji.common.console import command, log
+from kireji.common.errors import Fault, UserError, brief, bullets
+from kireji.common.files import write_atomically
+from kireji.training.evaluation import Evaluator, Interrupted, Scores
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
+from kireji.training.hardware.signals import Signals, Stopped
 from kireji.training.idle import warn_of_idle_keys
-from kireji.training.network import count
+from kireji.training.inference.loading import Origin, read_checkpoint
+from kireji.training.network import Weights, count
 from kireji.training.reporting.meter import Meter
+from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
 from kireji.training.state import State
 from kireji.training.step import Step
@@ -23,6 +33,7 @@ from kireji.training.workdir.layout import Damaged, Workdir
 from kireji.training.workdir.manifest import Manifest
 
 MOST_PARAMETERS = 20_000_000_000
+_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EACCES)
 
 
 @dataclass(frozen=True)
@@ -134,3 +145,122 @@ def first_state(setup: Setup, step: Step, keeper: Keeper | None) -> tuple[State,
 
     state, sums = step.devices.arrays_from_lead(read, step.state_spec())
     return state._replace(step=np.int32(state.step)), Meter(sums)
+
+
+class Last(NamedTuple):
+    """The step at which the loop ended, and its validation scores if this process measured them."""
+
+    step: int
+    scores: Scores | None
+
+
+def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, last: Last) -> tuple[Row, list[Scores]]:
+    """Returns the summary, and the scores on all of each held-out split. Only host 0 has a keeper."""
+    devices = evaluator.devices
+
+    def read(choice: str) -> tuple[Weights, Origin]:
+        def on_lead() -> tuple[Weights, dict[str, Any]]:
+            assert keeper
+            weights, origin = read_checkpoint(keeper.workdir, setup.experiment, choice)
+            return weights, asdict(origin)
+
+        weights, origin = devices.arrays_from_lead(on_lead, setup.network.spec)
+        return devices.replicate(weights), Origin(**origin)
+
+    examples = len(setup.dataset.examples("valid"))
+    for step in devices.from_lead(lambda: keeper.unranked_contenders(examples) if keeper else []):
+        log.info("The checkpoints were not all measured alike, so step %d is scored on all of valid.", step)
+        metrics = evaluator(read(str(step))[0], "valid", limited=False).metrics
+        if keeper:
+            keeper.note(step, metrics)
+
+    best, origin = read("best")
+    log.info("Scoring the %s.", origin)
+    valid = last.scores if origin.step == last.step else None
+    if not (valid and valid.evidence and valid.metrics["valid/examples"] == examples):
+        valid = evaluator(best, "valid", limited=False, thorough=True)
+    summary: Row = {"best_step": origin.step, "steps": last.step, "weights": "ema" if origin.ema else "plain"}
+    if tuned := setup.experiment.task.tuned(valid.stats, setup.experiment.data):
+        summary["tuned"] = {f"task.{name}": value for name, value in tuned.items()}
+        evaluator = evaluator.with_task(override(setup.experiment.task, tuned))
+        valid = evaluator(best, "valid", limited=False, thorough=True)
+    scores = [valid, evaluator(best, "test", limited=False, thorough=True)] if setup.splits.test else [valid]
+    for split in scores:
+        summary |= split.metrics
+    summary["intervals"] = {name: list(ends) for split in scores for name, ends in split.intervals.items()}
+    summary["no_interval"] = {name: reason for split in scores for name, reason in split.no_interval.items()}
+    return summary, scores
+
+
+class Diverged(Fault):
+    """The loss or the state is no longer finite."""
+
+    status = 3
+
+    def __init__(self, what: str, step: int, examples: list[str]) -> None:
+        super().__init__(
+            f"The {what} is not finite at step {step}, and nothing non-finite was saved. The batch held:"
+            f"{bullets(examples, 32)}\nTry a lower --optimizer.learning_rate, or --optimizer.clip=1."
+        )
+
+
+@contextlib.contextmanager
+def closing(listener: Listener, signals: Signals, devices: Devices) -> Iterator[None]:
+    """Finishes any save under way and then closes the logs, however the run ends."""
+    status, all_hosts_know = 1, False
+    try:
+        try:
+            yield
+        except Interrupted:
+            raise Stopped(signals.received) from None
+        finally:
+            listener.settle()
+        status = 0
+    except (Stopped, Diverged) as end:
+        status, all_hosts_know = end.status, True
+        raise
+    finally:
+        listener.close(status)
+        if all_hosts_know:  # A launcher may kill all processes once one has failed, so they wait for host 0.
+            devices.anywhere(False)
+
+
+@contextlib.contextmanager
+def explained(workdir: Workdir, devices: Devices) -> Iterator[None]:
+    """Tells the user what to do after a stop, a NaN, a full disk or too little memory."""
+    try:
+        yield
+    except Stopped:
+        if workdir.config.exists():
+            steps = workdir.saved_steps()
+            where = f"Saved step {steps[-1]}" if steps else "Stopped before the first step"
+            log.info("%s. To resume:\n  %s", where, _resume_command(workdir, devices))
+        raise
+    except Diverged as error:
+        replay = f"To replay it and find what made a NaN:\n  JAX_DEBUG_NANS=1 {_resume_command(workdir, devices)}"
+        error.args = (f"{error.args[0]} {replay}",)
+        if devices.lead:
+            write_atomically(workdir.diverged, f"{error}\n")
+        raise
+    except OSError as error:
+        if error.errno not in _DISK:
+            raise
+        raise Fault(
+            f"{error}. The disk may be full or read-only. Earlier checkpoints are intact: make room, then resume."
+        ) from error
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        exhausted = "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+        if not (exhausted or isinstance(error, MemoryError)):
+            raise
+        raise Fault(
+            f"Out of memory: {brief(error)}\n"
+            "Lower --train.batch_size (and --train.eval_batch_size), keep it but split it "
+            "with --train.accumulate=N, or rematerialise with --model.encoder.remat=true. "
+            "On several devices, --train.shard_state=true shares the optimizer's state."
+        ) from error
+
+
+def _resume_command(workdir: Workdir, devices: Devices) -> str:
+    hardware = [f"--devices={devices.limit}"] if devices.limit else []
+    hosts = f"  # On all {devices.host.total} hosts, launched as before." if devices.host.total > 1 else ""
+    return command(f"--workdir={workdir}", *hardware) + hosts

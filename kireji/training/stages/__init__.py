@@ -1,1 +1,0 @@
-"""What comes before and after the loop: beginning, selecting the best, and ending."""
