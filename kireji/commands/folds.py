@@ -88,10 +88,5 @@ def _report(folds: list[Workdir], root: Workdir) -> None:
 def _warn_of_unscored(fold: Workdir, scored: int) -> None:
     manifest = Manifest.read(fold)
     if scored < (total := manifest.data["train"] + manifest.data["valid"]):
-        is_limited = manifest.keys()["train.eval_batches"]
-        why = (
-            "--train.eval_batches limits scoring"
-            if is_limited
-            else "one that is alone with its class is never held out"
-        )
+        why = "one that is alone with its class is never held out"
         log.warning("These scores cover %d of the %d examples, since %s.", scored, total, why)

@@ -43,7 +43,7 @@ class Train:
     eval_every: Count | None = setting(None, role="cosmetic")
     """In steps; by default five times a run. The last step is always evaluated."""
     eval_batches: Count | None = setting(None, role="cosmetic")
-    """Score at most this many batches of a split. Without it only eval_train is limited, to 16."""
+    """Limits the evaluations during training. Without it only eval_train is, to 16. Final scores cover all."""
     eval_train: bool = setting(False, role="cosmetic")
     """Also score training examples at each evaluation."""
     best_metric: str | None = None
@@ -92,7 +92,7 @@ class Plan:
     """Settings that are chosen from the data and the device."""
 
     auto: bool = False
-    """Choose every key of a `stem_unetr` that is at its default and not in `fixed`."""
+    """Let the planner choose keys that are at their default and not in `fixed`."""
     fixed: tuple[str, ...] = setting((), role="local")
     """The keys to leave alone. Each flag joins them."""
     chosen: tuple[str, ...] = setting((), role="cosmetic")
