@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 import socket
 from pathlib import Path
@@ -22,6 +23,7 @@ def pytest_configure(config):
     from kireji.training.hardware import cpu
 
     config.addinivalue_line("markers", "hub: needs --hub")
+    config.addinivalue_line("markers", "same_programs: its patches change no compiled step")
     os.environ["JAX_PLATFORMS"] = "cpu"
     # The models here are tiny, so compiling them well would take longer than running them.
     flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
@@ -30,8 +32,15 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # Source locations only slow the lowering down.
     with cpu.xla_flags():
         jax.devices()
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the imported modules, and the many short-lived objects of each trace."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -75,13 +84,33 @@ def only_loopback(request, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    from kireji.training.hardware.devices import Devices
+    from tests import programs
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Devices, "pmap", programs.pmap)
+        yield programs
+
+
 @pytest.fixture(autouse=True)
-def room_for_programs():
+def own_programs_for_patched_code(request, shared_programs, monkeypatch):
+    """A patch may change what a step computes. The mark `same_programs` says that a test's patches do not."""
+    patches = "monkeypatch" in inspect.signature(request.function).parameters
+    monkeypatch.setattr(
+        shared_programs, "enabled", not patches or bool(request.node.get_closest_marker("same_programs"))
+    )
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs(shared_programs):
     """Every compiled kernel is mapped into memory, and XLA crashes at Linux's limit of 65,530 maps a process."""
     import jax
 
     yield
     if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
+        shared_programs.compiled.clear()
         jax.clear_caches()
         gc.collect()
 

@@ -24,20 +24,19 @@ def succeed(*arguments, **options):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_an_experiment_file_trains_and_its_workdir_outlives_it(name, tmp_path):
+def test_an_experiment_file_trains_and_its_workdir_outlives_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_text(FILES[name])
     (tmp_path / "models.py").write_text("raise SystemExit('the models.py of a user')")
     small = ["--data.size=16", "--model.encoder.depth=1", "--model.stride=2"] * ("unetr_fake" in FILES[name])
-    succeed(f"--experiment={name}", "--workdir=run", "--train.steps=20", *small, cwd=tmp_path)
+    ok(f"--experiment={name}", "--workdir=run", "--train.steps=20", "--devices=1", *small)
     (tmp_path / name).unlink()
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     (tmp_path / "run/summary.json").unlink()
-    assert "code has changed" not in succeed("--workdir=run", cwd=tmp_path).err
+    assert "code has changed" not in succeed("--workdir=run", "--devices=1", cwd=tmp_path).err
     assert json.loads((tmp_path / "run/summary.json").read_text()) == summary
     if small:
-        succeed(
-            "predict", "--workdir=run", f"--input={save(photo(0), tmp_path / 'a.jpg')}", "--output=out", cwd=tmp_path
-        )
+        ok("predict", "--workdir=run", f"--input={save(photo(0), tmp_path / 'a.jpg')}", "--output=out")
         assert (tmp_path / "out/a.png").exists()
 
 

@@ -56,10 +56,17 @@ def rewind(run):
     (run / "summary.json").unlink()
 
 
+@pytest.fixture(scope="module")
+def one(tmp_path_factory):
+    """The run on one device."""
+    run = tmp_path_factory.mktemp("one") / "run"
+    ok(*TEN, f"--workdir={run}")
+    return run
+
+
 @pytest.mark.slow
-def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(tmp_path):
-    one, four, two = (tmp_path / name for name in ("one", "four", "two"))
-    ok(*TEN, f"--workdir={one}")
+def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(one, tmp_path):
+    four, two = tmp_path / "four", tmp_path / "two"
     ok(*TEN, f"--workdir={four}", "--devices=4")
     with two_hosts(*TEN, f"--workdir={two}") as processes:
         lead, other = map(finish, processes)
@@ -80,9 +87,8 @@ def test_one_device_four_devices_and_two_hosts_agree_and_resume_each_other(tmp_p
 
 
 @pytest.mark.slow
-def test_a_sharded_state_gives_the_same_run_and_its_checkpoints_move_both_ways(tmp_path):
-    plain, four, two = (tmp_path / name for name in ("plain", "four", "two"))
-    ok(*TEN, f"--workdir={plain}")
+def test_a_sharded_state_gives_the_same_run_and_its_checkpoints_move_both_ways(one, tmp_path):
+    plain, four, two = one, tmp_path / "four", tmp_path / "two"
     ok(*TEN, "--train.shard_state=true", f"--workdir={four}", "--devices=4")
     assert_close(four, plain)
 

@@ -30,7 +30,7 @@ from tests.helpers import (
     spawned,
 )  # fmt: skip
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.same_programs]
 # The rate rises until it does harm, so the best step is an early one.
 RISING = [*VIT, "--train.steps=12", "--train.eval_every=2", "--train.log_every=2", "--train.best_metric=loss"]
 RISING += ["--optimizer.learning_rate=1.5", "--optimizer.schedule=constant", "--optimizer.warmup=0.9"]

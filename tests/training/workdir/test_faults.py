@@ -96,6 +96,7 @@ def test_other_files_may_share_a_workdir(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.same_programs
 def test_training_goes_on_while_a_checkpoint_is_checksummed_and_its_score_waits(tmp_path, monkeypatch):
     went_on, logged_meanwhile = threading.Event(), []
     checksum, advance = checkpoints.checksum, Report.advance

@@ -26,6 +26,7 @@ def change_recipe(monkeypatch, keys):
     monkeypatch.setitem(REGISTRY, "unetr_fake", lambda: changed)
 
 
+@pytest.mark.same_programs
 def test_a_run_keeps_its_settings_when_its_recipe_changes(segmenter, tmp_path, monkeypatch):
     run = shutil.copytree(segmenter, tmp_path / "run")
     change_recipe(monkeypatch, {"optimizer.learning_rate": 0.5, "task.losses.focal.weight": 2})

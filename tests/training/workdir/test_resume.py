@@ -209,6 +209,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept(damage, unfinished, segmen
     assert_same_run(unfinished, segmenter)
 
 
+@pytest.mark.same_programs
 def test_running_ahead_as_on_an_accelerator_changes_nothing(segmenter, tmp_path, monkeypatch):
     diverging = [*VIT, "--optimizer.learning_rate=3e38"]
     error = helpers.cli(*diverging, f"--workdir={tmp_path}/a").err.split("Error: ")[1].splitlines()[0]
