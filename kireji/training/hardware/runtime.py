@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import importlib.util
 import io
 import logging
 import os
@@ -99,8 +100,9 @@ def _named_cluster(hardware: Hardware, launch: launchers.Launch | None) -> dict[
 
 
 def _on_tpu_vm() -> bool:
-    """Whether this is a TPU VM, by a variable that importing JAX sets if it finds TPU chips."""
-    return "TPU_ML_PLATFORM" in os.environ and os.environ.get("JAX_PLATFORMS") != "cpu"
+    """Whether libtpu is installed and has chips to use, which older TPUs show as `accel` and newer ones as `vfio`."""
+    has_chips = glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")
+    return bool(has_chips and importlib.util.find_spec("libtpu")) and os.environ.get("JAX_PLATFORMS") != "cpu"
 
 
 def _keep_stdout_for_results() -> None:
