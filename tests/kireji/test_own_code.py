@@ -1,7 +1,9 @@
 """The examples of docs/own-code.md, and Kireji as an installed program."""
 
+import contextlib
 import importlib
 import json
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -109,6 +111,41 @@ def test_runs_keep_the_local_files_that_they_import_and_open_side_by_side(tmp_pa
     assert [model(np.zeros((1, 8, 8, 3), np.uint8)).max() for model in models] == [1, 2]
     (runs[0] / "summary.json").unlink()
     assert "code has changed" not in ok(f"--workdir={runs[0]}", "--devices=1").err
+
+
+IN_WORKERS = """
+import dataclasses, kireji
+import data.squares
+
+class Squares(kireji.Indexed):
+    def open(self):
+        return {"train": data.squares.Items()}
+
+def experiment():
+    return dataclasses.replace(kireji.get("vit_fake"), data=Squares(size=(8, 8), workers=1))
+"""
+SQUARES = """
+import numpy as np
+
+class Items:
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return np.full((8, 8, 3), 100 + index % 2, np.uint8), index % 2
+"""
+
+
+def test_a_data_worker_runs_a_neighbour_that_has_since_been_deleted(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/squares.py").write_text(SQUARES)
+    (tmp_path / "mine.py").write_text(IN_WORKERS)
+    experiment = kireji.get(tmp_path / "mine.py")
+    shutil.rmtree(tmp_path / "data")
+    with contextlib.closing(kireji.dataset(experiment).train()) as batches:
+        batch = next(batches)
+        assert multiprocessing.active_children()
+    assert (batch["inputs"][:, 0, 0, 0] == 100 + batch["targets"]).all()
 
 
 @pytest.mark.parametrize("name", ["data", "models", "experiments"])

@@ -50,13 +50,11 @@ def test_evaluate_repeats_the_summary_at_any_batch_size_and_writes_nothing(segme
     assert contents(segmenter) == before
 
 
-def test_eval_train_is_limited_by_default(classifier):
-    assert (
-        json.loads(ok("evaluate", f"--workdir={classifier}", "--devices=1", "--split=eval_train").out)[
-            "eval_train/examples"
-        ]
-        == 16 * 32
-    )
+def test_eval_train_is_limited_only_during_training(tmp_path):
+    ok(*VIT, "--train.steps=1", "--train.eval_train=true", f"--workdir={tmp_path}")
+    assert record(tmp_path)[-1]["eval_train/examples"] == 16 * 32
+    scores = json.loads(ok("evaluate", f"--workdir={tmp_path}", "--devices=1", "--split=eval_train").out)
+    assert scores["eval_train/examples"] == 2048
 
 
 @pytest.mark.slow

@@ -46,14 +46,15 @@ def test_a_key_that_the_user_sets_or_stops_setting_is_a_change(keys):
         assert resume.with_stored_defaults(manifest_of(then), now) == now
 
 
-def test_a_renamed_key_reaches_plans_changes_and_checkpoints(monkeypatch):
-    monkeypatch.setitem(migrate._RENAMED_DATA_KEYS, "tiles", "patches")
+def test_migrated_data_keys_reach_plans_changes_and_checkpoints(monkeypatch):
     stored = json.loads((OLD_RUN / "config.json").read_text())
-    stored["experiment"]["plan"] = {"chosen": ["data.tiles", "data.gone", "seed"]}
+    stored["experiment"]["plan"] = {"chosen": ["data.size", "data.gone", "seed"]}
     stored["changes"] = [{"step": 1, "key": "data.tiles", "before": True, "after": False}]
-    monkeypatch.setattr(migrate, "migrate_data", lambda data: data)
+    monkeypatch.setattr(
+        migrate, "migrate_data", lambda data: {key.replace("tiles", "patches"): data[key] for key in data}
+    )
     migrated = migrate.migrate(stored)
-    assert migrated["experiment"]["plan"]["chosen"] == ["data.patches", "seed"]
+    assert migrated["experiment"]["plan"]["chosen"] == ["data.size", "seed"]
     assert migrated["changes"] == [{"step": 1, "key": "data.patches", "before": True, "after": False}]
     assert migrate.migrate_settings({"data.tiles": True, "seed": 1}, 1) == {"data.patches": True, "seed": 1}
     assert migrate.migrate_settings({"data.tiles": True}, 2) == {"data.tiles": True}
