@@ -164,8 +164,11 @@ def _refuse_lost_subclasses(config: Any, key: str) -> None:
 
 
 def _keep_shared_settings(node: dict[str, Any], cls: Any) -> None:
-    for name in node.keys() - {field.name for field in dataclasses.fields(cls)}:
-        del node[name]
+    """Drops the keys that the new kind lacks, and those that are unset where it needs a value."""
+    hints = {field.name: hints_of(cls)[field.name] for field in dataclasses.fields(cls)}
+    for name, value in list(node.items()):
+        if name not in hints or (value is None and type(None) not in get_args(hints[name])):
+            del node[name]
 
 
 def _unknown(key: str, known: Mapping[str, Any]) -> UserError:

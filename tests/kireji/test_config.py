@@ -67,7 +67,7 @@ def test_flag_spellings(arguments, read, value):
         (["--experiment=unetr_pets", "--model.encoder.patch=14", "--data.size=224"], "times 2, 4, 8"),
         (["--experiment=unetr_pets", "--train.batch_size=6", "--devices=4"], "--train.batch_size=8"),
         (["--experiment=unetr_fake", "--model.encoder.heads=5"], "must divide the width"),
-        (["--experiment=vit_fake", "--data.kind=fake_masks"], "needs label targets"),
+        (["--experiment=vit_fake", "--data.kind=fake_masks"], "needs the target 'label'"),
         (["--experiment=unetr_fake", "--coordinator=localhost:1"], "together"),
         (["--workdir=nowhere"], "--experiment=NAME"),
         (["predict", "--workdir=x"], "needs --input"),

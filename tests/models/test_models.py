@@ -291,7 +291,7 @@ class ModelTest(chex.TestCase):
 
 
 def test_every_model_runs_under_variants():
-    assert {kind for kind, cls in kireji.Model.family.items() if cls.__module__.startswith("models.")} == {
+    assert {kind for kind, cls in kireji.Model.family.items() if cls.__module__.startswith("kireji.")} == {
         *MODELS,
         "mae",  # In test_mae.py, since its masks do depend on the place.
     }
