@@ -13,6 +13,8 @@ _CROWD = 9
 _STANDS_OUT = 3
 """A copy is this many times nearer than the last of an example's `_CROWD` nearest neighbours."""
 _AT_ONCE = 1024
+BLANK = 0
+"""The id of any input with one value throughout. Having seen one teaches nothing about another."""
 
 
 def id_of(parts: Iterable[bytes]) -> int:
@@ -25,6 +27,8 @@ def id_of(parts: Iterable[bytes]) -> int:
 
 def content_id(values: np.ndarray) -> int:
     """Returns the id of `[*space, channels]` values. It ignores the file's format, and grey saved as colour."""
+    if values.min() == values.max():
+        return BLANK
     if values.shape[-1] == 3 and values.dtype == np.uint8 and (values[..., 1:] == values[..., :1]).all():
         values = values[..., :1]
     planes = np.moveaxis(values, 2, 0) if values.ndim == 4 else [values]

@@ -46,6 +46,8 @@ class Splits:
     withheld: Examples | None = None
     with_all_labels: "Splits | None" = None
     """`data.labelled` fills in these two: the training examples that lost their labels, and the splits before it."""
+    can_be_divided: bool = False
+    """Whether the source divides its examples itself, and would follow a run's `StoredSplit`."""
 
     def present(self) -> dict[str, Examples]:
         return {name: split for name in ("train", "valid", "test") if (split := getattr(self, name))}
@@ -126,6 +128,8 @@ class Source(Part):
     """A folder of inputs without labels, for an objective that learns from those."""
     labelled: Count | None = field(default=None, kw_only=True)
     """Keep the labels of this many training examples, or groups, chosen by name. The others become unlabelled."""
+    score_seen: bool = field(default=False, kw_only=True)
+    """Also score the examples that the weights, or their teachers, have trained on. Such scores are too good."""
 
     target: ClassVar[str | Target] = "label"
     """`label`, `mask`, `image`, `values`, `none`, or a `kireji.Target` of your own."""

@@ -4,11 +4,12 @@ Examples that share a name in `groups` stay together, and each stratum gives its
 single group is never held out, or there would be nothing to learn it from.
 """
 
+import contextlib
 import hashlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,6 +49,15 @@ class StoredSplit(NamedTuple):
 
 STORED_SPLIT = ContextVar[StoredSplit | None]("stored split", default=None)
 """The split that a folder must keep while it loads. `Source.load` takes no arguments, so it travels here."""
+
+
+@contextlib.contextmanager
+def keeping(split: StoredSplit | None) -> Iterator[None]:
+    token = STORED_SPLIT.set(split)
+    try:
+        yield
+    finally:
+        STORED_SPLIT.reset(token)
 
 
 def _pools(groups: Sequence[str], strata: Sequence[int] | None, least: int = 2) -> list[list[list[int]]]:

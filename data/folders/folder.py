@@ -222,7 +222,7 @@ class Folder(SplitKeys, abstract=True):
         groups = assignment.groups and dict(zip(scored.names.tolist(), assignment.groups, strict=True))
         eval_train = None if training is scored else scored.select(train)
         parts = training.select(train), scored.select(valid), scored.select(test)
-        return Splits(*parts, eval_train=eval_train, groups=groups or None, **rest)
+        return Splits(*parts, eval_train=eval_train, groups=groups or None, can_be_divided=True, **rest)
 
     def report_classes(
         self, entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]

@@ -13,6 +13,7 @@ from kireji.common.errors import UserError
 from kireji.data import identity
 from kireji.data.examples import Batch, Examples
 from kireji.data.sampler import InOrder, Plan, Rows, Shuffled
+from kireji.data.seen import ids_of
 from kireji.data.source import Source, Splits
 from kireji.data.unlabelled import folder
 
@@ -79,7 +80,7 @@ class Joined(Examples):
 
     def __init__(self, first: Examples, second: Examples) -> None:
         super().__init__([part.name(index) for part in (first, second) for index in range(len(part))])
-        self._first, self._second = first, second
+        self._first, self._second, self.ids = first, second, np.concatenate([ids_of(first), ids_of(second)])
 
     def stream(self, plan: Plan) -> Iterator[Batch]:
         """Has each part read a whole batch in its own way, and takes each row from the part that has it."""

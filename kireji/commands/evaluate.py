@@ -15,7 +15,7 @@ from kireji.training.evaluation import Evaluator, Scores
 from kireji.training.hardware import runtime
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference.trained import Trained
-from kireji.training.resolve import Setup, set_up
+from kireji.training.resolve import Setup, seen_by, set_up
 from kireji.training.workdir.layout import local_path
 from kireji.training.workdir.manifest import Manifest
 from kireji.training.workdir.resume import comparable
@@ -43,7 +43,8 @@ def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dic
     devices = runtime.start(hardware)
     setup, trained = (_from_runs if chosen.workdir else _from_experiment)(chosen, options, keys, devices)
     evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
-    split = options.split or ("test" if setup.splits.test else "valid")
+    split = options.split or ("test" if setup.splits.test or "test" in setup.left_out else "valid")
+    setup.check_held_out([split])
     # A limit that the run stored was for its evaluations during training.
     limited = "train.eval_batches" in keys and bool(evaluator.most_batches)
     scores = evaluator(devices.replicate(trained.weights), split, limited=limited, thorough=True)
@@ -69,23 +70,25 @@ def _report(scores: Scores, output: Path | None) -> None:
 
 def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
     trained = chosen.load(keys)
-    setup = set_up(trained.experiment, devices, stored=True)
-    if (classes := setup.experiment.data.classes) != trained.experiment.data.classes:
-        raise UserError(f"This data has the classes {classes}, which the model was not trained on.")
-    trained_on, *others = (Manifest.read(workdir).data for workdir in chosen.workdirs)
-    found = setup.splits.fingerprint()
-    is_valid = options.split == "valid" or not (options.split or setup.splits.test)
-    is_theirs = any(comparable(found, data) == data for data in (trained_on, *others))
-    if is_valid and is_theirs and any(other["hash"] != trained_on["hash"] for other in others):
-        raise UserError(
-            "These runs had different splits, so some trained on the examples of valid. Score the ensemble on unseen "
-            "files, with --data.dir=FOLDER and those in its test/. `folds` prints the out-of-fold scores."
-        )
-    if comparable(found, trained_on) != trained_on:
-        sizes = setup.splits.sizes()
-        log.warning("These are not the examples or splits that the run was trained with. They are: %s.", sizes)
+    setup = set_up(trained.experiment, devices, stored=True, seen=seen_by(chosen.workdirs))
+    data, found = setup.experiment.data, setup.splits.fingerprint()
+    if data.classes != trained.experiment.data.classes:
+        raise UserError(f"This data has the classes {data.classes}, which the model was not trained on.")
+    manifests = {workdir: Manifest.read(workdir) for workdir in chosen.workdirs}
+    differing = [workdir for workdir, stored in manifests.items() if comparable(found, stored.data) != stored.data]
+    if chosen.workdirs[0] in differing:
+        log.info("These are not the examples or splits that the run was trained with, but: %s.", setup.splits.sizes())
         if not (setup.splits.test or options.split):
-            log.warning("Only valid is scored. To score all of a folder's files, put them in its test/.")
+            log.info("Only valid is scored. To score all of a folder's files, put them in its test/.")
+    # Folds share a test split. Any other difference in a run's own folder may have moved what it trained on.
+    are_folds = setup.splits.test and options.split != "valid" and chosen.workdirs[0] not in differing
+    for workdir in differing if setup.splits.train and not (are_folds or data.score_seen) else ():
+        if not workdir.seen.exists() and manifests[workdir].experiment["data"]["dir"] in (None, data.dir):
+            raise UserError(
+                f"{workdir} has no record of the examples that it trained on, and these splits are not its own, so "
+                "they may hold some. Score unseen files, with --data.dir=FOLDER and those in its test/, or add "
+                "--data.score_seen=true."
+            )
     log.info("Scoring the %s.", trained.origin)
     return setup, replace(trained, experiment=setup.experiment)
 

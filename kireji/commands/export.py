@@ -20,6 +20,7 @@ from kireji.common.config import flatten, override, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.preparation import AsGiven
+from kireji.data.seen import Seen
 from kireji.training.hardware import runtime
 from kireji.training.inference.ensemble import Ensemble
 from kireji.training.inference.exports import saved_model, trial
@@ -86,9 +87,9 @@ def _write_served(served: ModuleType, trained: Trained, sample: np.ndarray, fold
 def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.ndarray, export: Workdir) -> None:
     if isinstance(trained, Ensemble):
         for number, (member, workdir) in enumerate(zip(trained.members, workdirs, strict=True)):
-            write_model(member, Manifest.read(workdir), export.member(number))
+            write_model(member, workdir, export.member(number))
     else:
-        write_model(trained, Manifest.read(workdirs[0]), export)
+        write_model(trained, workdirs[0], export)
     with own_code.set_aside():
         reopened = load_run(export)
     found, expected = (
@@ -98,15 +99,18 @@ def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.nda
     trial.check_agrees({name: found}, {name: expected})
 
 
-def write_model(trained: Trained, manifest: Manifest, export: Workdir) -> None:
-    """Writes one model as Kireji opens it again: weights, config and any code of the experiment's own."""
+def write_model(trained: Trained, run: Workdir, export: Workdir) -> None:
+    """Writes one model as Kireji opens it again: weights, config, what it has seen and its own code."""
     now = flatten(to_dict(trained.experiment))
+    manifest = Manifest.read(run)
     stored = manifest.resolved()
     predicting = override(stored, {key: now[key] for key in _DECIDED_LATER if key in now})
     if predicting != stored:
         manifest = replace(manifest, experiment=to_dict(predicting))
     export.path.mkdir(exist_ok=True)
     manifest.for_export().write(export)
+    if seen := Seen.read(run.seen):
+        export.seen.write_bytes(replace(seen, split=None).to_bytes())
     arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
     export.weights.write_bytes(save(arrays, {"origin": trained.origin, "checksum": str(checksum(arrays))}))
     if trained.experiment.code:

@@ -72,6 +72,8 @@ def _report(folds: list[Workdir], root: Workdir) -> None:
     shared = [name for name in parts[0].stats if all(name in part.stats for part in parts)]
     stats = {name: np.concatenate([part.stats[name] for part in parts]) for name in shared}
     names, groups = ([item for part in parts for item in getattr(part, column)] for column in ("names", "groups"))
+    if len(set(names)) < len(names):
+        raise UserError(f"The folds in {root} were divided in different ways, so they overlap. Use a new --workdir.")
     pooled = Evidence.of(names, groups, stats, experiment.task, experiment.data)
     finished = experiment.task.finish(stats, experiment.data) | {"examples": len(names)}
     metrics = {f"out_of_fold/{name}": value if math.isfinite(value) else None for name, value in finished.items()}

@@ -19,6 +19,7 @@ OPTIONS, TAKES = (Options,), "keys"
 
 def main(options: Options, keys: dict[str, str]) -> None:
     setup = set_up(flags.apply(experiments.get(options.experiment), keys))
+    setup.check_held_out()
     if setup.pretrained:
         setup.pretrained.load()
     for name, teacher in setup.teachers.items():

@@ -41,6 +41,7 @@ def main(options: Options, keys: dict[str, str]) -> None:
     requested = checked(flags.apply(experiments.get(options.experiment), keys))
     devices, reads = runtime.start(), bool(options.output or requested.data.dir or requested.plan.auto)
     setup = set_up(requested, devices, read=reads)
+    setup.check_held_out()
     warn_of_idle_keys(requested, setup.network)
     if options.output:
         draw_batch(setup, Path(options.output))

@@ -16,13 +16,17 @@ from typing import Any
 import numpy as np
 
 from kireji import experiments, flags
-from kireji.common.console import log
+from kireji.common.cache import digest
+from kireji.common.console import log, quiet
 from kireji.common.errors import UserError, bullets
+from kireji.data.seen import Seen
 from kireji.training.checks import checked
 from kireji.training.hardware.signals import SIGNALS, Stopped
+from kireji.training.resolve import set_up
+from kireji.training.workdir import own_code
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.manifest import Manifest
-from kireji.training.workdir.resume import OtherSettings, reconcile, with_stored_defaults
+from kireji.training.workdir.resume import OtherSettings, comparable, reconcile, with_stored_defaults
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,26 @@ class Trial:
                 ) from error
         arguments = {"experiment": name, "workdir": folder} | ({"devices": devices} if devices else {}) | changes
         return cls(number, folder, [f"--{key}={value}" for key, value in arguments.items()], workdir.summary.exists())
+
+
+def check_same_data(trials: Sequence[Trial]) -> None:
+    """Refuses trials whose data has changed since they trained, as their scores would not compare with the others'."""
+    checked_already = set()
+    for workdir in (Workdir(trial.folder) for trial in trials):
+        stored = Manifest.read(workdir) if workdir.saved_steps() else None
+        if not stored or (key := digest(stored.experiment["data"], stored.data)) in checked_already:
+            continue
+        checked_already.add(key)
+        with quiet(), own_code.set_aside():
+            experiment = stored.load(workdir)
+            if experiment.data.public:
+                continue
+            found = set_up(experiment, stored=True, seen=Seen.read(workdir.seen)).splits.fingerprint()
+        if comparable(found, stored.data) != stored.data:
+            raise UserError(
+                f"The data has changed since {workdir} trained on it, so its scores would not compare with those of "
+                "other trials. Restore the files, or use a new --workdir."
+            )
 
 
 @dataclass(frozen=True)
@@ -75,6 +99,7 @@ def seats(count: int) -> list[Seat]:
 
 def run_all(trials: Sequence[Trial], parallel: int = 1) -> bool:
     """Runs the trials, past any failure, and returns whether all succeeded. A signal lets them save first."""
+    check_same_data(trials)
     free: queue.SimpleQueue[Seat] = queue.SimpleQueue()
     for seat in seats(parallel):
         free.put(seat)
@@ -105,6 +130,8 @@ def run_all(trials: Sequence[Trial], parallel: int = 1) -> bool:
         statuses = list(pool.map(run, trials))
     if received:
         raise Stopped(received[0])
+    if started and len(trials) > 1:
+        check_same_data(trials)
     failed = [
         f"{trial.folder} (exit status {status})" for trial, status in zip(trials, statuses, strict=True) if status
     ]

@@ -2,14 +2,18 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from kireji.common.config import override
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.dataset import Dataset
 from kireji.data.sampler import Host
+from kireji.data.seen import Seen, identify
 from kireji.data.source import Source, Splits, splits_of
+from kireji.data.splitting import keeping
 from kireji.data.unlabelled import pool
 from kireji.data.unlabelled.withholding import with_few_labels
 from kireji.models.layers.kernels import bfloat16_is_faster
@@ -22,6 +26,7 @@ from kireji.training.inference.trained import Trained
 from kireji.training.network import Network, Weights
 from kireji.training.planning import fingerprint
 from kireji.training.planning.planner import Draft, measure_budget
+from kireji.training.workdir.layout import Workdir
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Setup:
     splits: Splits
     pretrained: Pretrained | None
     devices: Devices | None
+    seen: Seen | None = None
+    """What the first weights and the teachers have seen. It is None for a stored run that has no record."""
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """How many examples each split has lost because the weights have seen them."""
 
     @functools.cached_property
     def network(self) -> Network:
@@ -85,6 +94,18 @@ class Setup:
             raise UserError(f"--train.epochs makes {steps:,} steps, over the limit of {LIMITS['train.steps']:,}.")
         return steps
 
+    def check_held_out(self, splits: Sequence[str] = ("valid", "test")) -> None:
+        """Says what these splits have lost because the weights have seen it, and refuses if that is most of one."""
+        for name, lost in ((name, self.left_out[name]) for name in splits if name in self.left_out):
+            total = lost + len(getattr(self.splits, name))
+            what = f"{lost:,} of the {total:,} {name} examples have shaped these weights or their teachers"
+            if 2 * lost > total:
+                raise UserError(
+                    f"{what}, so a score on them would be too good. Use the splits that they were trained with, or "
+                    "new examples. To score them all the same, add --data.score_seen=true."
+                )
+            log.info("Left out:   %s, so they are not scored; --data.score_seen=true counts them", what)
+
     def for_training(self) -> "Setup":
         """Keeps as many of its devices as the batch allows, and says how to use the rest."""
         assert self.devices
@@ -113,10 +134,18 @@ class Setup:
         return self.network.initial(self.pretrained or loading.find_pretrained(self.experiment.model.pretrained))
 
 
-def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bool = False, read: bool = True) -> Setup:
+def set_up(
+    experiment: Experiment,
+    devices: Devices | None = None,
+    *,
+    stored: bool = False,
+    read: bool = True,
+    seen: Seen | None = None,
+) -> Setup:
     """Checks the experiment, then lets the plan, the pretrained weights, the data and the devices fill it in.
 
-    A `stored` one has what the weights decide already. Without `read`, no data is touched and the splits are empty.
+    A `stored` one has what the weights decide already, and `seen` is their record if they have one. Without `read`, no
+    data is touched and the splits are empty.
     """
     experiment = checked(experiment)
     if experiment.is_unplanned:
@@ -127,8 +156,12 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
         model = experiment.model.resolve(experiment.data.size, pretrained and pretrained.encoder)
         experiment = replace(experiment, model=model)
     data = _with_input_range(experiment.data, requested.data, pretrained)
-    splits = splits_of(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
+    with keeping(seen.split if seen else None):
+        splits = splits_of(data) if read else Splits(None, classes=data.default_classes() if data.has_classes else ())
+    identify(splits)
     splits = with_few_labels(splits, data.labelled, at_most=stored)  # It may be scored on another folder.
+    seen = seen if stored else inherited(experiment)
+    splits, left_out = seen.held_out(splits) if seen and not data.score_seen else (splits, {})
     data = replace(data, classes=splits.classes or data.classes, **(splits.inferred or {}))  # type: ignore[arg-type]
     if data.channels != requested.data.channels:
         data = _with_input_range(data, requested.data, pretrained)
@@ -138,7 +171,25 @@ def set_up(experiment: Experiment, devices: Devices | None = None, *, stored: bo
     task = experiment.task.resolve(replace(splits, classes=data.classes)) if read else experiment.task
     train = replace(experiment.train, ema=experiment.train.ema or experiment.objective.ema_decay)
     experiment = replace(experiment, data=data, task=task, train=train)
-    return Setup(loading.with_precision(experiment) if devices else experiment, splits, pretrained, devices)
+    experiment = loading.with_precision(experiment) if devices else experiment
+    return Setup(experiment, splits, pretrained, devices, seen, left_out)
+
+
+def inherited(experiment: Experiment) -> Seen:
+    """Joins the records of an experiment's pretrained weights and teachers."""
+    places = [place for place in (experiment.model.pretrained, *experiment.objective.teachers().values()) if place]
+    return seen_by([Workdir(Path(place)) for place in places if place != "none"])
+
+
+def seen_by(workdirs: Sequence[Workdir]) -> Seen:
+    """Joins the records of runs, exports and ensembles, and names those that have none. The first gives the split."""
+    records = {workdir: Seen.read(workdir.seen) for workdir in loading.each_model(workdirs)}
+    if lacking := [str(workdir) for workdir, record in records.items() if not record]:
+        log.info(
+            "No record:  it is not known what %s trained on, so scores may count such examples", ", ".join(lacking)
+        )
+    first, *others = [record for record in records.values() if record] or [Seen()]
+    return functools.reduce(Seen.__or__, others, first)
 
 
 def planned(requested: Experiment, devices: Devices) -> Experiment:

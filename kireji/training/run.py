@@ -19,7 +19,7 @@ from kireji.training.inference.predictor import Predictor
 from kireji.training.loop import Loop
 from kireji.training.planning import time_budget
 from kireji.training.reporting.report import Listener, Report
-from kireji.training.resolve import Setup, set_up
+from kireji.training.resolve import Setup, inherited, set_up
 from kireji.training.sharded_step import step_of
 from kireji.training.stages import StoredRun, score_the_best
 from kireji.training.workdir import manifest, resume
@@ -90,7 +90,11 @@ def _train(
     if finished and not accept and stored.has_same_data_folder(experiment):
         return stored.say_finished(workdir, experiment)
 
-    setup = set_up(experiment, devices, stored=experiment is not requested).for_training()
+    is_stored = experiment is not requested
+    seen = stored.seen if is_stored else None
+    if seen and changed_keys:  # They may name another teacher.
+        seen |= inherited(experiment)
+    setup = set_up(experiment, devices, stored=is_stored, seen=seen).for_training()
     now = _describe(setup, requested, stored)
     stages.check_hosts_agree(now, devices)
     other_data = stored.manifest and stored.has_trained and resume.compare_origins(stored.manifest, now, accept)
@@ -103,7 +107,7 @@ def _train(
     step = step_of(setup)
     predictor = Predictor(setup.network, step.devices)
     evaluator = Evaluator(predictor, setup.dataset, should_stop=lambda: bool(signals.received))
-    is_timed = time_budget.is_needed(setup.experiment, is_new=experiment is requested)
+    is_timed = time_budget.is_needed(setup.experiment, is_new=not is_stored)
     if is_timed:
         setup = time_budget.timed(setup, step, evaluator)
         now = _describe(setup, requested, stored)
@@ -120,6 +124,7 @@ def _train(
     listener = Listener()
     if keeper:
         keeper.begin(setup.experiment, changed_keys)
+        stages.record_examples(setup, workdir)
         logbook.open(workdir)
         listener = Report(setup.experiment, keeper)
     with stages.closing(listener, signals, devices):

@@ -1,5 +1,6 @@
 """What comes before and after the loop: reading the stored run, scoring the best checkpoint, and ending."""
 
+import base64
 import contextlib
 import errno
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from kireji.common.config import override
 from kireji.common.console import command, log
 from kireji.common.errors import Fault, UserError, brief, bullets
 from kireji.common.files import write_atomically
+from kireji.data.seen import Seen
 from kireji.training.evaluation import Evaluator, Interrupted, Scores
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
@@ -45,6 +47,8 @@ class StoredRun:
     has_trained: bool
     """Whether it has logged or saved anything. If not, there is nothing to protect."""
     has_weights: bool
+    record: str = ""
+    """The bytes of `seen` in Base64, since hosts exchange JSON."""
 
     @classmethod
     def read(cls, workdir: Workdir, devices: Devices) -> "StoredRun":
@@ -63,7 +67,13 @@ class StoredRun:
             log.warning("%s The run's best checkpoint is scored again.", error)
             summary = None
         traces = (manifest.has_saved, summary, workdir.saved_steps(), History(workdir).rows, workdir.diverged.exists())
-        return cls(manifest, summary, any(traces), bool(workdir.saved_steps()))
+        seen = Seen.read(workdir.seen) if any(traces) else None
+        record = base64.b64encode(seen.to_bytes()).decode() if seen else ""
+        return cls(manifest, summary, any(traces), bool(workdir.saved_steps()), record)
+
+    @property
+    def seen(self) -> Seen | None:
+        return Seen.from_bytes(base64.b64decode(self.record)) if self.record else None
 
     @property
     def is_finished(self) -> bool:
@@ -108,6 +118,7 @@ def check_hosts_agree(now: Manifest, devices: Devices) -> None:
 
 
 def check(setup: Setup, requested: Experiment) -> None:
+    setup.check_held_out()
     setup.dataset.examples("valid")  # Without it no checkpoint could be chosen.
     warn_of_idle_keys(requested, setup.network)
     params = setup.network.spec.params
@@ -134,6 +145,13 @@ def introduce(setup: Setup, workdir: Workdir) -> None:
         )
     for name, teacher in setup.teachers.items():
         log.info("Frozen:     %s, the %s", name, teacher.origin)
+
+
+def record_examples(setup: Setup, workdir: Workdir) -> None:
+    """Writes what the weights will have seen. A run that began without a record stays without one."""
+    if setup.seen:
+        own = Seen.of(setup.splits, setup.unlabelled.examples if setup.unlabelled else None)
+        write_atomically(workdir.seen, (own | setup.seen).to_bytes())
 
 
 def first_state(setup: Setup, step: Step, keeper: Keeper | None) -> tuple[State, Meter]:

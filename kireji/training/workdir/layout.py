@@ -31,6 +31,8 @@ class Workdir:
     config = _Entry("config.json")
     history = _Entry("metrics.jsonl")
     summary = _Entry("summary.json")
+    seen = _Entry("examples.npz")
+    """The record of the examples that shaped the weights."""
     checkpoints = _Entry("checkpoints")
     images = _Entry("images")
     scores = _Entry("scores")
