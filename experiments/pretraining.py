@@ -1,7 +1,7 @@
 """Encoders from inputs without labels. docs/unlabelled.md has what they are worth."""
 
 from kireji.data.augment import Augment
-from kireji.data.unlabelled.sources import UnlabelledImages
+from kireji.data.unlabelled.folder import UnlabelledImages
 from kireji.models.mae import MaskedAutoencoder
 from kireji.training.experiment import Experiment, Train
 from kireji.training.objectives.masked import Masked

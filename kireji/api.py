@@ -29,10 +29,9 @@ from kireji.data.sources.mnist import MNIST
 from kireji.data.sources.pets import Pets
 from kireji.data.sources.tfds import TFDS
 from kireji.data.targets import Target
-from kireji.data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
+from kireji.data.unlabelled.folder import UnlabelledImages, UnlabelledVolumes
 from kireji.experiments import get
 from kireji.models.base import Model
-from kireji.models.decoder import Block, Decoder, Residual, Skips
 from kireji.models.encoder import Encoder, Features
 from kireji.models.layers.linear import conv, dense, dropout, upsample
 from kireji.models.layers.norms import BatchNorm, layer_norm
@@ -40,7 +39,7 @@ from kireji.models.mae import MaskedAutoencoder
 from kireji.models.mode import Mode
 from kireji.models.resnet import ResNet
 from kireji.models.stem_unetr import StemUNETR
-from kireji.models.unetr import UNETR
+from kireji.models.unetr import UNETR, Block, Decoder, Residual, Skips
 from kireji.models.vit import ViT
 from kireji.training import run
 from kireji.training.checks import checked

@@ -15,7 +15,7 @@ from kireji.data.seen import Seen, identify
 from kireji.data.source import Source, Splits, splits_of
 from kireji.data.splitting import keeping
 from kireji.data.unlabelled import pool
-from kireji.data.unlabelled.withholding import with_few_labels
+from kireji.data.unlabelled.pool import with_few_labels
 from kireji.models.layers.kernels import bfloat16_is_faster
 from kireji.models.pretrained.transfer import Pretrained
 from kireji.training.checks import LIMITS, checked, devices_for

@@ -1,14 +1,62 @@
-"""Opens weights in the Hugging Face layout, without PyTorch."""
+"""Finds weights in a local folder or on the Hugging Face hub, and opens them without PyTorch."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 
-from kireji.common.errors import UserError
+from kireji.common.console import log
+from kireji.common.errors import UserError, brief
 from kireji.models.pretrained.converters import CONVERTERS, Tensors
-from kireji.models.pretrained.fetching import fetch, local_folder
 from kireji.models.pretrained.transfer import Pretrained
+
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+    "facebook/dinov2-with-registers-small": "0d9846e56b43a21fa46d7f3f5070f0506a5795a9",
+    "facebook/vit-mae-base": "25b184bea5538bf5c4c852c79d221195fdd2778d",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+    "google/vit-base-patch16-224": "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+}
+
+
+class Unavailable(UserError):
+    def __init__(self, name: str, file: str, cause: str) -> None:
+        remedy = "Pass --model.pretrained=FOLDER for a local copy, or --model.pretrained=none."
+        super().__init__(f"Could not download {file} of {name}: {cause}\n{remedy}")
+        self.cause = cause
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it reads `owner/model[@revision]`, and does not start with a local folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name)) and not Path(name.split("/")[0]).is_dir()
+
+
+def local_folder(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    return path if path.is_dir() else None
+
+
+def fetch(name: str, file: str) -> Path:
+    if folder := local_folder(name):
+        if not (folder / file).exists():
+            raise UserError(f"--model.pretrained: {folder} has no {file}. It needs config.json and model.safetensors.")
+        return folder / file
+    if not is_hub_name(name):
+        raise UserError(f"--model.pretrained: there is no folder {name}. Give a folder, a hub name or `none`.")
+    import huggingface_hub as hub
+
+    repo, _, revision = name.partition("@")
+    pinned = revision or REVISIONS.get(repo)
+    if isinstance(found := hub.try_to_load_from_cache(repo, file, revision=pinned), str):
+        return Path(found)
+    log.info("Downloading %s of %s", file, name)
+    try:
+        return Path(hub.hf_hub_download(repo, file, revision=pinned))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        raise Unavailable(name, file, brief(error)) from error
+
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import kireji
-from kireji.models.pretrained.fetching import REVISIONS
+from kireji.models.pretrained.hub import REVISIONS
 from tests.helpers import write_hub_folder
 from tests.models.test_models import noise
 from tests.models.test_pretrained import imported

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 import kireji
 from kireji.data.sources.imagenet import synsets
 from kireji.models.layers.positions import cubic_matrix
-from kireji.models.pretrained.fetching import REVISIONS
+from kireji.models.pretrained.hub import REVISIONS
 from kireji.training.resolve import set_up
 from tests.helpers import UNETR, ok, refused, write_hub_folder, write_imagenet
 

@@ -1,5 +1,8 @@
 """One class an image: a folder for each class, or a table of files and labels."""
 
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -10,7 +13,7 @@ from kireji.common.config import Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
-from kireji.data.folders.labels import advice, choosing, spelling
+from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import LabelledFolder
 from kireji.data.folders.labels.listing import LAYOUT, Listing, from_folders, without_masks
 from kireji.data.folders.labels.records import Records
@@ -87,12 +90,12 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     def find_labels(self, table: Table, spare: list[int]) -> list[int]:
         if (column := table.column(*self.usual_headings)) is not None:
             return [column]
-        hint = advice.REGRESSION if numeric_columns(table, spare) else ""
+        hint = REGRESSION if numeric_columns(table, spare) else ""
         if len(columns := choosing.columns_of_marks(table, spare)) > 1:
             marks = spelling.marks([[row.cells[column] for column in columns] for row in table.rows], len(columns))
             if np.mean((marks == spelling.YES).sum(1) == 1) > spelling.MOST:
                 return columns
-            hint = f"Its columns of 0 and 1 do not give each image one class. {advice.MULTI_LABEL}"
+            hint = f"Its columns of 0 and 1 do not give each image one class. {MULTI_LABEL}"
         raise NoHeader(
             f"{table.path} has no header `label`, only: {choosing.headings_of(table)}. Name the column of classes with "
             f"--data.label_column, or one-hot columns with --data.label_columns. {hint}".strip()
@@ -145,9 +148,9 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         labels = [names[record.cells[0]] for record in rows]
         entries = [replace(rows[i].entry, label=labels[i]) for i in found.unique(rows, labels)]
         if any("labelled both" in problem for problem in found.problems):
-            log.warning("Some images have more than one label. %s", advice.MULTI_LABEL)
+            log.warning("Some images have more than one label. %s", MULTI_LABEL)
         if not (one_hot or self.classes or self.num_classes):
-            advice.check_labels([entry.label for entry in entries], found.headings[0])
+            check_labels([entry.label for entry in entries], found.headings[0])
         return Listing(entries, found.problems)
 
 
@@ -164,3 +167,46 @@ def _name_one_hot(found: Records) -> None:
             found.complain(record, f"is labelled both {marked[0]!r} and {marked[1]!r}")
         rows.append(record._replace(cells=marked[:1] or [""]))
     found.rows = rows
+
+
+REGRESSION = "To predict a number, use --experiment=vit_regression."
+MULTI_LABEL = "For several labels an image, use --experiment=vit_multilabel."
+_FEW_CLASSES = 10
+
+
+def check_labels(labels: Sequence[str], heading: str) -> None:
+    """Refuses measurements, and warns of labels that may be numbers or lists."""
+    distinct = list(dict.fromkeys(labels))
+    if len(distinct) > 4 and all(map(spelling.parse_number, distinct)):
+        found = f"The column {heading} holds {len(distinct)} different numbers, such as {'; '.join(distinct[:3])}."
+        remedy = f"{REGRESSION} If they are classes, add --data.num_classes={len(distinct)}."
+        fractions = any(spelling.whole(label) is None for label in distinct)
+        if len(distinct) > len(labels) / 2 or (fractions and len(distinct) > _FEW_CLASSES):
+            raise UserError(f"{found} {remedy}")
+        if len(distinct) > _FEW_CLASSES:
+            log.warning("%s Each becomes a class. %s", found, remedy)
+    elif odd := _odd_among_numbers(labels):
+        log.warning("Most labels in %s are numbers, but %r is not plainly one. It becomes a class.", heading, odd)
+    elif several := _a_list_among(distinct):
+        log.warning("%r looks like several labels, but becomes one class. %s", several, MULTI_LABEL)
+
+
+def _odd_among_numbers(labels: Sequence[str]) -> str | None:
+    """Finds a label such as `2?` or `(1)`."""
+    others = [label for label in labels if not re.fullmatch(r"[+-]?\d*[.,]?\d+", label)]
+    odd = (label for label in others if re.search(r"\d|^-?inf", label))
+    return next(odd, None) if len(others) < len(labels) / 2 else None
+
+
+def _a_list_among(labels: Sequence[str]) -> str | None:
+    """Finds a label whose parts are labels too, or come again in another order. `crack, deep` is neither."""
+    for separator in "|;,+/ ":
+        parts = {label: frozenset(spelling.parts(label, separator)) for label in labels}
+        orders = defaultdict(list)
+        for label, found in parts.items():
+            orders[found].append(label)
+        for label, found in parts.items():
+            each_alone = all(frozenset([part]) in orders for part in found)
+            if len(found) > 1 and (separator == "|" or each_alone or len(orders[found]) > 1):
+                return label
+    return None

@@ -11,11 +11,11 @@ from tabulate import tabulate
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
-from kireji.data.folders.labels import choosing, numbers, spelling
+from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import TableFolder
 from kireji.data.folders.labels.listing import Listing
-from kireji.data.folders.labels.numbers import Number
 from kireji.data.folders.labels.records import Record, Records
+from kireji.data.folders.labels.spelling import Number
 from kireji.data.folders.naming import Entry
 from kireji.data.folders.table import NoHeader, Table, plain
 from kireji.data.source import Splits
@@ -100,7 +100,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
 
     def _values(self, found: Records, rows: list[Record]) -> np.ndarray:
         """Parses `[rows, columns]`. A cell that is no number, or not surely one number, is a fault."""
-        parsed = [[numbers.parse(cell) for cell in record.cells] for record in rows]
+        parsed = [[spelling.parse_number(cell) for cell in record.cells] for record in rows]
         mark = self._decimal_mark(found, rows, parsed)
         values = np.zeros((len(rows), len(found.headings)), np.float32)
         for column, heading in enumerate(found.headings):
@@ -131,7 +131,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         if not doubtful:
             return None
         place, cell, number = doubtful[0]
-        if mark := numbers.shown_mark(number for row in parsed for number in row if number):
+        if mark := spelling.shown_mark(number for row in parsed for number in row if number):
             reason = "as the other numbers show"
         elif all(table.separator == "," for table in found.tables) and not any("," in text for _, text, _ in doubtful):
             mark, reason = ".", "since commas separate the cells"
@@ -149,7 +149,7 @@ def numeric_columns(table: Table, spare: list[int]) -> list[int]:
 
     def is_numeric(column: int) -> bool:
         filled = [cell for cell in table.cells(column) if not spelling.is_missing(cell)]
-        return sum(numbers.parse(cell) is not None for cell in filled) > spelling.MOST * len(filled)
+        return sum(spelling.parse_number(cell) is not None for cell in filled) > spelling.MOST * len(filled)
 
     def identifies(heading: str) -> bool:
         return plain(heading) in choosing.FILE or bool(_IDENTIFIER.search(heading))

@@ -10,7 +10,7 @@ import numpy as np
 
 from kireji.data.examples import IGNORE
 from kireji.data.folders.masks import codes as coding
-from kireji.data.folders.masks import snapping
+from kireji.data.folders.masks import stats
 from kireji.data.folders.masks.codes import COLOUR, WHITE, spell
 from kireji.data.folders.masks.stats import MaskStats
 from kireji.data.formats.images import Raster
@@ -59,7 +59,7 @@ class Legend:
             return np.where(np.isin(codes, self.ignored), np.uint8(IGNORE), codes != 0)
 
         present = np.arange(256) if codes.dtype == np.uint8 else np.unique(codes)
-        places = snapping.nearest(present, self.anchors)
+        places = stats.nearest(present, self.anchors)
         labels = np.where(places < len(self.values), places, IGNORE).astype(np.uint8)
         return labels[codes if codes.dtype == np.uint8 else np.searchsorted(present, codes)]
 
@@ -96,7 +96,7 @@ def inferred(masks: Masks, ignored: tuple[int, ...], classes: int) -> Fit:
     smeared = {path for path, found in seen.items() if _looks_smeared(found, classes)}
 
     may_be_smeared = smeared or any(found.distinct > 8 for found in seen.values())
-    if may_be_smeared and classes in (0, 2) and (levels := snapping.two_levels(seen.values(), ignored)):
+    if may_be_smeared and classes in (0, 2) and (levels := stats.two_levels(seen.values(), ignored)):
         return _checked(seen, replace(legend, values=_ranked(levels)), may_snap=True)
 
     cause = "look like JPEG smear or a resize, and not of two levels alone"
@@ -162,7 +162,7 @@ def _checked(seen: Masks, legend: Legend, may_snap: bool) -> Fit:
         if not sizes:
             continue
         holds_indices = legend.by_index and found.indices is not None
-        if may_snap and not holds_indices and snapping.is_smear(found, legend.anchors):
+        if may_snap and not holds_indices and stats.is_smear(found, legend.anchors):
             snapped += 1
         else:
             largest = sorted(sizes, key=lambda code: -sizes[code])[:6]

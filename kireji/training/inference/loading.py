@@ -15,8 +15,7 @@ from kireji.common.errors import UserError, brief
 from kireji.data.sources.fake import FakeLabels
 from kireji.models.layers.initialize import draw
 from kireji.models.layers.kernels import bfloat16_is_faster
-from kireji.models.pretrained.fetching import Unavailable, is_hub_name
-from kireji.models.pretrained.hub import SHARDS, WEIGHTS, open_pretrained
+from kireji.models.pretrained.hub import SHARDS, WEIGHTS, Unavailable, is_hub_name, open_pretrained
 from kireji.models.pretrained.transfer import Pretrained, transfer
 from kireji.models.vit import ViT
 from kireji.training.checks import checked

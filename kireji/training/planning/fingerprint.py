@@ -17,7 +17,7 @@ from kireji.data.folders.masks import MaskFolder
 from kireji.data.folders.readers import VolumeReader
 from kireji.data.formats.images import resize_mask
 from kireji.data.source import Source, Splits, splits_of
-from kireji.data.unlabelled.withholding import with_few_labels
+from kireji.data.unlabelled.pool import with_few_labels
 
 _MOST_EXAMPLES, _MOST_POSITIONS = 48, 2**28
 _MASKS_A_CLASS = 24

@@ -12,7 +12,7 @@ from kireji.common.parts import keys_set
 from kireji.data.folders.masks import Decathlon, MaskFolder
 from kireji.data.source import Source
 from kireji.data.sources.pets import Pets
-from kireji.data.unlabelled.sources import UnlabelledImages, UnlabelledVolumes
+from kireji.data.unlabelled.folder import UnlabelledImages, UnlabelledVolumes
 from kireji.training.experiment import Experiment
 
 _FOR_VOLUMES: dict[type, type[Source]] = {MaskFolder: Decathlon, UnlabelledImages: UnlabelledVolumes}

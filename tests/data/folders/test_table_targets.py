@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from kireji.data.folders.labels import numbers
+from kireji.data.folders.labels import spelling
 from tests.folders import message
 from tests.helpers import source
 from tests.tables import COUNT, load, names, pictures, tabled, targets, workbook
@@ -84,12 +84,12 @@ def test_a_rare_label_is_in_training_and_validation(tmp_path):
     ],
 )
 def test_a_number_has_one_value_whatever_its_table_does(text, value):
-    assert [numbers.parse(text).value(mark) for mark in (None, ".", ",")] == [value] * 3
+    assert [spelling.parse_number(text).value(mark) for mark in (None, ".", ",")] == [value] * 3
 
 
 @pytest.mark.parametrize("text", ["<5", "about 3", "1/2", "1-2", "12:30", "2026-01-02", "1.2.3", "1 2", "inf", "--1"])
 def test_what_is_not_one_number_is_none(text):
-    assert numbers.parse(text) is None
+    assert spelling.parse_number(text) is None
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_a_float32_residual_stream_keeps_dinov2_as_close_in_bfloat16_as_pytorch_
     import transformers
 
     from kireji.data.shapes import draw
-    from kireji.models.pretrained.fetching import REVISIONS
+    from kireji.models.pretrained.hub import REVISIONS
 
     name = "facebook/dinov2-small"
     model = kireji.load(name, changes={"train.precision": "bfloat16"})
