@@ -8,6 +8,7 @@ from typing import Any
 
 from kireji import flags
 from kireji.common import stopwatch
+from kireji.common.config import setting
 from kireji.common.errors import UserError
 from kireji.data.augment import Augment
 from kireji.data.augment.sample import Sample
@@ -70,7 +71,7 @@ from kireji.training.tasks.segmentation import Segmentation
 from kireji.training.workdir import own_code
 
 __all__ = [
-    "get", "override", "train", "load", "dataset", "Run", "Trained", "UserError",
+    "get", "override", "setting", "train", "load", "dataset", "Run", "Trained", "UserError",
     "Experiment", "Train", "Optimizer", "Augment", "Sample", "Objective", "Supervised",
     "Source", "Splits", "InMemory", "Computed", "Indexed", "Target",
     "Model", "Mode", "UNETR", "ViT", "ResNet", "Encoder", "Features", "Decoder", "Skips", "Block", "Residual",

@@ -114,7 +114,7 @@ def write_model(trained: Trained, run: Workdir, export: Workdir) -> None:
     arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
     export.weights.write_bytes(save(arrays, {"origin": trained.origin, "checksum": str(checksum(arrays))}))
     if trained.experiment.code:
-        shutil.copyfile(trained.experiment.code, export.code)
+        own_code.keep(trained.experiment.code, export)
 
 
 def _drafts(output: Path) -> list[Path]:

@@ -20,7 +20,7 @@ from kireji.training.evidence.record import Evidence
 from kireji.training.experiment import Experiment
 from kireji.training.workdir.history import History, Row, validation
 from kireji.training.workdir.layout import Damaged, Workdir
-from kireji.training.workdir.manifest import Manifest, is_harmless
+from kireji.training.workdir.manifest import Manifest
 from kireji.training.workdir.ranking import Aim, Ranking
 
 SPEED = "examples/s"
@@ -45,7 +45,7 @@ class RunResult:
     def settings(self) -> dict[str, Any]:
         """Returns the settings that can affect scores, with "auto" for those that a plan chose."""
         keys = self.manifest.keys()
-        settings = {key: keys[key] for key in keys if key in _COSMETIC_BUT_SHOWN or not is_harmless(key)}
+        settings = {key: keys[key] for key in keys if key in _COSMETIC_BUT_SHOWN or not self.manifest.is_harmless(key)}
         if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
             settings["code"] = own[:7]
         if unlabelled := self.manifest.unlabelled:
