@@ -127,7 +127,8 @@ def test_a_teacher_that_read_or_split_the_files_in_another_way_is_named(tmp_path
     run += ["--objective.kind=distillation", f"--objective.teacher={tmp_path}/teacher", f"--workdir={tmp_path}/run"]
     flags = refused(*run).split("add ")[-1].split()
     assert flags == ["--data.scale=0.5", "--data.tiles=True"]
-    assert "has another data.fold" in ok(*run, *flags, "--data.fold=1").err
+    assert "have shaped these weights or their teachers" in refused(*run, *flags, "--data.fold=1")
+    ok(*run, *flags)
 
 
 def test_compare_keeps_apart_runs_with_other_unlabelled_files(tmp_path):

@@ -19,7 +19,6 @@ from kireji.training.objectives.networks import Frozen, Networks
 from kireji.training.tasks.base import Task
 
 _OF_PIXELS = ("spacing", "modalities", "window", "white", "bands", "bits")
-_OF_SPLITS = ("fold", "folds", "valid_fraction", "test_fraction", "group_pattern", "group_table", "valid_list")
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,6 @@ class Distillation(Objective, kind="distillation"):
         who, theirs = f"The teacher, the {teacher.origin},", teacher.experiment.data
         _check_targets(who, theirs, data)
         _check_reading(who, theirs, data)
-        for key in _differing(theirs, data, _OF_SPLITS):
-            log.warning("%s has another data.%s, so it may know the student's validation or test examples.", who, key)
 
 
 def _logits(teacher: Frozen, inputs: jax.Array, ours: Source) -> jax.Array:
