@@ -1,4 +1,4 @@
-"""The examples of docs/methods.md and docs/python.md, and the seams that they show."""
+"""The examples of docs/methods.md and docs/own-code.md, and the seams that they show."""
 
 import json
 import re
@@ -34,7 +34,7 @@ from tests.training.test_step import states
 
 pytestmark = pytest.mark.slow
 FILES, _ = documented("methods.md")
-_, NOTEBOOK = documented("python.md")
+_, NOTEBOOK = documented("own-code.md")
 SHORT = ["--data.size=16", "--train.steps=8", "--train.log_every=2", "--train.eval_every=4", "--devices=1", EXACT]
 
 

@@ -115,7 +115,7 @@ def test_an_own_target_holds_in_training_mirroring_and_prediction(tmp_path):
 
 @pytest.mark.slow
 def test_the_documented_vector_field_learns_every_direction_from_flips_and_survives_mirroring(tmp_path):
-    (file := tmp_path / "my_target.py").write_text(documented("python.md")[0]["my_target.py"])
+    (file := tmp_path / "my_target.py").write_text(documented("methods.md")[0]["my_target.py"])
     ok(f"--experiment={file}", "--train.eval_every=60", EXACT, "--devices=1", f"--workdir={tmp_path}/run")
     rows, columns = np.indices((8, 8))
     save(np.uint8(120 - 15 * rows + 15 * columns), tmp_path / "in/a.png")

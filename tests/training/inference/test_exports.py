@@ -45,7 +45,7 @@ def test_a_classifier_and_two_segmenters_run_in_onnx_runtime_without_this_projec
 
     files = [save(photo(seed, (37, 45)), tmp_path / f"{seed}.png") for seed in range(3)]
     volume = tmp_path / "volumes/imagesTr/c0.nii.gz"
-    (loop,) = (block for block in documented("exports.md")[1] if "prepare.onnx" in block)
+    (loop,) = (block for block in documented("predicting.md")[1] if "prepare.onnx" in block)
     script = f"""
 import sys
 sys.modules["jax"] = sys.modules["haiku"] = sys.modules["kireji"] = None

@@ -56,7 +56,7 @@ def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path
 
 
 def test_the_documented_planner_plans_a_classifier_once(tmp_path):
-    (file := tmp_path / "my_planner.py").write_text(documented("auto.md")[0]["my_planner.py"])
+    (file := tmp_path / "my_planner.py").write_text(documented("methods.md")[0]["my_planner.py"])
     photos, run = classes_folder(tmp_path / "photos"), tmp_path / "run"
     flags = [f"--experiment={file}", f"--data.dir={photos}", "--data.size=16", "--model.pretrained=none", *TINY, EXACT]
     flags += ["--plan.planner.passes=3", "--train.balanced=false", "--train.batch_size=4", "--devices=1"]
