@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import typing
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from kireji.common.config import flatten, from_dict, override, to_dict
@@ -94,6 +96,14 @@ def apply(experiment: "Experiment", flags: dict[str, Any]) -> "Experiment":
     if not (changed.plan.auto or changed.train.minutes):
         return changed
     return override(changed, {"plan.fixed": sorted({*changed.plan.fixed, *flags})})
+
+
+def data_paths(experiment: "Experiment") -> list[Path]:
+    """Lists the folders and files that the `data` keys name, which a command's output must spare."""
+    keys = {key: text for key, text in flatten(to_dict(experiment.data)).items() if text and isinstance(text, str)}
+    folders = [Path(os.path.expanduser(text)) for key, text in keys.items() if key.endswith(("dir", "unlabelled"))]
+    named = (folder / os.path.expanduser(text) for folder in (Path(), *folders) for text in keys.values())
+    return [*folders, *filter(os.path.isfile, named)]
 
 
 def print_help(program: str, description: str, options: Sequence[type], experiment: Any = None) -> None:

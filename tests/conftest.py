@@ -65,7 +65,7 @@ def environment(tmp_path_factory):
     os.environ.update(
         {name: str(shared / name.lower()) for name in folders}, WANDB_MODE="disabled", HF_DATASETS_OFFLINE="1"
     )
-    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    os.environ.update(WANDB_ERROR_REPORTING="false", XDG_STATE_HOME=str(shared / "state"))
     runtime.start()
 
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kireji.common.console import log
-from kireji.common.errors import UserError
-from kireji.data.sources.mlperf import convert
+from kireji.common.outputs import Output, Replacing
+from kireji.data.sources.mlperf import SHARDS, convert
+from kireji.training.workdir.layout import local_path
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,15 @@ class Options:
     """The folder for the shards."""
 
 
-OPTIONS = (Options,)
+OPTIONS = (Options, Replacing)
 
 
-def main(options: Options) -> None:
-    try:
-        counts = convert(str(Path(options.input).expanduser().absolute()), Path(options.output).expanduser())
-    except OSError as error:
-        raise UserError(f"Cannot write to --output: {error}") from error
+def main(options: Options, replacing: Replacing) -> None:
+    output = Output(local_path(options.output, "output"), "convert", replacing.overwrite)
+    shards = [path for split in SHARDS for path in output.folder.glob(f"{split}-*-of-*")]
+    output.check(shards)
+    with output.draft(superseded=shards) as draft:
+        counts = convert(str(Path(options.input).expanduser().absolute()), draft)
     log.info(
         "Wrote %s to %s.", " and ".join(f"{count:,} {split} images" for split, count in counts.items()), options.output
     )

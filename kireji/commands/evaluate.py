@@ -2,16 +2,17 @@
 
 import json
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from kireji import experiments, flags
 from kireji.choosing import Chosen
 from kireji.common.console import log
 from kireji.common.errors import UserError
+from kireji.common.outputs import OutputFile, Replacing
 from kireji.score_table import score_table
 from kireji.training.checks import checked
 from kireji.training.evaluation import Evaluator, Scores
+from kireji.training.experiment import Experiment
 from kireji.training.hardware import runtime
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference.trained import Trained
@@ -31,17 +32,25 @@ class Options:
     """Also write a .csv file with a row for each example."""
 
 
-OPTIONS, TAKES = (Chosen, Options, runtime.Hardware), "keys"
+OPTIONS, TAKES = (Chosen, Options, Replacing, runtime.Hardware), "keys"
 
 
-def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> None:
+def main(
+    chosen: Chosen, options: Options, replacing: Replacing, hardware: runtime.Hardware, keys: dict[str, str]
+) -> None:
     if bool(chosen.workdir) == bool(options.experiment):
         raise UserError("Give either --workdir=DIR or --experiment=NAME.")
     output = local_path(options.output, "output") if options.output else None
     if output and output.suffix.lower() != ".csv":
         raise UserError("--output takes the name of a table, such as examples.csv.")
     devices = runtime.start(hardware)
-    setup, trained = (_from_runs if chosen.workdir else _from_experiment)(chosen, options, keys, devices)
+    trained = chosen.load(keys) if chosen.workdir else None
+    if trained:
+        experiment = trained.experiment
+    else:
+        experiment = checked(flags.apply(experiments.get(str(options.experiment)), {**keys, **chosen.keys}))
+    table = output and OutputFile(output, "evaluate", replacing.overwrite, flags.data_paths(experiment))
+    setup, trained = _from_runs(trained, chosen, options, devices) if trained else _from_experiment(experiment, devices)
     evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
     split = options.split or ("test" if setup.splits.test or "test" in setup.left_out else "valid")
     setup.check_held_out([split])
@@ -52,24 +61,21 @@ def main(chosen: Chosen, options: Options, hardware: runtime.Hardware, keys: dic
         metrics = {name.replace("/", "_subset/", 1): value for name, value in scores.metrics.items()}
         scores = replace(scores, split=f"{split}_subset", metrics=metrics)
     if devices.lead:
-        _report(scores, output)
+        _report(scores, table)
 
 
-def _report(scores: Scores, output: Path | None) -> None:
+def _report(scores: Scores, table: OutputFile | None) -> None:
     print(json.dumps(scores.metrics))
     shown = {*scores.intervals, *scores.no_interval, f"{scores.split}/examples"}
     main_metrics = {name: value for name, value in scores.metrics.items() if name in shown}
     log.info("%s", score_table(main_metrics | {"intervals": scores.intervals, "no_interval": scores.no_interval}))
-    if output and scores.evidence:
-        try:
-            scores.evidence.write_table(output)
-        except OSError as error:
-            raise UserError(f"Cannot write --output: {error}") from error
-        log.info("Wrote %s.", output)
+    if table and scores.evidence:
+        with table.drafted() as draft:
+            scores.evidence.write_table(draft)
+        log.info("Wrote %s.", table.path)
 
 
-def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
-    trained = chosen.load(keys)
+def _from_runs(trained: Trained, chosen: Chosen, options: Options, devices: Devices) -> tuple[Setup, Trained]:
     setup = set_up(trained.experiment, devices, stored=True, seen=seen_by(chosen.workdirs))
     data, found = setup.experiment.data, setup.splits.fingerprint()
     if data.classes != trained.experiment.data.classes:
@@ -93,8 +99,7 @@ def _from_runs(chosen: Chosen, options: Options, keys: dict[str, str], devices: 
     return setup, replace(trained, experiment=setup.experiment)
 
 
-def _from_experiment(chosen: Chosen, options: Options, keys: dict[str, str], devices: Devices) -> tuple[Setup, Trained]:
-    experiment = checked(flags.apply(experiments.get(str(options.experiment)), {**keys, **chosen.keys}))
+def _from_experiment(experiment: Experiment, devices: Devices) -> tuple[Setup, Trained]:
     setup = set_up(experiment, devices)
     if not setup.pretrained:
         log.warning("These weights are untrained. To score a run, give --workdir.")

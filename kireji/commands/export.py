@@ -1,12 +1,8 @@
 """Writes a run's weights with all that is needed to use them, without its optimizer or logs."""
 
-import contextlib
 import functools
 import importlib
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +15,7 @@ from kireji.choosing import Chosen
 from kireji.common.config import flatten, override, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
+from kireji.common.outputs import Output, Replacing
 from kireji.data.preparation import AsGiven
 from kireji.data.seen import Seen
 from kireji.training.hardware import runtime
@@ -33,35 +30,44 @@ from kireji.training.workdir.manifest import Manifest
 
 _DECIDED_LATER = ("train.mirror", "task.largest_component", "task.try_largest_component")
 """The keys that may change how a model predicts after it has trained."""
+_OPTIONAL_FILES = {
+    "safetensors": r"member_\d+/|examples\.npz$",
+    "saved_model": r"variables/variables\.",
+    "onnx": r"(prepare|finish)\.onnx$",
+}
+"""Left over from another export, these would be taken for part of the new one."""
 
 
 @dataclass(frozen=True)
 class Options:
     output: str
-    """A new or empty folder."""
+    """A new or empty folder, or one with an earlier export."""
     format: Literal["safetensors", "saved_model", "onnx"] = "safetensors"
     """`predict`, `evaluate` and `model.pretrained` take the first. The others need only TensorFlow or ONNX Runtime."""
 
 
-OPTIONS = (Chosen, Options)
+OPTIONS = (Chosen, Options, Replacing)
 
 
-def main(chosen: Chosen, options: Options) -> None:
-    workdirs, output = chosen.workdirs, local_path(options.output, "output").resolve()
-    if output.exists() and (not output.is_dir() or set(output.iterdir()) - set(_drafts(output))):
-        raise UserError(f"--output: {output} is not empty. Choose a new folder.")
+def main(chosen: Chosen, options: Options, replacing: Replacing) -> None:
+    workdirs, folder = chosen.workdirs, local_path(options.output, "output")
+    if Workdir(folder).is_run:
+        raise UserError(f"--output: {folder} is a run. Choose a new folder.")
+    inputs = [path for workdir in workdirs for path in (workdir.config, workdir.weights)]
+    output = Output(folder, f"export --format={options.format}", replacing.overwrite, inputs)
+    present = [path for entry in folder.glob("[!.]*") for path in (entry, *entry.rglob("[!.]*")) if not path.is_dir()]
+    output.check(present)
+    optional = _OPTIONAL_FILES[options.format]
+    earlier = [path for path in present if output.wrote(path) or re.match(optional, str(path.relative_to(folder)))]
     served = None if options.format == "safetensors" else _served_format(options.format)
     runtime.start()
     trained = chosen.load({})
     sample = trial.sample_for(trained.experiment.data, workdirs)
-    try:
-        with _filled(output) as draft:
-            if served:
-                _write_served(served, trained, sample, draft)
-            else:
-                _write_safetensors(trained, workdirs, sample, Workdir(draft))
-    except OSError as error:
-        raise UserError(f"Cannot write to --output: {error}") from error
+    with output.draft(superseded=earlier) as draft:
+        if served:
+            _write_served(served, trained, sample, draft)
+        else:
+            _write_safetensors(trained, workdirs, sample, Workdir(draft))
     log.info("Wrote %s, with the %s.", options.output, trained.origin)
 
 
@@ -115,20 +121,3 @@ def write_model(trained: Trained, run: Workdir, export: Workdir) -> None:
     export.weights.write_bytes(save(arrays, {"origin": trained.origin, "checksum": str(checksum(arrays))}))
     if trained.experiment.code:
         own_code.keep(trained.experiment.code, export)
-
-
-def _drafts(output: Path) -> list[Path]:
-    """Lists what interrupted exports left behind."""
-    return [path for path in output.iterdir() if re.fullmatch(r"\.draft\w{8}", path.name) and path.is_dir()]
-
-
-@contextlib.contextmanager
-def _filled(output: Path) -> Iterator[Path]:
-    """Yields a draft folder, whose files move into `output` once they are all written."""
-    output.mkdir(parents=True, exist_ok=True)
-    for abandoned in _drafts(output):
-        shutil.rmtree(abandoned)
-    with tempfile.TemporaryDirectory(prefix=".draft", dir=output) as draft:
-        yield Path(draft)
-        for path in list(Path(draft).iterdir()):
-            path.rename(output / path.name)

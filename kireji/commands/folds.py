@@ -10,6 +10,7 @@ from kireji import experiments, flags
 from kireji.common.config import Count
 from kireji.common.console import command, log
 from kireji.common.errors import UserError
+from kireji.common.outputs import OutputFile, Replacing
 from kireji.data.folders.folder import Folder
 from kireji.score_table import score_table
 from kireji.search.trials import Trial, run_all
@@ -30,16 +31,17 @@ class Options:
     devices: Count | None = None
 
 
-OPTIONS, TAKES = (Options,), "keys"
+OPTIONS, TAKES = (Options, Replacing), "keys"
 
 
-def main(options: Options, keys: dict[str, str]) -> int:
+def main(options: Options, replacing: Replacing, keys: dict[str, str]) -> int:
     root, experiment = Workdir.at(options.workdir).path, flags.apply(experiments.get(options.experiment), keys)
     if not isinstance(experiment.data, Folder) or experiment.data.fake:
         raise UserError(f"Folds need a folder of your own files, and this is {experiment.data.kind} or generated data.")
     if "data.fold" in keys:
         raise UserError("This command trains every fold, so it takes no --data.fold.")
     folds = [Workdir(root / f"fold_{number}") for number in range(experiment.data.fold_count)]
+    table = OutputFile(Workdir(root).examples_table("out_of_fold"), "folds", replacing.overwrite)
 
     def trial(number: int, plan: dict[str, str]) -> Trial:
         changes = keys | plan | {"data.fold": number}
@@ -52,7 +54,7 @@ def main(options: Options, keys: dict[str, str]) -> int:
     plan = _plan_of(folds[0]) if first else {}
     if not run_all([trial(number, plan) for number in range(len(first), len(folds))], options.parallel):
         return 1
-    _report(folds, Workdir(root))
+    _report(folds, Workdir(root), table)
     return 0
 
 
@@ -61,7 +63,7 @@ def _plan_of(workdir: Workdir) -> dict[str, str]:
     return {key: spelled(settings[key]) for key in (*settings["plan.chosen"], "plan.chosen")}
 
 
-def _report(folds: list[Workdir], root: Workdir) -> None:
+def _report(folds: list[Workdir], root: Workdir, table: OutputFile) -> None:
     """Prints the out-of-fold scores. Each example counts once, as scored by the fold that held it out."""
     parts = []
     for fold in folds:
@@ -80,11 +82,12 @@ def _report(folds: list[Workdir], root: Workdir) -> None:
     intervals = {f"out_of_fold/{name}": ends for name, ends in pooled.intervals().items()}
     reasons = {f"out_of_fold/{name}": reason for name, reason in pooled.no_interval().items()}
     _warn_of_unscored(folds[0], len(names))
-    pooled.write_table(root.examples_table("out_of_fold"))
+    with table.drafted() as draft:
+        pooled.write_table(draft)
     print(json.dumps(metrics))
     log.info("\n%s", score_table(metrics | {"intervals": intervals, "no_interval": reasons}))
     ensemble = command("predict", *(f"--workdir={fold}" for fold in folds), "--input=FOLDER", "--output=predictions")
-    log.info("\nEach example's scores are in %s. Next:\n  %s", root.examples_table("out_of_fold"), ensemble)
+    log.info("\nEach example's scores are in %s. Next:\n  %s", table.path, ensemble)
 
 
 def _warn_of_unscored(fold: Workdir, scored: int) -> None:

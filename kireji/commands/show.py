@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 from tabulate import tabulate
 
@@ -12,6 +11,7 @@ from kireji import experiments, flags
 from kireji.common.config import flatten, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
+from kireji.common.outputs import OutputFile, Replacing
 from kireji.training.checks import checked
 from kireji.training.evaluation import Evaluator
 from kireji.training.hardware import runtime
@@ -22,6 +22,7 @@ from kireji.training.planning import time_budget
 from kireji.training.reporting.preview import draw_batch
 from kireji.training.resolve import Setup, set_up
 from kireji.training.sharded_step import step_of
+from kireji.training.workdir.layout import local_path
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,22 @@ class Options:
     """Also draw an augmented training batch, with its labels, into this PNG."""
 
 
-OPTIONS, TAKES = (Options,), "keys"
+OPTIONS, TAKES = (Options, Replacing), "keys"
 
 
-def main(options: Options, keys: dict[str, str]) -> None:
+def main(options: Options, replacing: Replacing, keys: dict[str, str]) -> None:
     if options.output and not options.output.lower().endswith((".png", ".jpg")):
         raise UserError("--output takes the name of a picture, such as batch.png.")
     requested = checked(flags.apply(experiments.get(options.experiment), keys))
+    output = local_path(options.output, "output") if options.output else None
+    picture = output and OutputFile(output, "show", replacing.overwrite, flags.data_paths(requested))
     devices, reads = runtime.start(), bool(options.output or requested.data.dir or requested.plan.auto)
     setup = set_up(requested, devices, read=reads)
     setup.check_held_out()
     warn_of_idle_keys(requested, setup.network)
-    if options.output:
-        draw_batch(setup, Path(options.output))
+    if picture:
+        with picture.drafted() as draft:
+            draw_batch(setup, draft)
         log.info("Drew a training batch in %s.", options.output)
     if reads and time_budget.is_needed(setup.experiment, is_new=True):
         setup = setup.for_training()

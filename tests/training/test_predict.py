@@ -84,7 +84,6 @@ def test_safetensors_stands_in_for_the_workdir(segmenter, tmp_path):
         "EMA weights of step 24"
         in in_process_of_its_own("export", f"--workdir={segmenter}", f"--output={tmp_path}/export").err
     )
-    assert "not empty" in refused("export", f"--workdir={segmenter}", f"--output={tmp_path}/export")
     run, export = kireji.load(segmenter), kireji.load(tmp_path / "export")
     np.testing.assert_equal(export.weights.flat(), run.weights.flat())
     assert export.experiment == run.experiment and export.weights.state

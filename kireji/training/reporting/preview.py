@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from kireji.common.errors import UserError
 from kireji.data.augment.encoding import are_pixels, denormalize
 from kireji.data.examples import IGNORE, Batch
 from kireji.training.reporting.pictures import save_sheet
@@ -27,7 +26,4 @@ def draw_batch(setup: Setup, path: Path, size: int = 12) -> None:
     for row, name in enumerate(names):
         example: Batch = {key: column[row] for key, column in batch.items()} | {"outputs": {}}
         pictures.append(experiment.task.picture(example, None, source).of(name))
-    try:
-        save_sheet(pictures, source.class_names(), path)
-    except OSError as error:
-        raise UserError(f"Cannot write --output: {error}") from error
+    save_sheet(pictures, source.class_names(), path)

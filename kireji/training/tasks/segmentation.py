@@ -225,7 +225,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
             write_mask(case, mask, name, saved)
             if case.picture is not None:
-                with drafted(output / "overlays" / saved.with_suffix(".png")) as draft:
+                with drafted(output / writing.overlay_name(saved)) as draft:
                     Image.fromarray(images.overlay(case.picture, mask)).save(draft)
 
         yield write

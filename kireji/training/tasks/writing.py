@@ -15,7 +15,15 @@ from kireji.data.source import Case, Source
 
 Write = Callable[[Case, np.ndarray, Path, Path], None]
 """Saves a prediction, given the input's relative name and the output's."""
-TABLE = "predictions.csv"
+TABLE, OVERLAYS = Path("predictions.csv"), "overlays"
+
+
+def overlay_name(saved: Path) -> Path:
+    return OVERLAYS / saved.with_suffix(".png")
+
+
+def array_name(saved: Path) -> Path:
+    return saved.with_suffix(".predicted.npy")
 
 
 @contextlib.contextmanager
@@ -50,8 +58,8 @@ def files(output: Path, source: Source) -> Write:
         if source.has_classes or case.save is not images.save_mask:
             with drafted(output / saved) as draft:
                 case.save(source.in_own_values(prediction), draft)
-        else:  # The suffix keeps it from replacing an array of the user's.
-            with drafted(output / saved.with_suffix(".predicted.npy")) as draft:
+        else:
+            with drafted(output / array_name(saved)) as draft:
                 np.save(draft, prediction)
 
     return write
