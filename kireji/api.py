@@ -108,7 +108,7 @@ def train(
     *,
     devices: int | None = None,
     accept_changes: bool = False,
-    run_code: bool = True,
+    run_code: bool | None = None,
 ) -> Run:
     """Trains an experiment, or resumes its run, as the command line does. An interrupt saves first.
 
@@ -117,7 +117,7 @@ def train(
         workdir: The run's folder. By default it is named after the experiment.
         devices: How many devices to use. By default as many as the batch allows.
         accept_changes: Resume even if the settings or the data differ from the stored run's.
-        run_code: Allow running the Python files that a stored run or a teacher holds.
+        run_code: Whether to run the code of a stored run or a teacher. By default, only if a run of yours wrote it.
 
     Example:
         >>> kireji.train(kireji.get("vit_fake"), "runs/first").summary["test/accuracy"]

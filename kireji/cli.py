@@ -40,8 +40,8 @@ _OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "swee
 
 @dataclasses.dataclass(frozen=True)
 class Trust:
-    run_code: bool = True
-    """Whether to run the experiment.py of a workdir or an export. If not, one that has it is refused."""
+    run_code: bool | None = None
+    """Whether to run the experiment.py of a workdir or an export. By default, only if a run of yours wrote it."""
 
 
 @command_line()

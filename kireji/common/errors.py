@@ -73,4 +73,5 @@ def worded(message: str) -> str:
     """Rewrites `--flag` as the Python argument, unless a command is running."""
     if _commands_running:
         return message
+    message = re.sub(r"--run_code=(true|false)", lambda found: f"run_code={found[1].title()}", message)
     return _COMMAND_OR_FLAG.sub(lambda found: _ARGUMENTS.get(found[1], found[1]) if found[1] else found[0], message)

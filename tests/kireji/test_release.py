@@ -51,6 +51,8 @@ def test_an_unfinished_run_goes_on_with_the_losses_of_the_release(name, by_comma
     if name == "labels":  # That release guessed the encoding of its table, which now has to be named.
         assert "--data.encoding=cp1252" in refused(*flags, f"--workdir={case}/run", "--devices=1")
         flags.append("--data.encoding=cp1252")
+    if name == "own_code" and not by_command:
+        flags.append("--run_code=true")
     assert "Resuming from step 3" in ok(*flags, f"--workdir={case}/run", "--devices=1").err
     for row, released in zip(record(case / "run"), expected["rows"], strict=True):
         assert_holds(row, released)

@@ -50,7 +50,7 @@ def load(
     checkpoint: str | int = "best",
     changes: Mapping[str, Any] | None = None,
     *,
-    run_code: bool = True,
+    run_code: bool | None = None,
 ) -> Trained:
     """Opens trained weights.
 
@@ -58,7 +58,7 @@ def load(
         folder: A workdir, an export, or the folder or name of hub weights.
         checkpoint: `best`, `latest` or a step.
         changes: Dotted keys to change, such as `{"train.mirror": True}`.
-        run_code: Allow running the folder's `experiment.py`. If not, a folder that has one is refused.
+        run_code: Whether to run the folder's `experiment.py`. By default, only if a run of yours wrote it.
 
     Example:
         >>> mask = kireji.load("runs/pets").predict("cat.jpg")

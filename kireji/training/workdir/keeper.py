@@ -104,6 +104,7 @@ class Keeper:
             self.manifest = replace(self.manifest, experiment=self.manifest.experiment | original)
         self.manifest.write(self.workdir)
         if experiment.code:
+            own_code.adopt(experiment.code)
             own_code.keep(experiment.code, self.workdir)
 
     def _set_aside(self, path: Path) -> Path:

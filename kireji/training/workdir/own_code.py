@@ -3,6 +3,7 @@
 import ast
 import builtins
 import contextlib
+import hashlib
 import importlib.util
 import itertools
 import os
@@ -14,8 +15,9 @@ from typing import Any
 
 from kireji.common.config import Part, from_dict
 from kireji.common.console import log
-from kireji.common.errors import UserError
+from kireji.common.errors import UserError, bullets
 from kireji.common.files import write_atomically
+from kireji.common.receipts import Receipts, state_root
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.migrate import OLD_PACKAGES, OldModule
 
@@ -34,6 +36,8 @@ class _Code:
         self.text = path.read_bytes()
         self.files: dict[str, bytes] = {}
         """By their path in `folder`."""
+        self.beside: Path | None = None
+        """The folder of the original file, if this one has run with it on `sys.path`."""
         self._package = f"kireji_experiment_{next(_numbers)}"
         self._collect(self.text, path, "")
 
@@ -52,6 +56,18 @@ class _Code:
                         if file not in self.files and (found := self.folder / file).is_file() and found != self.path:
                             self.files[file] = found.read_bytes()
                             self._collect(self.files[file], found, ".".join(file.split("/")[:-1]))
+
+    @property
+    def whole_text(self) -> bytes:
+        return b"\0".join([self.text, *(name.encode() + b"\0" + self.files[name] for name in sorted(self.files))])
+
+    def receipt(self, beside: Path | None = None) -> bytes:
+        """Identifies this text, and with `beside`, that it may import from there."""
+        return hashlib.sha256(self.whole_text).digest() + os.fsencode(beside or "")
+
+    def write_files(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            write_atomically(folder / name, text)
 
     def run(self) -> ModuleType:
         import cloudpickle
@@ -113,29 +129,67 @@ def _absolute(name: str, package: str, level: int) -> str:
 
 
 _loaded: dict[Path, _Code] = {}
+_named: set[bytes] = set()
+"""The receipts of the files that the user has named in this process."""
 
 
 def run_file(path: Path) -> ModuleType:
     """Runs an experiment file, which registers the parts that it defines."""
-    return _run(path, path.parent, path.parent)
+    code = _read(path, path.parent)
+    code.beside = code.folder
+    module = _run(code, [code.folder], path.parent)
+    _named.update([code.receipt(), code.receipt(code.folder)])
+    return module
 
 
 def run_stored(workdir: Workdir, beside: Path, old_imports: bool) -> None:
-    """Runs the code of a workdir or an export. `beside` is the original's folder, for imports that were not kept."""
-    if not from_dict(bool, os.environ.get(_SWITCH) or True, "run_code"):
+    """Runs the code of a workdir or an export, if it is the user's own or `--run_code` is true.
+
+    `beside` is the original's folder, for imports that were not kept.
+    """
+    if (allowed := _choice()) is False:
         raise UserError(
             f"{workdir} holds code, {workdir.code.name}, and --run_code is false. Read it before you allow it."
         )
+    try:
+        code = _read(workdir.code, workdir.imported, old_imports)
+    except (SyntaxError, ValueError, ImportError) as error:
+        raise UserError(f"The code in {workdir} cannot be read: {error}") from error
+    receipts, beside = Receipts("code"), beside.absolute()
+    is_own, is_own_folder = (each in _named or each in receipts for each in (code.receipt(), code.receipt(beside)))
+    if not (allowed or is_own):
+        files = [str(workdir.code), *(str(workdir.imported / name) for name in sorted(code.files))]
+        raise UserError(
+            f"{workdir} holds code that no run of yours is known to have written, or that has changed since:"
+            f"{bullets(files)}\nIt can do all that you can. Read it, and if you trust it, add --run_code=true."
+        )
+    # Others can put the user's own text beside further modules, or name any folder as the original's.
+    code.beside = beside if allowed or is_own_folder else None
     log.info("Running %s, the code that came with it. --run_code=false refuses that.", workdir.code)
-    _run(workdir.code, workdir.imported, beside, old_imports)
+    _run(code, [code.folder if allowed else _private_copy(code), code.beside], beside)
 
 
-def _run(path: Path, folder: Path, beside: Path, old_imports: bool = False) -> ModuleType:
+def _private_copy(code: _Code) -> Path | None:
+    """Copies the imported files to a folder that holds nothing else, where data workers can import them."""
+    folder = state_root() / "imported" / code.receipt().hex()
+    try:
+        if not all((folder / name).exists() for name in code.files):
+            code.write_files(folder)
+    except OSError:
+        return None
+    return folder if code.files else None
+
+
+def _read(path: Path, folder: Path, old_imports: bool = False) -> _Code:
     if not path.is_file():
         raise UserError(f"There is no experiment file {path}.")
+    return _Code(path.absolute(), folder.absolute(), old_imports)
+
+
+def _run(code: _Code, search: Sequence[Path | None], beside: Path) -> ModuleType:
     # Last on the path, for `importlib.import_module` and for imports inside a function that a worker runs.
-    sys.path += [place for place in {str(folder.absolute()), str(beside.absolute())} if place not in sys.path]
-    code = _loaded[path.absolute()] = _Code(path.absolute(), folder.absolute(), old_imports)
+    sys.path += [str(place) for place in search if place and str(place) not in sys.path]
+    path, _loaded[code.path] = code.path, code
     try:
         return code.run()
     except ModuleNotFoundError as error:
@@ -144,7 +198,7 @@ def _run(path: Path, folder: Path, beside: Path, old_imports: bool = False) -> M
             remedy += " Kireji's own modules begin with `kireji.`, as in `kireji.models.layers.norms`."
         raise UserError(f"{path} imports {error.name}. {remedy}") from error
     except ImportError as error:
-        if not old_imports:
+        if not code.old_imports:
             raise
         raise UserError(f"{path} cannot run: {error}. Edit that import.") from error
 
@@ -155,30 +209,39 @@ def _code_of(path: str) -> _Code:
 
 
 def text_of(path: str) -> bytes:
-    """The text of an experiment file and of the local files that it imports, as it was when they ran."""
-    code = _code_of(path)
-    return b"\0".join([code.text, *(name.encode() + b"\0" + code.files[name] for name in sorted(code.files))])
+    """Returns the text of an experiment file and of the local files that it imports, as it was when they ran."""
+    return _code_of(path).whole_text
 
 
 def keep(path: str, workdir: Workdir) -> None:
     """Writes an experiment file and the local files that it imports, as they ran, into a workdir or an export."""
     code = _code_of(path)
-    for name, text in code.files.items():
-        write_atomically(workdir.imported / name, text)
+    code.write_files(workdir.imported)
     write_atomically(workdir.code, code.text)
 
 
+def adopt(path: str) -> None:
+    """Records that a run of this user's trains with the code, so that stored copies of it run without a flag."""
+    if code := _loaded.get(Path(path).absolute()):
+        receipts = Receipts("code")
+        receipts.add(code.receipt())
+        receipts.add(code.receipt(code.beside))
+
+
+def _choice() -> bool | None:
+    return from_dict(bool | None, os.environ.get(_SWITCH) or None, "run_code")
+
+
 @contextlib.contextmanager
-def allowed(run_code: bool) -> Iterator[None]:
-    """Allows or refuses stored code. It sets a variable, so it holds for teachers and a sweep's trials too."""
+def allowed(run_code: bool | None) -> Iterator[None]:
+    """Allows or refuses all stored code; a refusal in force stays. Teachers and a sweep's trials inherit it."""
     before = os.environ.get(_SWITCH, "")
-    if not run_code:
-        os.environ[_SWITCH] = "false"
+    if run_code is not None and _choice() is not False:
+        os.environ[_SWITCH] = str(run_code)
     try:
         yield
     finally:
-        if not run_code:
-            os.environ[_SWITCH] = before
+        os.environ[_SWITCH] = before
 
 
 @contextlib.contextmanager

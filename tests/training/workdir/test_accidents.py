@@ -212,17 +212,17 @@ def test_an_export_is_checked_and_names_no_path_or_account_and_its_code_is_annou
     (case / "run/config.json").write_text(json.dumps(config))
     export = ["export", f"--workdir={case}/run", f"--output={tmp_path}/export"]
     assert "holds code" in refused(*export, "--run_code=false")
-    assert f"Running {case}/run/experiment.py" in ok(*export).err
+    assert f"Running {case}/run/experiment.py" in ok(*export, "--run_code=true").err
     text = (tmp_path / "export/config.json").read_text()
     assert '"/' not in text and "my-lab" not in text
     assert "holds code" in refused("show", *VIT[:1], f"--model.pretrained={tmp_path}/export", "--run_code=false")
     with pytest.raises(kireji.UserError, match="run_code is false"):
         kireji.load(tmp_path / "export", run_code=False)
-    assert kireji.load(tmp_path / "export").experiment.model.kind == "probe"
+    assert kireji.load(tmp_path / "export", run_code=True).experiment.model.kind == "probe"
     weights = tmp_path / "export/weights.safetensors"
     weights.write_bytes(weights.read_bytes()[:-400] + bytes(400))
     with pytest.raises(kireji.UserError, match="weights.safetensors is damaged: its checksum"):
-        kireji.load(tmp_path / "export")
+        kireji.load(tmp_path / "export", run_code=True)
 
 
 BROKEN = """

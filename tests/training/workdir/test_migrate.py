@@ -80,7 +80,8 @@ found += [Given, classes.Dice]
 """
 
 
-def test_stored_code_of_format_1_finds_each_name_where_it_lives_today(tmp_path):
+def test_stored_code_of_format_1_finds_each_name_where_it_lives_today(tmp_path, monkeypatch):
+    monkeypatch.setenv("KIREJI_RUN_CODE", "true")
     workdir = Workdir(tmp_path)
     names = ["UserError", "carve", "get", "Pets", "read_image", "FakeMasks", "dense", "StepInputs", "Dice"]
     workdir.code.write_text(f"{OLD_IMPORTS}\nassert [each.__name__ for each in found] == {names}")
