@@ -44,6 +44,8 @@ class Options:
     """A new or empty folder, or one with an earlier export."""
     format: Literal["safetensors", "saved_model", "onnx"] = "safetensors"
     """`predict`, `evaluate` and `model.pretrained` take the first. The others need only TensorFlow or ONNX Runtime."""
+    prepared_inputs: bool = False
+    """Allow a SavedModel or ONNX that lacks the source's own `prepare`, and so takes inputs that are prepared."""
 
 
 OPTIONS = (Chosen, Options, Replacing)
@@ -62,7 +64,14 @@ def main(chosen: Chosen, options: Options, replacing: Replacing) -> None:
     served = None if options.format == "safetensors" else _served_format(options.format)
     runtime.start()
     trained = chosen.load({})
-    sample = trial.sample_for(trained.experiment.data, workdirs)
+    source = trained.experiment.data
+    has_own_prepare = not source.prepare.__module__.startswith("kireji.")
+    if served and has_own_prepare and source.preparation() == AsGiven(in_python=True) and not options.prepared_inputs:
+        raise UserError(
+            "This source prepares its inputs in Python, which this format cannot hold. Use --format=safetensors, "
+            "or add --prepared_inputs=true for a model that takes them already prepared."
+        )
+    sample = trial.sample_for(source, workdirs)
     with output.draft(superseded=earlier) as draft:
         if served:
             _write_served(served, trained, sample, draft)
@@ -83,8 +92,6 @@ def _served_format(name: str) -> ModuleType:
 
 
 def _write_served(served: ModuleType, trained: Trained, sample: np.ndarray, folder: Path) -> None:
-    if trained.experiment.data.preparation() == AsGiven(in_python=True):
-        log.warning("This source prepares its inputs in Python, so the export takes them already prepared.")
     trained = trained.changed({"train.precision": "float32"})  # It may run anywhere, and every device has that.
     served.write(trained, folder)
     trial.check_served(trained, sample, functools.partial(served.run, folder))

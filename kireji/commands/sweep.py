@@ -50,6 +50,9 @@ def main(options: Options, keys: dict[str, str]) -> int:
     sweep = read_sweep(Path(options.sweep).expanduser())
     if both := [key for key in [*keys, options.experiment and "experiment"] if sweep.is_swept(key or "")]:
         raise UserError(f"--{both[0]} is swept by {options.sweep}, so it cannot be a flag too.")
+    keys = {key: value for key, value in sweep.flags.items() if key not in (*sweep.grid, *(sweep.draws or ()))} | keys
+    named = keys.pop("experiment", None)
+    options = replace(options, experiment=options.experiment or named)
     planned = (_plan(settings, keys, options) for settings in _settings(sweep, options))
     distinct = {trial.folder: trial for trial in planned}.values()
     trials = [replace(trial, number=number) for number, trial in enumerate(distinct)]

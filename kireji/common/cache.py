@@ -232,9 +232,6 @@ def cached(name: str, key: object, build: Callable[[Path], None]) -> Path:
         entry.hold()
         if not entry.damage():
             return entry.folder
-        if not entry.seal() and not os.access(entry.folder.parent, os.W_OK):
-            log.warning("%s has no checksums and is read-only, so it is used unchecked.", entry.folder)
-            return entry.folder
     try:
         entry.folder.parent.mkdir(parents=True, exist_ok=True)
         with exclusively(entry.beside(".lock")):

@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from kireji.common.config import Count, from_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError, brief, suggest
+from kireji.flags import split
 
 Draw = Callable[[np.random.Generator], str]
 """Draws a value, as flag text."""
@@ -36,6 +37,8 @@ class Sweep:
     draws: dict[str, Draw] | None = None
     """The other parameters of a random search."""
     run_cap: int | None = None
+    flags: dict[str, str] = field(default_factory=dict)
+    """The experiment and its keys, where the file's `command` sets them for every trial."""
 
     def is_swept(self, key: str) -> bool:
         return key in (self.draws or ()) or len(self.grid.get(key, ())) > 1
@@ -69,14 +72,14 @@ def read_sweep(path: Path) -> Sweep:
         log.warning("%s: only W&B acts on %s. Here every trial runs to its end.", path, " and ".join(ignored))
     command = sweep.get("command", [])
     words = command if isinstance(command, list) else str(command).split()
-    if flags := [word for word in map(str, words) if word.startswith("--")]:
-        log.warning("%s: only W&B reads `command`. Give its flags here too if they apply: %s", path, " ".join(flags))
+    _, flags = split([word for word in map(str, words) if not word.startswith("${")])
+    flags = {key: value for key, value in flags.items() if "." in key or key in ("experiment", "seed", "name")}
     run_cap = from_dict(Count, sweep["run_cap"], "sweep: its run_cap") if "run_cap" in sweep else None
     parameters = sweep["parameters"]
     drawn = [key for key, spec in parameters.items() if isinstance(spec, dict) and "value" not in spec]
     draws = {key: _draw(path, key, parameters[key]) for key in drawn} if method == "random" else None
     grid = {key: _values(path, key, spec) for key, spec in parameters.items() if key not in (draws or ())}
-    return Sweep(grid, draws, run_cap)
+    return Sweep(grid, draws, run_cap, flags)
 
 
 def _draw(path: Path, key: str, spec: dict[str, Any]) -> Draw:

@@ -33,7 +33,7 @@ command: ["${interpreter}", "${program}", "--data.dir=photos", "${args}"]
     expected = {"a": ["1e-3", "0.5", "null"], "b": ["0", "1", "2"], "c": ['["8", "8"]']}
     assert grid(tmp_path, text) == expected
     warnings = capsys.readouterr().err
-    assert "only W&B acts on early_terminate" in warnings and "data.dir=photos" in warnings
+    assert "only W&B acts on early_terminate" in warnings
 
 
 @pytest.mark.parametrize(
