@@ -1,12 +1,11 @@
 """What the loop asks of a task."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -189,14 +188,11 @@ class Task(Part):
         """Lists the keys that can have no effect, each with the reason."""
         return {}
 
-    @contextlib.contextmanager
-    def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        """Yields the function that saves one prediction: to a file of its own if it is dense, or else to a table."""
+    def writer(self, output: Path, source: Source) -> contextlib.AbstractContextManager[Write]:
+        """Opens the function that saves one prediction: to a file of its own if it is dense, or else to a table."""
         if source.target_type.dense:
-            yield writing.files(output, source)
-        else:
-            with writing.values_table(output) as write:
-                yield write
+            return contextlib.nullcontext(writing.files(output, source))
+        return writing.table(output, None, np.ravel)
 
 
 def _is_mask(array: np.ndarray) -> bool:
@@ -204,20 +200,14 @@ def _is_mask(array: np.ndarray) -> bool:
 
 
 def assert_one_each(values: jax.Array, examples: int, what: str) -> None:
-    try:
-        chex.assert_shape(values, (examples,))
-    except AssertionError:
-        raise UserError(f"{what} must give one value an example, not the shape {jnp.shape(values)}.") from None
+    if (shape := getattr(values, "shape", ())) != (examples,):
+        raise UserError(f"{what} must give one value an example, not the shape {shape}.")
 
 
 def assert_row_each(arrays: dict[str, jax.Array], examples: int, what: str) -> None:
     for name, array in arrays.items():
-        try:
-            chex.assert_axis_dimension(array, 0, examples)
-        except (AssertionError, AttributeError):
-            raise UserError(
-                f"{what} must give a row an example, but {name} has the shape {jnp.shape(array)}."
-            ) from None
+        if (shape := getattr(array, "shape", ()))[:1] != (examples,):
+            raise UserError(f"{what} must give a row an example, but {name} has the shape {shape}.")
 
 
 def displayed(image: np.ndarray) -> np.ndarray:

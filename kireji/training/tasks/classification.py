@@ -14,7 +14,7 @@ from kireji.common.config import Amount
 from kireji.common.errors import UserError
 from kireji.data.augment import encode
 from kireji.data.examples import Batch
-from kireji.data.source import Case, Source, Splits
+from kireji.data.source import Source, Splits
 from kireji.training.tasks import writing
 from kireji.training.tasks.base import Loss, Picture, Stats, Task, displayed
 from kireji.training.tasks.losses import CrossEntropy, Dice, Jaccard
@@ -121,16 +121,12 @@ class Classification(ClassTask, kind="classification"):
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
         return {"probabilities": self.target_type.probabilities(outputs)}
 
-    @contextlib.contextmanager
-    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+    def writer(self, output: Path, source: Source) -> contextlib.AbstractContextManager[Write]:
         names = source.class_names()
-        later_ranks = range(2, min(5, len(names)) + 1)
-        later_columns = [f"{column}_{rank}" for rank in later_ranks for column in ("label", "probability")]
-        with writing.table(output) as add_row:
-            add_row(["file", "label", "probability", *later_columns])
+        later = [f"{column}_{rank}" for rank in range(2, min(5, len(names)) + 1) for column in ("label", "probability")]
 
-            def write(case: Case, probabilities: np.ndarray, name: Path, saved: Path) -> None:
-                top = np.argsort(-probabilities, kind="stable")[:5]
-                add_row([name.as_posix(), *(cell for i in top for cell in (names[i], f"{probabilities[i]:.6f}"))])
+        def cells(probabilities: np.ndarray) -> Iterator[str]:
+            for label in np.argsort(-probabilities, kind="stable")[:5]:
+                yield from (names[label], f"{probabilities[label]:.6f}")
 
-            yield write
+        return writing.table(output, ["label", "probability", *later], cells)

@@ -1,7 +1,6 @@
 """Any number of labels for each image."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -13,7 +12,7 @@ import optax
 
 from kireji.common.config import Fraction
 from kireji.data.examples import Batch
-from kireji.data.source import Case, Source
+from kireji.data.source import Source
 from kireji.training.tasks import writing
 from kireji.training.tasks.base import Loss, Picture, Stats, Task
 from kireji.training.tasks.metrics import mean_of_present, ratio
@@ -102,17 +101,14 @@ class MultiLabelClassification(Task, kind="multi_label_classification"):
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
         return {"probabilities": self.decide(outputs)}
 
-    @contextlib.contextmanager
-    def writer(self, output: Path, source: Source) -> Iterator[Write]:
+    def writer(self, output: Path, source: Source) -> contextlib.AbstractContextManager[Write]:
         names = source.class_names()
-        with writing.table(output) as add_row:
-            add_row(["file", "labels", *(f"probability_{name}" for name in names)])
 
-            def write(case: Case, probabilities: np.ndarray, name: Path, saved: Path) -> None:
-                labels = "|".join(names[label] for label in np.flatnonzero(probabilities >= self.threshold))
-                add_row([name.as_posix(), labels, *(f"{probability:.6f}" for probability in probabilities)])
+        def cells(probabilities: np.ndarray) -> list[str]:
+            labels = "|".join(names[label] for label in np.flatnonzero(probabilities >= self.threshold))
+            return [labels, *(f"{probability:.6f}" for probability in probabilities)]
 
-            yield write
+        return writing.table(output, ["labels", *(f"probability_{name}" for name in names)], cells)
 
 
 def ranking_scores(true: np.ndarray, scores: np.ndarray) -> tuple[float, float]:

@@ -1,7 +1,6 @@
 """One or more numbers for each image."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
@@ -13,7 +12,7 @@ import numpy as np
 from kireji.common.config import Range
 from kireji.common.errors import UserError
 from kireji.data.examples import Batch
-from kireji.data.source import Case, Source, Splits
+from kireji.data.source import Source, Splits
 from kireji.training.tasks import writing
 from kireji.training.tasks.base import Loss, Picture, Stats, Task
 from kireji.training.tasks.metrics import mean_of_present, ratio
@@ -127,15 +126,8 @@ class ValueRegression(Task, kind="value_regression"):
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
         return {"values": self.decide(outputs)}
 
-    @contextlib.contextmanager
-    def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        with writing.table(output) as add_row:
-            add_row(["file", *_names(source)])
-
-            def write(case: Case, values: np.ndarray, name: Path, saved: Path) -> None:
-                add_row([name.as_posix(), *values])
-
-            yield write
+    def writer(self, output: Path, source: Source) -> contextlib.AbstractContextManager[Write]:
+        return writing.table(output, _names(source), np.ravel)
 
 
 def _names(source: Source) -> tuple[str, ...]:

@@ -14,7 +14,6 @@ from PIL import Image
 from kireji.common.config import Amount, Natural, Range
 from kireji.common.console import log
 from kireji.common.errors import UserError
-from kireji.common.files import drafted
 from kireji.common.parts import is_own
 from kireji.data.augment import encode
 from kireji.data.examples import IGNORE, Batch
@@ -225,8 +224,8 @@ class Segmentation(ClassTask, kind="segmentation"):
         def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
             write_mask(case, mask, name, saved)
             if case.picture is not None:
-                with drafted(output / writing.overlay_name(saved)) as draft:
-                    Image.fromarray(images.overlay(case.picture, mask)).save(draft)
+                overlay = Image.fromarray(images.overlay(case.picture, mask))
+                overlay.save(writing.placed(output / writing.overlay_name(saved)))
 
         yield write
 

@@ -1,14 +1,12 @@
-"""Writes predictions, each to a temporary file that is then renamed."""
+"""Writes predictions: a row of a table for each input, or a file."""
 
 import contextlib
 import csv
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from kireji.common.files import drafted
 from kireji.common.text import csv_text
 from kireji.data.formats import images
 from kireji.data.source import Case, Source
@@ -16,6 +14,12 @@ from kireji.data.source import Case, Source
 Write = Callable[[Case, np.ndarray, Path, Path], None]
 """Saves a prediction, given the input's relative name and the output's."""
 TABLE, OVERLAYS = Path("predictions.csv"), "overlays"
+
+
+def placed(path: Path) -> Path:
+    """Makes the folder that a file goes in."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def overlay_name(saved: Path) -> Path:
@@ -27,27 +31,21 @@ def array_name(saved: Path) -> Path:
 
 
 @contextlib.contextmanager
-def table(output: Path) -> Iterator[Callable[[Iterable[object]], None]]:
-    """Gives the function that adds a row to the table of predictions. Text stays text in a spreadsheet."""
-    with drafted(output / TABLE) as draft, draft.open("w", 1, "utf-8", "surrogateescape", newline="") as file:
-        writer = csv.writer(file)
-        yield lambda row: writer.writerow([csv_text(cell) if isinstance(cell, str) else cell for cell in row])
+def table(output: Path, header: Sequence[str] | None, cells: Callable[[np.ndarray], Iterable]) -> Iterator[Write]:
+    """Yields a writer of one row for each input. Without a `header`, the columns are numbered."""
+    with placed(output / TABLE).open("w", 1, "utf-8", "surrogateescape", newline="") as file:
 
-
-@contextlib.contextmanager
-def values_table(output: Path) -> Iterator[Write]:
-    """Yields a writer of one row of numbers for each input."""
-    with table(output) as add_row:
-        rows = itertools.count()
+        def add(*row: object) -> None:
+            csv.writer(file).writerow(csv_text(cell) if isinstance(cell, str) else cell for cell in row)
 
         def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
-            values = np.ravel(prediction)
-            if next(rows) == 0:
-                add_row(
-                    ["file", "value"] if len(values) == 1 else ["file", *(f"value_{i}" for i in range(len(values)))]
-                )
-            add_row([name.as_posix(), *values])
+            row = list(cells(prediction))
+            if not file.tell():
+                add("file", *(["value"] if len(row) == 1 else [f"value_{i}" for i in range(len(row))]))
+            add(name.as_posix(), *row)
 
+        if header:
+            add("file", *header)
         yield write
 
 
@@ -56,10 +54,8 @@ def files(output: Path, source: Source) -> Write:
 
     def write(case: Case, prediction: np.ndarray, name: Path, saved: Path) -> None:
         if source.has_classes or case.save is not images.save_mask:
-            with drafted(output / saved) as draft:
-                case.save(source.in_own_values(prediction), draft)
+            case.save(source.in_own_values(prediction), placed(output / saved))
         else:
-            with drafted(output / array_name(saved)) as draft:
-                np.save(draft, prediction)
+            np.save(placed(output / array_name(saved)), prediction)
 
     return write

@@ -61,9 +61,9 @@ class Note:
             return None
 
 
+@dataclass
 class Ranking:
-    def __init__(self, notes: dict[int, Note]) -> None:
-        self.notes = notes
+    notes: dict[int, Note]
 
     @classmethod
     def read(cls, workdir: Workdir, manifest: Manifest) -> "Ranking":
