@@ -127,3 +127,10 @@ def test_stored_code_runs_only_for_the_user_whose_run_wrote_it(tmp_path, monkeyp
     assert "--run_code=true" in refused(*start)
     kireji.get(file)
     kireji.load(tmp_path / "export")
+
+
+@pytest.mark.same_programs
+def test_an_export_that_would_lack_a_sources_own_preparation_is_refused(segmenter, tmp_path, monkeypatch):
+    monkeypatch.setattr(kireji.FakeMasks, "prepare", lambda self, image: image[::2, ::2])
+    command = ["export", f"--workdir={segmenter}", f"--output={tmp_path}", "--format=saved_model"]
+    assert "--prepared_inputs=true" in refused(*command) and not contents(tmp_path)
