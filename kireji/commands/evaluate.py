@@ -49,7 +49,7 @@ def main(
         experiment = trained.experiment
     else:
         experiment = checked(flags.apply(experiments.get(str(options.experiment)), {**keys, **chosen.keys}))
-    table = output and OutputFile(output, "evaluate", replacing.overwrite, flags.data_paths(experiment))
+    table = OutputFile(output, "evaluate", replacing.overwrite, flags.data_paths(experiment)) if output else None
     setup, trained = _from_runs(trained, chosen, options, devices) if trained else _from_experiment(experiment, devices)
     evaluator = Evaluator(trained.predictor_on(devices), setup.dataset)
     split = options.split or ("test" if setup.splits.test or "test" in setup.left_out else "valid")
