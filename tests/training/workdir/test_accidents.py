@@ -201,7 +201,7 @@ def test_an_interrupted_predict_or_export_spoils_nothing(finished, tmp_path, mon
     assert cli(*predict).status == 130 and contents(tmp_path / "out") == before
     save(photo(0), tmp_path / "export/.draftk1_led00/half.png")
     ok("export", f"--workdir={finished}", f"--output={tmp_path}/export")
-    assert sorted(os.listdir(tmp_path / "export")) == ["config.json", "weights.safetensors"]
+    assert sorted(os.listdir(tmp_path / "export")) == ["config.json", "examples.npz", "weights.safetensors"]
 
 
 def test_an_export_is_checked_and_names_no_path_or_account_and_its_code_is_announced(tmp_path):
