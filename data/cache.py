@@ -1,6 +1,7 @@
 """Decodes examples once into the cache, and reads them back by memory map: stacked, or one array a case."""
 
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -45,7 +46,8 @@ def hashed(*files: Path | bytes) -> np.ndarray:
     """Identifies an example by the bytes of its files, wherever they are and however they get decoded."""
     hasher = hashlib.sha256()
     for file in files:
-        hasher.update(file if isinstance(file, bytes) else file.read_bytes())
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+            hashlib.file_digest(stream, lambda: hasher)
     return np.array(hasher.hexdigest()[:24], "S24")
 
 

@@ -120,7 +120,8 @@ class Folder(SplitKeys, abstract=True):
         raise NotImplementedError
 
     def list_files(self, root: Path) -> list[Path]:
-        warn_of_unread(root, self.file_reader)
+        if self.pixels:
+            warn_of_unread(root, self.file_reader)
         return list(self.file_reader.walk(root))
 
     def stamps(self, entries: Sequence[Entry]) -> object:

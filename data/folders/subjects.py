@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 from kireji.common.console import log
@@ -12,11 +13,11 @@ from kireji.data.folders.readers import Survey
 _PEOPLE = "patient|subject|participant|person|volunteer|donor|subj|sub|pat|pt|mouse|rat|animal"
 _SAMPLES = "case|specimen|study|slide|video|vid"
 _NAMED = (
-    r"([^/]+)_(?:jpe?g|png|bmp|tiff?|webp)\.rf\.",  # Roboflow's augmented copies of one photo.
     r"(?<![a-z])tcga[_-][a-z\d]{2}[_-][a-z\d]{4}",
     r"(?<![a-z])sub-[a-z\d]+",  # BIDS.
     rf"(?<![a-z])(?:{_PEOPLE})(?:[ _-]?id)?[ _-]?\d+",
     rf"(?<![a-z])(?:{_SAMPLES})(?:[ _-]?id)?[ _-]?\d+",
+    r"([^/]+)_(?:jpe?g|png|bmp|tiff?|webp)\.rf\.",  # Roboflow's augmented copies of one photo.
 )
 """Patterns that surely name a subject, the widest kind first: a patient may have several slides."""
 _NUMBERED = (
@@ -42,27 +43,20 @@ def find(surveys: Sequence[Survey], must_be_sure: bool) -> list[str] | None:
     With `must_be_sure`, names that may or may not show a subject are refused.
     """
     entries = [survey.entry for survey in surveys]
-    in_headers = [files.folded(survey.subject) for survey in surveys]
-    # Anonymisers give every file one id, which says nothing.
-    readings = {"their headers' PatientID": in_headers} if len(set(in_headers) - {""}) > 1 else {}
-    for pattern in _NAMED:
+    readings = _readings(surveys)
+    for_each = list(zip(*readings.values(), (entry.key for entry in entries), strict=True))
+    subjects = [next(filter(None, found)) for found in for_each]
+    if len(set(subjects)) < len(subjects):
+        origin, found = next(iter(readings.items()))
+        log.info("Subjects:   by %s, such as %s; --data.find_subjects=false takes each file alone", origin, max(found))
+        return subjects
+    labels = {files.folded(entry.label) for entry in entries}
+    is_known = readings or len({survey.subject for survey in surveys} - {""}) > 1
+    for pattern in _NUMBERED if must_be_sure and not is_known else ():
         found = [matched(pattern, entry.name) or "" for entry in entries]
-        if len(set(found) - {""}) > 1:
-            readings[f"the pattern {_shown(pattern, found)}"] = found
-    for origin, found in readings.items():
-        subjects = [subject or entry.key for subject, entry in zip(found, entries, strict=True)]
-        if len(set(subjects)) < len(subjects):
-            log.info(
-                "Subjects:   by %s, such as %s; --data.find_subjects=false takes each file alone", origin, max(found)
-            )
-            return subjects
-
-    for pattern in _NUMBERED if must_be_sure and not readings else ():
-        found = [matched(pattern, entry.name) or "" for entry in entries]
-        labels = {files.folded(entry.label) for entry in entries}
         is_class = len(labels) > 1 and len(set(found)) <= len(labels)
         if all(found) and 2 < len(set(found)) <= 0.8 * len(found) and not is_class and not _NO_SUBJECT.search(found[0]):
-            shared = next(prefix for prefix in found if found.count(prefix) > 1)
+            shared = Counter(found).most_common(1)[0][0]
             first, second, *_ = (entry.name for entry, prefix in zip(entries, found, strict=True) if prefix == shared)
             raise UserError(
                 f"{first} and {second} share {shared!r}, and the names do not show whether that is a patient, a slide "
@@ -70,6 +64,21 @@ def find(surveys: Sequence[Survey], must_be_sure: bool) -> list[str] | None:
                 f"  --data.group_pattern={shlex.quote(pattern)}\n  --data.find_subjects=false"
             )
     return None
+
+
+def _readings(surveys: Sequence[Survey]) -> dict[str, list[str]]:
+    """Lists each way in which the examples name several subjects, with every example's subject or a blank."""
+    in_headers = [files.folded(survey.subject) for survey in surveys]
+    named = [subject for subject in in_headers if subject]
+    # Anonymisers give every file one id, or each its own. Neither says anything.
+    readings = {"their headers' PatientID": in_headers} if 1 < len(set(named)) < len(named) else {}
+    for pattern in _NAMED:
+        found = [matched(pattern, survey.entry.name) or "" for survey in surveys]
+        # Where the classes are people, as in face recognition, each of them belongs in every split.
+        are_classes = found == [matched(pattern, survey.entry.label) or "" for survey in surveys]
+        if len(set(found) - {""}) > 1 and not are_classes:
+            readings[f"the pattern {_shown(pattern, found)}"] = found
+    return readings
 
 
 def _shown(pattern: str, found: Sequence[str]) -> str:

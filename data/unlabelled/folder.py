@@ -30,6 +30,8 @@ class Unlabelled(NamedTuple):
     names: list[str]
     """Each file's path below the folder."""
     ids: np.ndarray
+    subjects: list[str]
+    """As the headers name them, or blank."""
     store: Store
 
     def for_training(self, source: Source) -> Examples:
@@ -80,28 +82,25 @@ def entries_of(source: Folder, folder: Path, paths: Sequence[Path]) -> list[Entr
 
 def decode(source: Source, folder: Path, paths: Sequence[Path]) -> Unlabelled:
     """Decodes files into the cache. `source` must hold what its own files decided, such as the window."""
-    ids, reader = {}, source.file_reader if isinstance(source, Folder) else None
+    usable, reader = {}, source.file_reader if isinstance(source, Folder) else None
     if isinstance(source, Folder):
         surveys, unreadable = source.survey(entries_of(source, folder, paths))
-        ids = {survey.entry.image: survey.id for survey in source.usable(surveys, unreadable)}
-        paths, key = list(ids), (source.stamps([survey.entry for survey in surveys]), source.input_keys)
+        usable = {survey.entry.image: survey for survey in source.usable(surveys, unreadable)}
+        paths, key = list(usable), (source.stamps([survey.entry for survey in surveys]), source.input_keys)
     else:
         key = stamps(paths), list(to_dict(source).values())
 
     def case(path: Path) -> Batch:
         case = source.read_case(path)
-        known = ids.get(path) or content_id(case.inputs[0] if case.picture is None else case.picture)
+        inputs, survey = case.inputs[0], usable.get(path)
+        known = survey.id if survey else content_id(inputs if case.picture is None else case.picture)
         content = hashed(*(reader.files_of(path) if reader else [path]))
-        return {
-            "inputs": case.inputs[0],
-            "signature": signature(case.inputs[0]),
-            "id": np.array([known], "u8"),
-            "hash": content,
-        }
+        return {"inputs": inputs, "signature": signature(inputs), "id": np.array([known], "u8"), "hash": content}
 
     store = Store("unlabelled", key, paths, case, reader.at_once if reader else None)
     found = np.array([store.column(index, "id")[0] for index in range(len(paths))], np.uint64)
-    return Unlabelled([path.relative_to(folder).as_posix() for path in paths], found, store)
+    subjects = [files.folded(usable[path].subject) if usable else "" for path in paths]
+    return Unlabelled([path.relative_to(folder).as_posix() for path in paths], found, subjects, store)
 
 
 _NO_TARGET = np.float32(0)
@@ -134,7 +133,7 @@ class UnlabelledImages(Folder, kind="unlabelled_images"):
         described = description.channels if (description := nnunet.describe(root)) else ()
         fits = surveys and len(described) == len(surveys[0].stats.get("modalities", ()))
         inferred, surveys = self.decide(surveys, unreadable, channel_names=described if fits else ())
-        names, _, store = decode(replace(self, **inferred), root, [survey.entry.image for survey in surveys])
+        names, _, _, store = decode(replace(self, **inferred), root, [survey.entry.image for survey in surveys])
         patches = store.patches(names, self.size, foreground=0).without_targets()
 
         def make(index: int, rng: np.random.Generator | None) -> Batch:

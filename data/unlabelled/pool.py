@@ -58,8 +58,8 @@ def _from_folder(source: Source, splits: Splits, root: Path) -> Pool:
     is_copy = identity.are_among(decoded.signatures(), theirs)
     groups = splits.groups or {}
     names = (split.name(index) for split in held_out for index in range(len(split)))
-    is_related = source.are_in_groups(decoded.names, {groups[name] for name in names if name in groups}) & ~is_copy
-
+    scored = {groups[name] for name in names if name in groups}
+    is_related = (source.are_in_groups(decoded.names, scored) | np.isin(decoded.subjects, list(scored))) & ~is_copy
     kept = ~(is_copy | is_related)
     log.info(
         "Unlabelled: %d files in %s; left out: %d copies of validation or test examples, %d more of their groups",

@@ -98,7 +98,7 @@ class LabelledFolder(Folder, abstract=True):
             except NoHeader as error:
                 reasons.append(str(error))
             else:
-                found.unify_groups()
+                found.unify_groups(self)
                 return found
         if reasons:
             raise NoHeader("\n".join(reasons))

@@ -14,6 +14,7 @@ from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.folders.labels import spelling
 from kireji.data.folders.naming import ALIASES, Entry, split_in
+from kireji.data.folders.readers import FileKeys
 from kireji.data.folders.table import Row, Table
 
 
@@ -128,11 +129,12 @@ class Records:
             self.complain(record, f"has {record.cells[column]!r} under {self.headings[column]}, which is not 0 or 1")
         return np.where(marks == spelling.WRONG, spelling.NO, marks)
 
-    def unify_groups(self) -> None:
+    def unify_groups(self, source: FileKeys) -> None:
         """Gives each group one spelling, so that a patient who is 7 in one row and 7.0 in another is one."""
         usual = spelling.usual(record.entry.group for record in self.rows if record.entry.group)
         if unknown := [text for text in usual if spelling.is_missing(text)]:
-            log.warning("The rows whose group is %s count as one group. Their true groups may be split.", unknown[0])
+            what = f"Some rows have the group {unknown[0]}, so their true groups may be split. Fill them in."
+            source.doubt("labels", what, "To count those rows as one group")
         usual = {text: spelling.tidy(name) for text, name in usual.items()}
         self.rows = [
             record._replace(entry=replace(record.entry, group=usual.get(record.entry.group or "")))

@@ -150,7 +150,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         if any("labelled both" in problem for problem in found.problems):
             log.warning("Some images have more than one label. %s", MULTI_LABEL)
         if not (one_hot or self.classes or self.num_classes):
-            check_labels([entry.label for entry in entries], found.headings[0])
+            _check_labels([entry.label for entry in entries], found.headings[0], self)
         return Listing(entries, found.problems)
 
 
@@ -174,8 +174,8 @@ MULTI_LABEL = "For several labels an image, use --experiment=vit_multilabel."
 _FEW_CLASSES = 10
 
 
-def check_labels(labels: Sequence[str], heading: str) -> None:
-    """Refuses measurements, and warns of labels that may be numbers or lists."""
+def _check_labels(labels: Sequence[str], heading: str, source: LabelFolder) -> None:
+    """Refuses labels that seem to be measurements, mistyped numbers or lists."""
     distinct = list(dict.fromkeys(labels))
     if len(distinct) > 4 and all(map(spelling.parse_number, distinct)):
         found = f"The column {heading} holds {len(distinct)} different numbers, such as {'; '.join(distinct[:3])}."
@@ -186,9 +186,10 @@ def check_labels(labels: Sequence[str], heading: str) -> None:
         if len(distinct) > _FEW_CLASSES:
             log.warning("%s Each becomes a class. %s", found, remedy)
     elif odd := _odd_among_numbers(labels):
-        log.warning("Most labels in %s are numbers, but %r is not plainly one. It becomes a class.", heading, odd)
+        what = f"Most labels in {heading} are numbers, but {odd!r} is not plainly one. Mend it."
+        source.doubt("labels", what, "If it is a class")
     elif several := _a_list_among(distinct):
-        log.warning("%r looks like several labels, but becomes one class. %s", several, MULTI_LABEL)
+        source.doubt("labels", f"{several!r} looks like several labels. {MULTI_LABEL}", "If it is one class")
 
 
 def _odd_among_numbers(labels: Sequence[str]) -> str | None:

@@ -18,7 +18,9 @@ from kireji.data.formats.images.raster import blamed
 from kireji.data.preparation import Preparation
 from kireji.data.source import Case, Source
 
-Doubt = Literal["leaks", "masks", "exif", "spacing", "window", "erased_classes", "untrained_classes", "empty_split"]
+Doubt = Literal[
+    "leaks", "masks", "exif", "spacing", "window", "erased_classes", "untrained_classes", "empty_split", "labels"
+]
 
 
 @dataclass(frozen=True)

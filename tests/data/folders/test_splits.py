@@ -1,6 +1,7 @@
 """Subjects and copies stay on one side, and a split that would flatter the scores is refused."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 
 import kireji
 from kireji.data import identity
+from kireji.data.unlabelled import pool
 from tests.folders import mask, message
 from tests.helpers import photo, save, source
 from tests.medical import box, write_series
@@ -40,6 +42,7 @@ def divided(found, subject_of):
         "IMG_{0:02d}_jpg.rf.{1}a0b1c2",
         "TCGA_CS_49{0:02d}_1996_{1}",
         "mouse{0:02d}_slide{1}",
+        "patient{0:02d}_{1}_jpg.rf.a0b1c2",
     ],
 )
 def test_subjects_in_names_stay_on_one_side(name, tmp_path, capsys):
@@ -60,9 +63,10 @@ def test_ordinary_names_show_no_subject(name, tmp_path):
     assert source("unetr_folder", dir=root, size=16).load().groups is None
 
 
-def test_a_prefix_that_is_the_class_shows_no_subject(tmp_path):
+@pytest.mark.parametrize("name", ["n0{0}/n0{0}_{1}.png", "person_{0}/{1}.png"])
+def test_a_prefix_that_is_the_class_shows_no_subject(name, tmp_path):
     for i in range(18):
-        save(photo(i), tmp_path / f"n0{i % 3}/n0{i % 3}_{i}.png")
+        save(photo(i), tmp_path / name.format(i % 3, i))
     assert len(sides(tmp_path, "vit_folder")) == 18
 
 
@@ -81,6 +85,18 @@ def test_the_patient_in_a_dicom_header_is_the_subject(tmp_path):
         write_series(tmp_path / f"{'ab'[i % 2]}/series{i}", image, patient=f"P{i // 2}")
     splits = source("vit_folder", dir=tmp_path, size=16).load()
     assert splits.groups == {f"{'ab'[i % 2]}/series{i}": f"p{i // 2}" for i in range(12)}
+
+
+def test_unlabelled_series_of_a_scored_patient_are_left_out(tmp_path):
+    for i in range(24):
+        image = SimpleITK.GetImageFromArray(box(i)[0].T + np.random.default_rng(i).integers(0, 300, (6, 10, 8)))
+        write_series(
+            tmp_path / ("more" if i >= 12 else f"own/{'ab'[i % 2]}") / f"s{i}", image, patient=f"P{i % 12 // 2}"
+        )
+    data = source("vit_folder", dir=tmp_path / "own", size=16, unlabelled=tmp_path / "more")
+    splits = data.load()
+    pooled = pool.gather(replace(data, **splits.inferred), splits, "needed").examples
+    assert len(pooled) == 12 - len(splits.valid) < 12
 
 
 def test_copies_of_test_images_and_their_subjects_leave_training(tmp_path):

@@ -111,13 +111,17 @@ def test_a_missing_label_is_skipped_or_declared_a_class(tmp_path):
 
 @pytest.mark.parametrize("cells", [["a|b", "c"], ['"a,b"', '"b,a"'], ["a b", "a", "b"]])
 def test_several_labels_in_a_cell_point_to_their_experiment(cells, tmp_path, capsys):
-    load("vit_folder", tabled(tmp_path, "file,label", cells))
+    refusal = message("vit_folder", tabled(tmp_path, "file,label", cells))
+    assert re.search("several labels.*vit_multilabel.*data.allow=labels", refusal)
+    load("vit_folder", tmp_path, allow="labels")
     assert re.search("Warning.*several labels.*vit_multilabel", capsys.readouterr().err)
 
 
-def test_an_odd_label_among_numbers_gets_a_warning(tmp_path, capsys):
-    load("vit_folder", tabled(tmp_path, "file,label", ["0", "1", "0", "1", "1?"]))
-    assert "'1?' is not plainly one" in capsys.readouterr().err
+def test_an_odd_label_among_numbers_is_refused(tmp_path):
+    assert "'1?' is not plainly one" in message(
+        "vit_folder", tabled(tmp_path, "file,label", ["0", "1", "0", "1", "1?"])
+    )
+    assert load("vit_folder", tmp_path, allow="labels").classes == ("0", "1", "1?")
 
 
 def test_many_whole_numbers_train_as_classes_with_a_pointer(tmp_path, capsys):
