@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ R = TypeVar("R")
 VERSION = 2
 """Part of every cache key. Raise it when decoding changes."""
 _SPOTS = 2000
+_MEND = "Mend or remove them."
 
 
 def stamps(files: Iterable[Any]) -> list[object]:
@@ -69,7 +70,16 @@ def attempt_all(
         yield from progress(results, label, len(items))
 
 
-def refuse(problems: Sequence[object], remedy: str = "Mend or remove them.") -> None:
+def run_all(
+    work: Callable[[T], R], items: Sequence[T], label: str, remedy: str = _MEND, at_once: int | None = None
+) -> list[R]:
+    """Does `attempt_all`, and then refuses all the bad files at once."""
+    results = list(attempt_all(work, items, label, at_once))
+    refuse([result for result in results if isinstance(result, BadFile)], remedy)
+    return cast(list[R], results)
+
+
+def refuse(problems: Sequence[object], remedy: str = _MEND) -> None:
     """Raises one error for all the bad files, if there are any."""
     if problems:
         listed = bullets([str(problem) for problem in problems], 50)
@@ -132,8 +142,7 @@ class Store:
                     entry[column] = (value.dtype.str, value.shape)
                 return entry
 
-            entries = list(attempt_all(save, range(len(items)), f"Decoding {name}", at_once))
-            refuse([entry for entry in entries if isinstance(entry, BadFile)])
+            entries = run_all(save, range(len(items)), f"Decoding {name}", at_once=at_once)
             (folder / "index.json").write_text(json.dumps(entries))
 
         self.folder = cached(name, (key, VERSION), build)
@@ -143,9 +152,8 @@ class Store:
     def column(self, index: int, name: str) -> np.ndarray:
         # Not `np.load`: it parses its header with `ast`, which some Python releases break when threads share it.
         dtype, shape = self.index[index][name]
-        return (
-            np.memmap(self.folder / f"{index}.{name}", dtype, "r", 0, tuple(shape)) if all(shape) else np.zeros(shape)
-        )
+        path = self.folder / f"{index}.{name}"
+        return np.memmap(path, dtype, "r", 0, tuple(shape)) if all(shape) else np.zeros(shape)
 
     def whole(self, names: Sequence[str], spacings: Sequence[Sequence[float]] = ()) -> Threaded:
         """Returns the whole cases, for scoring. `spacings` are those of each case's targets."""
@@ -156,9 +164,6 @@ class Store:
             return example | ({"spacing": np.array(spacings[index])} if spacings and spacings[index] else {})
 
         return Threaded(make, names)
-
-    def patches(self, names: Sequence[str], size: tuple[int, ...], foreground: float) -> "Patches":
-        return Patches(self, names, size, foreground)
 
 
 class Patches(Threaded):

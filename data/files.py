@@ -9,15 +9,9 @@ from pathlib import Path
 from kireji.common.errors import UserError
 
 _SYSTEM = {
-    "__macosx",
-    "__pycache__",
-    "@eadir",
-    "$recycle.bin",
-    "system volume information",
-    "thumbs.db",
-    "desktop.ini",
+    "__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini",
     "lost+found",
-}
+}  # fmt: skip
 
 
 def folded(name: str) -> str:

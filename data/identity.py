@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+from kireji.data.formats.images.intensity import LUMA
+
 _CELLS = {2: 16, 3: 8}
 _ALIKE = 0.998
 """The correlation from which two signatures may be of one picture. Saving as JPEG stays above it."""
@@ -43,7 +44,7 @@ def signature(values: np.ndarray) -> np.ndarray:
     cells = _CELLS[values.ndim - 1]
     sample = np.asarray(values[tuple(np.s_[:: 1 + side // cells // 64] for side in values.shape[:-1])], np.float32)
     sample = np.where(np.abs(sample) < 1e15, sample, 0)  # NaN, infinity and the huge values that mark gaps.
-    thumbnail = sample @ _LUMA if sample.shape[-1] == 3 else sample.mean(-1)
+    thumbnail = sample @ LUMA if sample.shape[-1] == 3 else sample.mean(-1)
     thumbnail -= thumbnail.flat[0]
     for axis, side in enumerate(thumbnail.shape):
         thumbnail = np.moveaxis(np.tensordot(_averaging(side, cells), thumbnail, (1, axis)), 0, axis)

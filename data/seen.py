@@ -48,13 +48,10 @@ class Seen:
         return Seen(trained, picked, self.split)
 
     def to_bytes(self) -> bytes:
-        split = {name: np.array(column, np.uint64 if name == "ids" else str) for name, column in self._columns.items()}
+        columns = self.split._asdict() if self.split else {}
+        split = {name: np.array(column, np.uint64 if name == "ids" else str) for name, column in columns.items()}
         np.savez_compressed(buffer := io.BytesIO(), trained=self.trained, picked=self.picked, **split)  # type: ignore[arg-type]
         return buffer.getvalue()
-
-    @property
-    def _columns(self) -> dict[str, object]:
-        return self.split._asdict() if self.split else {}
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Seen":

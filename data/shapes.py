@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kireji.data.examples import Batch, Generated
-from kireji.data.targets import Target
+from kireji.data.examples import Batch, Computed, Generated
 
 SIZES = {"train": 2048, "valid": 64, "test": 64}
 TRIMAP = ("pet", "background", "border")
@@ -50,24 +49,20 @@ def draw(
     return {"inputs": (255 * image.clip(0, 1)).astype(np.uint8), "targets": targets}
 
 
-def generated(
-    shape: tuple[int, ...],
-    channels: int,
-    classes: tuple[str, ...],
-    target: Target,
+def in_splits(
+    make: Callable[[np.random.Generator, int, np.random.Generator | None], Batch],
     sizes: dict[str, int] = SIZES,
-    convert: Callable[[np.ndarray], np.ndarray] = np.asarray,
-) -> list[Generated]:
-    """Train, valid and test examples. They are the same in every run."""
+    classes: int = 0,
+    kind: type[Computed] = Generated,
+) -> tuple[Computed, Computed, Computed]:
+    """Makes train, valid and test examples, which take the `classes` in turn if there are any.
 
-    def split(number: int, name: str) -> Generated:
-        labels = None if target.dense else np.arange(sizes[name], dtype=np.int32) % len(classes)
+    `make` gets a generator that is the same in every run, the example's index, and the generator of a training step.
+    """
 
-        def make(index: int, _: object) -> Batch:
-            rng = np.random.default_rng([number, index])
-            example = draw(rng, shape, channels, classes, None if labels is None else labels[index])
-            return example | {"inputs": convert(example["inputs"])}
+    def split(number: int, name: str) -> Computed:
+        names = [f"fake/{name}/{index}" for index in range(sizes[name])]
+        labels = np.arange(len(names), dtype=np.int32) % classes if classes else None
+        return kind(lambda index, rng: make(np.random.default_rng([number, index]), index, rng), names, labels)
 
-        return Generated(make, [f"fake/{name}/{index}" for index in range(sizes[name])], labels)
-
-    return [split(number, name) for number, name in enumerate(sizes)]
+    return split(0, "train"), split(1, "valid"), split(2, "test")

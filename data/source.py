@@ -13,11 +13,10 @@ from kireji.common.config import Count, Part, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.common.parts import is_own
-from kireji.data import files
-from kireji.data.examples import Examples, InMemory
+from kireji.data import files, shapes
+from kireji.data.examples import Batch, Examples, InMemory
 from kireji.data.formats import images
 from kireji.data.preparation import AsGiven, Preparation, Resized
-from kireji.data.shapes import generated
 from kireji.data.splitting import carve
 from kireji.data.targets import Target, target_of
 
@@ -222,9 +221,19 @@ class Source(Part):
         """What `--data.fake` gives in place of `load`."""
         if not (self.has_classes or self.target_type.dense):
             raise UserError(f"--data.fake cannot make up the targets of {self.kind} data. Give it a `generate` method.")
-        classes = self.default_classes()
-        train, valid, test = generated(self.size, self.channels, classes, self.target_type)
-        return Splits(train, valid, test, classes)
+        return self._generated(self.default_classes())
+
+    def _generated(
+        self, classes: tuple[str, ...], convert: Callable = np.asarray, sizes: dict[str, int] = shapes.SIZES
+    ) -> Splits:
+        """Draws shapes with masks or labels of `classes`. `convert` makes inputs of their pixels."""
+        labels = 0 if self.target_type.dense else len(classes)
+
+        def make(rng: np.random.Generator, index: int, _: object) -> Batch:
+            example = shapes.draw(rng, self.size, self.channels, classes, index % labels if labels else None)
+            return example | {"inputs": convert(example["inputs"])}
+
+        return Splits(*shapes.in_splits(make, sizes, labels), classes)
 
     def idle_keys(self) -> dict[str, str]:
         """The keys that can have no effect, each with the reason."""

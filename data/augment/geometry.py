@@ -78,7 +78,3 @@ def _with_neighbours(array: jax.Array) -> jax.Array:
     for axis in range(array.ndim - 1):
         array = jnp.concatenate([array, jnp.roll(array, -1, axis)], -1)  # What wraps around gets the share 0.
     return array
-
-
-def warp(array: jax.Array, matrix: jax.Array, fill: float, *, nearest: bool = False) -> jax.Array:
-    return sample_at(array, positions(matrix, array.shape[:-1]), fill, nearest=nearest)

@@ -28,6 +28,7 @@ from kireji.data.folders.readers.images import warn_of_unread
 from kireji.data.folders.splitting import Assignment, SplitKeys
 from kireji.data.formats.images import BadFile, Raster
 from kireji.data.preparation import Preparation
+from kireji.data.shapes import SIZES
 from kireji.data.source import Case, Splits
 
 
@@ -94,16 +95,20 @@ class Folder(SplitKeys, abstract=True):
             raise UserError(f"This data holds {self.file_reader.noun}s, which have no pixels. Use `read_case`.")
         return self.file_reader
 
+    @functools.cached_property
+    def channel_files(self) -> ChannelFiles:
+        return ChannelFiles(self.channel_patterns, self.suffixes)
+
     def read_case(self, path: Path) -> Case:
         """Reads a file for `predict`. Where each channel is a file, any one of them stands for all."""
-        paths = ChannelFiles(self.channel_patterns, self.suffixes).beside(path)
+        paths = self.channel_files.beside(path)
         self.file_reader.check(paths, case := self.file_reader.case(paths))
         return case
 
     def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
         root = Path(os.path.abspath(given if given.is_dir() else given.parent))
         paths = self.file_reader.walk(given, skip) if given.is_dir() else [given]
-        for path, case in ChannelFiles(self.channel_patterns, self.suffixes).cases(paths):
+        for path, case in self.channel_files.cases(paths):
             folder = case.parent.relative_to(root) if case.parent.is_relative_to(root) else Path()
             yield path, folder / (case.name + self.file_reader.output_suffix_of(path))
 
@@ -114,6 +119,11 @@ class Folder(SplitKeys, abstract=True):
         source = self.detected()
         splits = source.load_files()
         return replace(splits, inferred={"reader": source.reader} | (splits.inferred or {}))
+
+    def generate(self) -> Splits:
+        few_whole_volumes = {"train": 256, "valid": 2, "test": 2}
+        sizes = few_whole_volumes if self.scored_whole and not self.pixels else SIZES
+        return self._generated(self.default_classes(), self.file_reader.imitate, sizes)
 
     def load_files(self) -> Splits:
         """Does `load` for a source that knows its reader."""
@@ -134,12 +144,8 @@ class Folder(SplitKeys, abstract=True):
     @property
     def input_keys(self) -> list[object]:
         """The settings that shape the network's inputs, for a cache key."""
-        return [
-            self.channels,
-            self.tile_scale,
-            self.windowed or self.size,
-            *(getattr(self, k) for k in self.file_reader.uses),
-        ]
+        of_reader = [getattr(self, key) for key in self.file_reader.uses]
+        return [self.channels, self.tile_scale, self.windowed or self.size, *of_reader]
 
     def survey(
         self, entries: Sequence[Entry], measure_mask: Callable[[Raster], dict[str, Any]] | None = None
@@ -153,6 +159,7 @@ class Folder(SplitKeys, abstract=True):
             shown = raster.shown()
             values = shown.values[..., : shown.layout.bands]
             stored = [file for path in entry.files for file in reader.files_of(path)]
+            masks = reader.files_of(entry.mask) if mask and entry.mask else []
             return {
                 "shape": raster.shape,
                 "spacing": [float(side) for side in raster.spacing],
@@ -160,9 +167,7 @@ class Folder(SplitKeys, abstract=True):
                 "stats": reader.measure(raster, mask),
                 "mask": measure_mask(mask) if mask and measure_mask else None,
                 "hash": hashed(*stored).item().decode(),
-                "hash_with_mask": hashed(*stored, *reader.files_of(entry.mask)).item().decode()
-                if mask and entry.mask
-                else "",
+                "hash_with_mask": hashed(*stored, *masks).item().decode() if masks else "",
                 "id": identity.content_id(values),
                 "signature": identity.signature(values).astype("<f2").tobytes().hex(),
             }
@@ -206,11 +211,9 @@ class Folder(SplitKeys, abstract=True):
 
     def _refuse(self, problems: Sequence[str], unreadable: Sequence[str], hint: str, usable: int) -> None:
         unreadable = [] if self.skip_unreadable and usable else unreadable
-        skip = f" --data.skip_unreadable=true leaves unreadable {self.file_reader.noun}s out." * bool(
-            unreadable and usable
-        )
+        skip = f" --data.skip_unreadable=true leaves unreadable {self.file_reader.noun}s out."
         faults = sorted([*problems, *unreadable], key=lambda line: files.natural(Path(line.split(": ")[0]).name))
-        refuse(faults, f"Mend or remove them.{skip} {hint}".strip())
+        refuse(faults, f"Mend or remove them.{skip if unreadable and usable else ''} {hint}".strip())
         if not usable:
             raise UserError(f"--data.dir: {self.dir} has no {self.file_reader.noun} with a label.")
 
@@ -229,10 +232,8 @@ class Folder(SplitKeys, abstract=True):
         self, entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
         """Prints the number of examples by class and split, where `present[example, class]`."""
-        noun, counts = (
-            self.file_reader.noun,
-            {name: present[mask].sum(0) for name, mask in splits.items() if mask.any()},
-        )
+        noun = self.file_reader.noun
+        counts = {name: present[mask].sum(0) for name, mask in splits.items() if mask.any()}
         log.info("%s\n", tabulate({f"{noun}s with class": classes, **counts}, "keys", disable_numparse=[0]))
         if "train" not in counts:
             return

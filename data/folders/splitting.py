@@ -88,11 +88,8 @@ class SplitKeys(FileKeys, abstract=True):
             split[self._listed(self.beside(self.valid_list), entries)] = "valid"
         elif folds:
             self._follow(folds, entries, split)
-        stored = STORED_SPLIT.get()
-        known = (
-            stored.apply(split, entries, [survey.id for survey in surveys]) if stored else np.zeros(len(split), bool)
-        )
-
+        stored, ids = STORED_SPLIT.get(), [survey.id for survey in surveys]
+        known = stored.apply(split, entries, ids) if stored else np.zeros(len(split), bool)
         may_carve = "train" in split and not known.any()
         carves_test = may_carve and self.test_fraction and "test" not in split and not (folds and not self.valid_list)
         carves_valid = may_carve and "valid" not in split
@@ -191,10 +188,10 @@ class SplitKeys(FileKeys, abstract=True):
         return [entry.group or entry.key for entry in entries] if any(entry.group for entry in entries) else None
 
     def _group_in(self, name: str) -> str | None:
-        if self.group_pattern or not self.group_numbers:
-            return subjects.matched(self.group_pattern, name) if self.group_pattern else None
+        if self.group_pattern:
+            return subjects.matched(self.group_pattern, name)
         number = subjects.matched(r"(\d+)[^/]*$", name)
-        return number and str((int(number) - 1) // self.group_numbers + 1)
+        return number and str((int(number) - 1) // (self.group_numbers or 1) + 1)
 
     def _groups_in_table(self, entries: Sequence[Entry]) -> list[set[str]]:
         """Returns, for each entry, the groups of the rows that name it. The table may have other rows too."""

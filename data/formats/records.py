@@ -11,7 +11,7 @@ import numpy as np
 
 from kireji.common.cache import cached
 from kireji.common.errors import brief
-from kireji.data.cache import attempt_all, refuse, stamps
+from kireji.data.cache import run_all, stamps
 from kireji.data.formats import buckets
 from kireji.data.formats.images import BadFile
 
@@ -89,9 +89,7 @@ class Records:
         }
 
     def _build_index(self, folder: Path) -> None:
-        results = list(attempt_all(self._scan, range(len(self.shards)), "Indexing shards"))
-        refuse([result for result in results if isinstance(result, BadFile)], _REMEDY)
-        scans = [result for result in results if isinstance(result, dict)]
+        scans = run_all(self._scan, range(len(self.shards)), "Indexing shards", _REMEDY)
         np.save(folder / "starts.npy", np.cumsum([0, *(len(scan["names"]) for scan in scans)]))
         for name in scans[0]:
             np.save(folder / f"{name}.npy", np.concatenate([scan[name] for scan in scans]))

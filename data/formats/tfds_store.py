@@ -122,9 +122,8 @@ def _probe(url: str, seconds: float = 12) -> None:
 
     def ask() -> None:
         try:
-            urllib.request.urlopen(
-                urllib.request.Request(url, headers={"User-Agent": "kireji"}), timeout=seconds
-            ).close()
+            request = urllib.request.Request(url, headers={"User-Agent": "kireji"})
+            urllib.request.urlopen(request, timeout=seconds).close()
             outcome.append(None)
         except Exception as error:
             outcome.append(error)
@@ -149,9 +148,6 @@ def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple
         if held != count:
             raise UserError(f"{file} is truncated: it has {held} of {count} examples. Copy or prepare it again.")
     starts = dict(zip(counts, records.starts, strict=False))
-    return records, np.concatenate(
-        [
-            starts[p.filename] + p.skip + np.arange(p.take if p.take >= 0 else p.examples_in_shard - p.skip)
-            for p in parts
-        ]
-    )
+    counts_taken = [part.take if part.take >= 0 else part.examples_in_shard - part.skip for part in parts]
+    spans = [starts[part.filename] + part.skip + np.arange(n) for part, n in zip(parts, counts_taken, strict=True)]
+    return records, np.concatenate(spans)

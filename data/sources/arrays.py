@@ -71,12 +71,8 @@ class Arrays(Source, kind="arrays"):
             for name, a in arrays.items()
         ]
         shape = {"size": x.shape[1:-1], "channels": x.shape[-1], "axes": x.ndim - 2, "are_pixels": x.dtype == np.uint8}
-        for name, value in {
-            "dir": str(cached("arrays", key, build)),
-            "classes": classes,
-            "holds": holds,
-            **shape,
-        }.items():
+        inferred = {"dir": str(cached("arrays", key, build)), "classes": classes, "holds": holds, **shape}
+        for name, value in inferred.items():
             object.__setattr__(self, name, value)
 
     def _encoded(self, holds: str, targets: dict[str, np.ndarray]) -> tuple[tuple[str, ...], dict[str, np.ndarray]]:
@@ -118,14 +114,8 @@ class Arrays(Source, kind="arrays"):
             train, found["valid"] = train.select(~carved), train.select(carved)
         masks = (train.arrays["targets"][row].ravel() for row in train.stored if self.holds == "mask")
         counts = [np.bincount(mask, minlength=IGNORE + 1)[: len(self.classes)] for mask in masks]
-        return Splits(
-            train,
-            found["valid"],
-            found.get("test"),
-            self.classes,
-            root.name,
-            counts=np.sum(counts, 0) if counts else None,
-        )
+        pixels = np.sum(counts, 0) if counts else None
+        return Splits(train, found["valid"], found.get("test"), self.classes, root.name, counts=pixels)
 
 
 def _checked(name: str, pair: Pair) -> tuple[np.ndarray, np.ndarray]:

@@ -1,24 +1,24 @@
 """fastMRI's HDF5 files, single-coil or multi-coil, read a slice at a time."""
 
 import contextlib
-import json
 import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 from xml.etree import ElementTree
 
 import numpy as np
 
-from kireji.common.cache import cached, digest
+from kireji.common.cache import cached_json, digest
 from kireji.common.config import Count, Fraction, Range
 from kireji.common.console import log
 from kireji.common.errors import UserError, brief
 from kireji.data import files, shapes
-from kireji.data.cache import attempt_all, refuse, stamps
-from kireji.data.examples import Batch, Generated, Threaded
+from kireji.data.cache import run_all, stamps
+from kireji.data.examples import Batch, Threaded
 from kireji.data.formats import kspace
 from kireji.data.formats.images import BadFile
 from kireji.data.preparation import Preparation, Slices
@@ -73,9 +73,7 @@ class FastMRI(Source, kind="fastmri"):
         volumes = _index(train + held)
         if not held:
             chosen = held_out([path.name for path in train], 0.2)
-            train, held = (
-                [path for path, out in zip(train, chosen, strict=True) if out == side] for side in (False, True)
-            )
+            train, held = list(compress(train, ~chosen)), list(compress(train, chosen))
         if any(np.greater(shape, self.size).any() for _, _, shape in volumes.values()):
             log.warning("Targets are cropped to --data.size, so these are not the official scores.")
         half = math.ceil(len(held) / 2)
@@ -97,28 +95,21 @@ class FastMRI(Source, kind="fastmri"):
     def _example(
         self, data: np.ndarray, target: np.ndarray, peak: float, group: int, rng: np.random.Generator
     ) -> Batch:
-        image = kspace.centre_crop(
-            kspace.magnitude(data * self._mask(rng, data)), kspace.centre_crop(target, self.size).shape
-        )
-        return kspace.example(image, kspace.centre_crop(target, image.shape), peak, self.size) | {
-            "group": np.int32(group)
-        }
+        zero_filled = kspace.magnitude(data * self._mask(rng, data))
+        image = kspace.centre_crop(zero_filled, kspace.centre_crop(target, self.size).shape)
+        example = kspace.example(image, kspace.centre_crop(target, image.shape), peak, self.size)
+        return example | {"group": np.int32(group)}
 
     def _mask(self, rng: np.random.Generator, data: Any) -> np.ndarray:
         return kspace.column_mask(rng, data.shape[-1], self.acceleration, self.centre_fraction, self.mask)
 
     def generate(self) -> Splits:
-        def split(number: int, name: str, count: int) -> Generated:
-            def make(index: int, rng: np.random.Generator | None) -> Batch:
-                drawn = shapes.draw(np.random.default_rng([number, index]), self.size, 1, tuple("abcd"))
-                target = drawn["inputs"][..., 0] / np.float32(255)
-                data = np.fft.fftshift(np.fft.fft2(np.fft.ifftshift(target), norm="ortho"))
-                return self._example(data, target, 1.0, index // 8, rng or _fixed(str(index // 8)))
+        def make(fixed: np.random.Generator, index: int, rng: np.random.Generator | None) -> Batch:
+            target = shapes.draw(fixed, self.size, 1, tuple("abcd"))["inputs"][..., 0] / np.float32(255)
+            data = np.fft.fftshift(np.fft.fft2(np.fft.ifftshift(target), norm="ortho"))
+            return self._example(data, target, 1.0, index // 8, rng or _fixed(str(index // 8)))
 
-            return Generated(make, [f"fake/{name}/{index}" for index in range(count)])
-
-        train, valid, test = (split(number, *entry) for number, entry in enumerate(shapes.SIZES.items()))
-        return Splits(train, valid, test)
+        return Splits(*shapes.in_splits(make))
 
     def is_prediction(self, path: Path) -> bool:
         import h5py
@@ -199,14 +190,10 @@ def _index(paths: list[Path]) -> dict[Path, list[Any]]:
             peak = file.attrs["max"] if "max" in file.attrs else np.max(target)
             return len(target), float(_finite(peak, path)), target.shape[1:]
 
-    def build(folder: Path) -> None:
-        results = list(attempt_all(describe, paths, "Indexing volumes"))
-        refuse([result for result in results if isinstance(result, BadFile)], "Download or remove them.")
-        (folder / "volumes.json").write_text(json.dumps(results))
+    def describe_all() -> list[Any]:
+        return run_all(describe, paths, "Indexing volumes", "Download or remove them.")
 
-    return dict(
-        zip(paths, json.loads((cached("fastmri", stamps(paths), build) / "volumes.json").read_text()), strict=True)
-    )
+    return dict(zip(paths, cached_json("fastmri", ("volumes", stamps(paths)), describe_all), strict=True))
 
 
 def _save(reconstruction: np.ndarray, path: Path) -> None:

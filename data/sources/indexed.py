@@ -54,9 +54,8 @@ class Indexed(Labelled, abstract=True):
             raise UserError(f"The data has the splits {list(opened)}, but none is called train, valid or test.")
         splits = [self._examples(name, opened[name]) if name else None for name in names]
         first = opened[next(name for name in names if name)]
-        classes = getattr(getattr(first, "features", {}).get(self.label_key), "names", None) or getattr(
-            first, "classes", None
-        )
+        label_feature = getattr(first, "features", {}).get(self.label_key)
+        classes = getattr(label_feature, "names", None) or getattr(first, "classes", None)
         count = 1 + max(int(split.labels.max()) for split in splits if split and split.labels is not None)
         train, valid, test = splits
         return Splits(train, valid, test, tuple(map(str, classes or range(count))))

@@ -44,17 +44,11 @@ class MNIST(Labelled, kind="mnist"):
         return Splits(train, None, test, tuple("0123456789"), "".join(content for _, content in found))
 
     def _from_idx(self, part: str) -> tuple[InMemory, str] | None:
-        def named(kind: str) -> Path | None:
-            return files.child(
-                self.folder(_LAYOUT),
-                *(
-                    f"{part}-{kind}{dot}idx{3 if kind == 'images' else 1}-ubyte{gz}"
-                    for dot in "-."
-                    for gz in (".gz", "")
-                ),
-            )
+        def named(kind: str, rank: int) -> Path | None:
+            names = (f"{part}-{kind}{dot}idx{rank}-ubyte{gz}" for dot in "-." for gz in (".gz", ""))
+            return files.child(self.folder(_LAYOUT), *names)
 
-        pictures, labels = named("images"), named("labels")
+        pictures, labels = named("images", 3), named("labels", 1)
         if not pictures:
             return None
         if not labels:
@@ -80,9 +74,8 @@ class MNIST(Labelled, kind="mnist"):
 
             key = (records.key, self.size, self.channels, self.centre_crop)
             arrays, content = decode_once("mnist", key, indices.tolist(), decode)
-            return InMemory(
-                {"inputs": arrays["inputs"], "targets": records.labels[indices]}, records.names[indices]
-            ), content
+            examples = {"inputs": arrays["inputs"], "targets": records.labels[indices]}
+            return InMemory(examples, records.names[indices]), content
 
         return [split(name) for name in ("train", "test") if name in builder.info.splits]
 

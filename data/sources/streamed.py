@@ -73,10 +73,8 @@ class Encoded(Examples):
                     except images.BadFile as error:
                         failures.append(error)
                         return
-                    yield (
-                        np.array(files, object),
-                        np.zeros((len(files), 2), np.int32) if rows.seeds is None else rows.seeds,
-                    )  # type: ignore[misc]
+                    seeds = np.zeros((len(files), 2), np.int32) if rows.seeds is None else rows.seeds
+                    yield np.array(files, object), seeds  # type: ignore[misc]
 
         random = isinstance(plan, Shuffled) and source.random_crop is not None
         size, auto = len(first.indices), tf.data.AUTOTUNE
@@ -113,14 +111,9 @@ def _decode(source: Streamed, file: Any, seed: Any) -> Any:
     def box(shape: Any) -> Any:
         if seed is None:
             return centre_box(shape[0], shape[1], source.centre_crop)
+        no_boxes, aspects, areas = tf.zeros([0, 0, 4]), (3 / 4, 4 / 3), (source.random_crop, 1.0)
         begin, size, _ = tf.image.stateless_sample_distorted_bounding_box(
-            shape,
-            tf.zeros([0, 0, 4]),
-            seed,
-            0.0,
-            (3 / 4, 4 / 3),
-            (source.random_crop, 1.0),
-            use_image_if_no_bounding_boxes=True,
+            shape, no_boxes, seed, 0.0, aspects, areas, use_image_if_no_bounding_boxes=True
         )
         return tf.concat([begin[:2], size[:2]], 0)
 

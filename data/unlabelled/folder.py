@@ -12,15 +12,13 @@ from kireji.common.config import Count, Range, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.cache import Store, centre_of, hashed, stamps
+from kireji.data.cache import Patches, Store, centre_of, hashed, stamps
 from kireji.data.examples import Batch, Examples, Threaded
 from kireji.data.folders import nnunet
 from kireji.data.folders.folder import Folder
 from kireji.data.folders.naming import Entry, is_named_like_a_mask, split_by_folder
-from kireji.data.folders.readers.channels import ChannelFiles
 from kireji.data.folders.readers.volumes import VolumeReader
 from kireji.data.identity import content_id, signature
-from kireji.data.shapes import SIZES, generated
 from kireji.data.source import Source, Splits
 
 
@@ -36,7 +34,7 @@ class Unlabelled(NamedTuple):
 
     def for_training(self, source: Source) -> Examples:
         if source.windowed:
-            examples: Examples = self.store.patches(self.names, source.size, foreground=0).without_targets()
+            examples: Examples = Patches(self.store, self.names, source.size, foreground=0).without_targets()
         else:
             examples = Threaded(lambda index, _: {"inputs": self.store.column(index, "inputs")}, self.names)
         examples.ids = self.ids
@@ -70,13 +68,10 @@ def _workdirs_in(folder: Path) -> tuple[str, ...]:
 
 
 def entries_of(source: Folder, folder: Path, paths: Sequence[Path]) -> list[Entry]:
-    channels, names = (
-        ChannelFiles(source.channel_patterns, source.suffixes),
-        (p.relative_to(folder).as_posix() for p in paths),
-    )
+    names = {path: path.relative_to(folder).as_posix() for path in paths}
     return [
-        Entry(path, name, split_by_folder(name), channels=tuple(channels.beside(path)))
-        for path, name in zip(paths, names, strict=True)
+        Entry(path, name, split_by_folder(name), channels=tuple(source.channel_files.beside(path)))
+        for path, name in names.items()
     ]
 
 
@@ -134,7 +129,7 @@ class UnlabelledImages(Folder, kind="unlabelled_images"):
         fits = surveys and len(described) == len(surveys[0].stats.get("modalities", ()))
         inferred, surveys = self.decide(surveys, unreadable, channel_names=described if fits else ())
         names, _, _, store = decode(replace(self, **inferred), root, [survey.entry.image for survey in surveys])
-        patches = store.patches(names, self.size, foreground=0).without_targets()
+        patches = Patches(store, names, self.size, foreground=0).without_targets()
 
         def make(index: int, rng: np.random.Generator | None) -> Batch:
             inputs = patches.make(index, rng)["inputs"] if rng else centre_of(store.column(index, "inputs"), self.size)
@@ -144,11 +139,7 @@ class UnlabelledImages(Folder, kind="unlabelled_images"):
         return self.divided(surveys, assignment, examples, examples, content=store.content, inferred=inferred)
 
     def generate(self) -> Splits:
-        shapes = ("a", "b", "c")
-        train, valid, test = generated(
-            self.size, self.channels, shapes, self.target_type, SIZES, self.file_reader.imitate
-        )
-        return Splits(train, valid, test)
+        return replace(super().generate(), classes=())
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ class WarpTest(chex.TestCase):
         expected = ndimage.affine_transform(
             image[..., 0], matrix[:2, :2], matrix[:2, 2] + centre - matrix[:2, :2] @ centre, order=1, cval=np.nan
         )
-        warped = np.asarray(self.variant(lambda x: geometry.warp(x, matrix, -1.0))(image))[..., 0]
+        warp = self.variant(lambda x: geometry.sample_at(x, geometry.positions(matrix, x.shape[:-1]), -1.0))
+        warped = np.asarray(warp(image))[..., 0]
         np.testing.assert_allclose(warped[~np.isnan(expected)], expected[~np.isnan(expected)], atol=1e-2)
         assert warped[0, 0] == -1
 

@@ -1,9 +1,7 @@
-"""What the sources of labelled examples share: the keys of a table, and the way from entries to splits."""
+"""What the sources of labelled examples share: the way from entries to splits."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -12,53 +10,26 @@ from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.cache import decode_once, hashed
 from kireji.data.examples import Batch, Computed, InMemory
-from kireji.data.folders.folder import Folder
-from kireji.data.folders.labels import choosing, records
-from kireji.data.folders.labels.listing import Listing
+from kireji.data.folders.labels import choosing
 from kireji.data.folders.labels.records import Record, Records
 from kireji.data.folders.naming import Entry
 from kireji.data.folders.readers import Survey
-from kireji.data.folders.table import NoHeader, Table
-from kireji.data.shapes import SIZES, draw
+from kireji.data.folders.table import Table
+from kireji.data.shapes import draw, in_splits
 from kireji.data.source import Splits
 
 _UNLABELLED = "has no label"
 
 
 @dataclass(frozen=True)
-class LabelledFolder(Folder, abstract=True):
+class LabelledFolder(choosing.TableKeys, abstract=True):
     """A folder whose examples each have a label, or a row of numbers."""
 
-    csv: str | None = None
-    """The table of labels, a CSV, TSV or .xlsx file, relative to `dir`. By default one that lies there."""
-    sheet: str | None = None
-    """The workbook's sheet. By default the one with a column of files, or one for each split."""
-    file_column: str | None = None
-    label_column: str | None = None
-    label_columns: tuple[str, ...] = ()
-    """For labels that take several columns, such as one of 0 and 1 for each class."""
-    group_column: str | None = None
-    """Rows with one value in this column, such as a patient, stay in one split."""
     missing_labels: Literal["refuse", "skip"] = "refuse"
     """What to do with a row whose label is blank or NA."""
 
-    usual_headings: ClassVar[tuple[str, ...]]
-    """What the column of labels is called, the likeliest first."""
     missing_hint: ClassVar[str] = ""
     """The source's other remedies for a missing label."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.label_column and self.label_columns:
-            raise UserError("Give --data.label_column or --data.label_columns, not both.")
-
-    def idle_keys(self) -> dict[str, str]:
-        overruled = self.group_pattern or self.group_table
-        return super().idle_keys() | ({"group_column": "another key gives the groups"} if overruled else {})
-
-    def find_labels(self, table: Table, spare: list[int]) -> list[int]:
-        """Finds the label columns among the `spare` ones, where no key names them, or raises `NoHeader`."""
-        raise NotImplementedError
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         """Returns a number for each example. A carved split takes its share of those with each number."""
@@ -70,40 +41,6 @@ class LabelledFolder(Folder, abstract=True):
         """Prints what each split holds."""
         raise NotImplementedError
 
-    def named_table(self, root: Path) -> Path | None:
-        if not self.csv:
-            return None
-        if not (path := root / Path(self.csv).expanduser()).is_file():
-            raise UserError(f"--data.csv: there is no file {path}.")
-        return path
-
-    def read_records(self, root: Path, pictures: list[Path]) -> Records | None:
-        """Reads the table that is named, or else one that lies in `root`. Returns None if there is none."""
-        named = self.named_table(root)
-        labels = (self.label_column,) if self.label_column else self.label_columns
-        reader = choosing.TableKeys(
-            self.encoding,
-            self.sheet,
-            self.file_column,
-            labels,
-            self.group_column,
-            self.usual_headings,
-            self.find_labels,
-        )
-        of_groups = self.beside(self.group_table) if self.group_table else None
-        reasons = []
-        for paths in [[named]] if named else choosing.candidates(root, pictures, of_groups):
-            try:
-                found = records.join(root, pictures, reader.read(paths), self.suffixes)
-            except NoHeader as error:
-                reasons.append(str(error))
-            else:
-                found.unify_groups(self)
-                return found
-        if reasons:
-            raise NoHeader("\n".join(reasons))
-        return None
-
     def rows_with_labels(self, found: Records, missing: Sequence[str | None]) -> list[Record]:
         """Returns the rows that have their labels. For each other row, `missing` is the text in place of one."""
         lacking = [(record, text) for record, text in zip(found.rows, missing, strict=True) if text is not None]
@@ -114,21 +51,25 @@ class LabelledFolder(Folder, abstract=True):
             log.warning("Leaving out %d rows that have no label, such as %s.", len(lacking), lacking[0][0].place)
         return [record for record, text in zip(found.rows, missing, strict=True) if text is None]
 
-    def split(self, listing: Listing, classes: tuple[str, ...], targets: np.ndarray, **decided: object) -> Splits:
+    def split(
+        self,
+        entries: list[Entry],
+        problems: list[str],
+        classes: tuple[str, ...],
+        targets: np.ndarray,
+        **decided: object,
+    ) -> Splits:
         """Decodes the listed examples and divides them. `decided` are settings to store with the run."""
-        by_entry = dict(zip(listing.entries, targets, strict=True))
+        by_entry = dict(zip(entries, targets, strict=True))
         hint = f"--data.missing_labels=skip leaves out rows that have no label. {self.missing_hint}"
-        hint *= any(_UNLABELLED in problem for problem in listing.problems)
+        hint *= any(_UNLABELLED in problem for problem in problems)
         surveyed = self.survey(sorted(by_entry, key=lambda entry: (entry.key, entry.name)))
-        inferred, surveys = self.decide(*surveyed, listing.problems, hint)
+        inferred, surveys = self.decide(*surveyed, problems, hint)
         source, entries = replace(self, **inferred), [survey.entry for survey in surveys]
         targets = np.array([by_entry[entry] for entry in entries])
 
         def decode(survey: Survey) -> Batch:
-            return {
-                "inputs": source.file_reader.case(survey.entry.files).inputs[0],
-                "hash": np.array(survey.hash, "S24"),
-            }
+            return {"inputs": source.file_reader.case(survey.entry.files).inputs[0], "hash": np.bytes_(survey.hash)}
 
         key = (self.stamps(entries), source.input_keys)
         arrays, content = decode_once("folders", key, surveys, decode, self.file_reader.at_once)
@@ -167,8 +108,7 @@ class TableFolder(LabelledFolder, abstract=True):
         """
         classes = self.default_classes()
 
-        def example(number: int, index: int, _: object) -> Batch:
-            rng = np.random.default_rng([number, index])
+        def example(rng: np.random.Generator, *_: object) -> Batch:
             allowed = colours(rng, len(classes))
             drawn = draw(rng, self.size, self.channels, ("background", *map(str, range(len(classes)))))
             inputs, mask = drawn["inputs"], drawn["targets"]
@@ -177,11 +117,7 @@ class TableFolder(LabelledFolder, abstract=True):
             areas = np.bincount(mask[~erased], minlength=len(classes) + 1)[1:] / mask.size
             return {"inputs": self.file_reader.imitate(inputs), "targets": targets(areas)}
 
-        train, valid, test = (
-            Computed(functools.partial(example, number), [f"fake/{name}/{index}" for index in range(count)])
-            for number, (name, count) in enumerate(SIZES.items())
-        )
-        return Splits(train, valid, test, classes)
+        return Splits(*in_splits(example, kind=Computed), classes)
 
     def records(self) -> Records:
         root = self.folder(self.expected)

@@ -1,12 +1,14 @@
 """Finds a folder's tables of labels, and the columns in them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar
 
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.labels import spelling
+from kireji.data.folders.folder import Folder
+from kireji.data.folders.labels import records, spelling
 from kireji.data.folders.labels.records import Columns
 from kireji.data.folders.naming import split_folders, split_in
 from kireji.data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_tables
@@ -20,19 +22,53 @@ LABEL = ("label", "class", "classname", "category", "target")
 SPLIT = ("split", "set", "subset")
 
 
-class TableKeys(NamedTuple):
-    """A source's keys for its tables, and its way to find labels."""
+@dataclass(frozen=True)
+class TableKeys(Folder, abstract=True):
+    """The keys that pick a folder's table of labels, and the columns in it."""
 
-    encoding: str
-    sheet: str | None
-    file_column: str | None
-    label_columns: tuple[str, ...]
-    group_column: str | None
-    usual_headings: tuple[str, ...]
-    find_labels: Callable[[Table, list[int]], list[int]]
-    """The label columns among those that have no other use, where none is named. It may raise `NoHeader`."""
+    csv: str | None = None
+    """The table of labels, a CSV, TSV or .xlsx file, relative to `dir`. By default one that lies there."""
+    sheet: str | None = None
+    """The workbook's sheet. By default the one with a column of files, or one for each split."""
+    file_column: str | None = None
+    label_column: str | None = None
+    label_columns: tuple[str, ...] = ()
+    """For labels that take several columns, such as one of 0 and 1 for each class."""
+    group_column: str | None = None
+    """Rows with one value in this column, such as a patient, stay in one split."""
 
-    def read(self, paths: Sequence[Path]) -> list[Columns]:
+    usual_headings: ClassVar[tuple[str, ...]]
+    """What the column of labels is called, the likeliest first."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_column and self.label_columns:
+            raise UserError("Give --data.label_column or --data.label_columns, not both.")
+
+    def idle_keys(self) -> dict[str, str]:
+        overruled = self.group_pattern or self.group_table
+        return super().idle_keys() | ({"group_column": "another key gives the groups"} if overruled else {})
+
+    def find_labels(self, table: Table, spare: list[int]) -> list[int]:
+        """Finds the label columns among the `spare` ones, where no key names them, or raises `NoHeader`."""
+        raise NotImplementedError
+
+    def read_records(self, root: Path, pictures: list[Path]) -> records.Records | None:
+        """Reads the table that is named, or else one that lies in `root`. Returns None if there is none."""
+        if self.csv and not self.beside(self.csv).is_file():
+            raise UserError(f"--data.csv: there is no file {self.beside(self.csv)}.")
+        of_groups = self.beside(self.group_table) if self.group_table else None
+        reasons = []
+        for paths in [[self.beside(self.csv)]] if self.csv else candidates(root, pictures, of_groups):
+            try:
+                return records.join(root, pictures, self._tables(paths), self)
+            except NoHeader as error:
+                reasons.append(str(error))
+        if reasons:
+            raise NoHeader("\n".join(reasons))
+        return None
+
+    def _tables(self, paths: Sequence[Path]) -> list[Columns]:
         """Reads the one table, or one for each split with that for training first."""
         found = []
         for path, side in sides(paths).items():
@@ -51,7 +87,7 @@ class TableKeys(NamedTuple):
     def _sheets(self, path: Path, side: str | None) -> list[tuple[Table, str | None]]:
         if self.sheet and path.suffix.lower() not in WORKBOOKS:
             raise NoHeader(f"--data.sheet: {path} is no .xlsx workbook, so it has no sheets.")
-        likely: list[tuple[str, ...]] = [(name,) for name in self.label_columns] or [self.usual_headings]
+        likely: list[tuple[str, ...]] = [(name,) for name in self._label_names] or [self.usual_headings]
         try:
             sheets = read_tables(path, self.encoding, [self._file_names], () if self.sheet else likely)
         except NoHeader as error:
@@ -73,8 +109,12 @@ class TableKeys(NamedTuple):
     def _file_names(self) -> tuple[str, ...]:
         return (self.file_column,) if self.file_column else FILE
 
+    @property
+    def _label_names(self) -> tuple[str, ...]:
+        return (self.label_column,) if self.label_column else self.label_columns
+
     def _first_columns(self, table: Table, side: str | None) -> Columns:
-        labels = [_named(table, name, "label_columns") for name in self.label_columns]
+        labels = [_named(table, name, "label_columns") for name in self._label_names]
         if not labels:
             if not table.rows and table.column(*self.usual_headings) is None:
                 raise NoHeader(f"{table.path} has no header `{self.usual_headings[0]}`, and no rows.")

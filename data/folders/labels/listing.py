@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
@@ -16,13 +15,8 @@ LAYOUT = """It must be laid out in one of these ways, with images or with volume
 Images with masks are for --experiment=unetr_folder."""
 
 
-class Listing(NamedTuple):
-    entries: list[Entry]
-    problems: list[str]
-    """A line for each fault. They are reported together, with the unreadable images."""
-
-
-def from_folders(root: Path, pictures: list[Path]) -> Listing:
+def from_folders(root: Path, pictures: list[Path]) -> tuple[list[Entry], list[str]]:
+    """Returns the examples in class folders, and a line for each file that lies in none."""
     splits = split_folders(root)
     top_folders = {path.relative_to(root).parts[0] for path in pictures if path.parent != root}
     others = sorted(top_folders - {folder.name for folder in splits})
@@ -46,7 +40,7 @@ def from_folders(root: Path, pictures: list[Path]) -> Listing:
         raise UserError(f"--data.dir: {root} does not have a folder for each class. It holds: {found}. {LAYOUT}")
     for note in notes:
         log.warning("%s", note)
-    return Listing(entries, problems)
+    return entries, problems
 
 
 def _splits_misplaced(entries: list[Entry]) -> bool:

@@ -12,7 +12,6 @@ from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
 from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import TableFolder
-from kireji.data.folders.labels.listing import Listing
 from kireji.data.folders.labels.records import Records
 from kireji.data.folders.naming import Entry
 from kireji.data.folders.table import NoHeader, Table, plain
@@ -107,7 +106,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         rows = self.rows_with_labels(found, missing)
         targets = (marks[:, columns] == spelling.YES).astype(np.uint8)[~unknown.any(1)]
         kept = found.unique(rows, [row.tobytes() for row in targets])
-        return self.split(Listing([rows[i].entry for i in kept], found.problems), classes, targets[kept])
+        return self.split([rows[i].entry for i in kept], found.problems, classes, targets[kept])
 
     def _from_lists(self, found: Records) -> Splits:
         """Gives an example the labels of all its rows. A blank cell lists none."""
@@ -137,7 +136,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
             target[[numbers[name] for name in map(spelling.identity, labels) if name in numbers]] = 1
         entries = [entry for entry, _ in by_image.values()]
         targets = np.array([target for _, target in by_image.values()])
-        return self.split(Listing(entries, found.problems), classes, targets, label_separator=separator)
+        return self.split(entries, found.problems, classes, targets, label_separator=separator)
 
     def _refuse_unknown(self, classes: tuple[str, ...], present: list[str]) -> None:
         known = set(map(spelling.identity, present))

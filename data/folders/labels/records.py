@@ -146,10 +146,11 @@ class _Fault(Exception):
     """What is wrong with one row."""
 
 
-def join(root: Path, pictures: list[Path], tables: list[Columns], suffixes: tuple[str, ...]) -> Records:
+def join(root: Path, pictures: list[Path], tables: list[Columns], source: FileKeys) -> Records:
+    """Finds the image of each row of the tables."""
     first = tables[0]
     records = Records([each.table for each in tables], [first.table.headings[i] for i in first.labels], [], [])
-    finder = Finder(root, pictures, suffixes)
+    finder = Finder(root, pictures, source.suffixes)
     spelled: dict[Path, list[str]] = {}
     for columns in (_with_surest_file(each, finder) for each in tables):
         table = columns.table
@@ -166,6 +167,7 @@ def join(root: Path, pictures: list[Path], tables: list[Columns], suffixes: tupl
     if not (records.rows or records.problems):
         raise UserError(f"{first.table.path} has no rows below its header.")
     _report(records, pictures)
+    records.unify_groups(source)
     return records
 
 

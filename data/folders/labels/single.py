@@ -15,12 +15,11 @@ from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
 from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import LabelledFolder
-from kireji.data.folders.labels.listing import LAYOUT, Listing, from_folders, without_masks
+from kireji.data.folders.labels.listing import LAYOUT, from_folders, without_masks
 from kireji.data.folders.labels.records import Records
 from kireji.data.folders.labels.values import numeric_columns
 from kireji.data.folders.naming import Entry
 from kireji.data.folders.table import NoHeader, Table
-from kireji.data.shapes import SIZES, generated
 from kireji.data.source import Splits
 
 
@@ -54,13 +53,6 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     def default_classes(self) -> tuple[str, ...]:
         return self.classes or tuple(f"class_{i}" for i in range(self.num_classes or 3))
 
-    def generate(self) -> Splits:
-        classes = self.default_classes()
-        train, valid, test = generated(
-            self.size, self.channels, classes, self.target_type, SIZES, self.file_reader.imitate
-        )
-        return Splits(train, valid, test, classes)
-
     def load_files(self) -> Splits:
         entries, problems = self._listing(self.folder(LAYOUT))
         entries.sort(key=lambda entry: (entry.key, entry.name))
@@ -77,7 +69,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             log.info("Leaving out the classes %s.", ", ".join(left_out))
         entries = [entry for entry in entries if files.folded(entry.label) in numbers]
         labels = np.array([numbers[files.folded(entry.label)] for entry in entries], np.int32)
-        return self.split(Listing(entries, problems), classes, labels)
+        return self.split(entries, problems, classes, labels)
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
@@ -101,7 +93,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             f"--data.label_column, or one-hot columns with --data.label_columns. {hint}".strip()
         )
 
-    def _listing(self, root: Path) -> Listing:
+    def _listing(self, root: Path) -> tuple[list[Entry], list[str]]:
         pictures = self.list_files(root)
         try:
             found = self.read_records(root, pictures) if self.use_table else None
@@ -119,7 +111,9 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             raise UserError(f"{root} has no table of labels. Name it with --data.csv.")
         return self._from_folders(root, pictures)
 
-    def _from_folders(self, root: Path, pictures: list[Path], no_table: NoHeader | None = None) -> Listing:
+    def _from_folders(
+        self, root: Path, pictures: list[Path], no_table: NoHeader | None = None
+    ) -> tuple[list[Entry], list[str]]:
         if not self.keep_masks:
             pictures = without_masks(root, pictures, self.suffixes)
         try:
@@ -132,7 +126,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             log.warning("The folders give the classes, because %s", no_table)
         return listing
 
-    def _from_records(self, found: Records) -> Listing:
+    def _from_records(self, found: Records) -> tuple[list[Entry], list[str]]:
         one_hot = len(found.headings) > 1
         if one_hot:
             _name_one_hot(found)
@@ -151,7 +145,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             log.warning("Some images have more than one label. %s", MULTI_LABEL)
         if not (one_hot or self.classes or self.num_classes):
             _check_labels([entry.label for entry in entries], found.headings[0], self)
-        return Listing(entries, found.problems)
+        return entries, found.problems
 
 
 def _may_train(entry: Entry) -> bool:

@@ -13,7 +13,6 @@ from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import TableFolder
-from kireji.data.folders.labels.listing import Listing
 from kireji.data.folders.labels.records import Record, Records
 from kireji.data.folders.labels.spelling import Number
 from kireji.data.folders.naming import Entry
@@ -57,7 +56,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         )
         targets = self._values(found, rows)
         kept = found.unique(rows, [row.tobytes() for row in targets])
-        return self.split(Listing([rows[i].entry for i in kept], found.problems), classes, targets[kept])
+        return self.split([rows[i].entry for i in kept], found.problems, classes, targets[kept])
 
     def find_labels(self, table: Table, spare: list[int]) -> list[int]:
         if named := self.class_columns(table):

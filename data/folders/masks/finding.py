@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kireji.common.config import Count, setting
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
@@ -28,6 +29,42 @@ EXPECTED = """Without patterns, it must be laid out in one of these ways, with i
 or as Pascal VOC, CVAT, Roboflow, Cityscapes, ADE20K, nnU-Net, COCO, LabelMe or a CSV of run lengths has it."""
 _SLICES = re.compile(r"/\*\.(dcm|dicom|ima)$", re.IGNORECASE)
 """A DICOM series is listed as its folder, so a pattern for its slices means that folder."""
+
+
+@dataclass(frozen=True)
+class MaskKeys(Folder, abstract=True):
+    """The keys that say where a folder's masks are, and what their values mean."""
+
+    size: tuple[Count, ...] = (256, 256)
+    layout: str | None = setting(None, role="cosmetic")
+    """The known layout to read where there are no patterns, such as voc. By default the first that fits."""
+    images: str | None = None
+    """A path pattern below `dir`, such as {split}/images/{id}_*.tif. By default that of a known layout."""
+    masks: str | None = None
+    """The masks' pattern. {id} pairs the files, {group} names the patient, and {channel} orders a case's files."""
+    given_splits: bool = True
+    """Follow the splits in dataset.json and splits_final.json. If not, carve by name."""
+    mask_values: tuple[str, ...] = ()
+    """Each class's number, #rrggbb colour or shape label; by default inferred. If 255 is not one, it is ignored."""
+    ignore_values: tuple[str, ...] = ()
+    """Mask values that count for neither loss nor score: numbers, colours, or the names that the dataset gives them."""
+    nonzero_is_foreground: bool = False
+    """Make one class of every value but 0, as for instance ids."""
+    missing_is_empty: bool = False
+    """Take an example that has no mask as all background."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layouts.check_name(self.layout)
+        for key, text in (("images", self.images), ("masks", self.masks)):
+            try:
+                Pattern(text if text and not matching.is_annotation(text) else "{id}")
+            except UserError as error:
+                raise UserError(f"--data.{key}: {error}") from None
+        if self.nonzero_is_foreground and self.mask_values:
+            raise UserError("Give --data.mask_values or --data.nonzero_is_foreground, not both.")
+        if len(set(self.mask_values)) < len(self.mask_values):
+            raise UserError("--data.mask_values names a value twice.")
 
 
 @dataclass(frozen=True)
@@ -59,9 +96,8 @@ class Found:
     def label_maps(self, is_settled: bool) -> list[label_maps.LabelMap]:
         """Returns the ways to read the dataset's own list of classes. Settled classes need only what it ignores."""
         if self.description:
-            return [
-                label_maps.listed(self.root / "dataset.json", self.description.labels.items(), self.description.ignore)
-            ]
+            labels, ignored = self.description.labels.items(), self.description.ignore
+            return [label_maps.listed(self.root / "dataset.json", labels, ignored)]
         if is_settled or self.layout.label_map:
             return [self.layout.label_map] if self.layout.label_map and not is_settled else []
         is_pascal = self.layout.name == "voc" and re.fullmatch(r"VOC20\d\d", self.root.resolve().name)
@@ -71,20 +107,18 @@ class Found:
         return nnunet.folds(self.root) or self.pairing.folds
 
 
-def find(
-    root: Path, paths: list[Path], images: str | None, masks: str | None, name: str | None, source: Folder
-) -> Found:
+def find(root: Path, source: MaskKeys) -> Found:
     """Returns the first layout that pairs any files, in `root` or in the one folder that wraps everything in it."""
-    names, damaged = ["/".join(path.parts[len(root.parts) :]) for path in paths], []
-    images, masks = (text and _SLICES.sub("", text) for text in (images, masks))
-    attempts = itertools.product(_unwrapped(root, names), _candidates(images, masks, name))
+    names, damaged = ["/".join(path.parts[len(root.parts) :]) for path in source.list_files(root)], []
+    images, masks = (text and _SLICES.sub("", text) for text in (source.images, source.masks))
+    attempts = itertools.product(_unwrapped(root, names), _candidates(images, masks, source.layout))
     # Layouts that take images from anywhere fit a wrapper too, but would miss the split folders in it. They go last.
     for (place, below), layout in sorted(attempts, key=lambda attempt: attempt[1].images == ANY_IMAGE):
         found = _attempt(place, below, layout, source)
         if found.pairing.entries:
             return found
         damaged += found.pairing.problems
-    raise _refusal(root, names, images, masks, name, list(dict.fromkeys(damaged)), source.file_reader)
+    raise _refusal(root, names, images, masks, list(dict.fromkeys(damaged)), source)
 
 
 def entries_of(found: Found, missing_is_empty: bool) -> tuple[list[Entry], list[str]]:
@@ -108,17 +142,15 @@ def entries_of(found: Found, missing_is_empty: bool) -> tuple[list[Entry], list[
         log.warning(message, len(unmasked), unmasked[0].image, "--data.missing_is_empty=true makes them background.")
     else:
         problems += [f"{entry.image}: it has no mask" for entry in unmasked]
-    claimed, training = (
-        found.description and found.description.count,
-        [e for e in entries if e.split in (None, "train")],
-    )
+    claimed = found.description and found.description.count
+    training = [entry for entry in entries if entry.split in (None, "train")]
     if claimed and claimed not in (len(entries), len(training)) and not problems:
         log.warning("dataset.json says that there are %d training cases, but there are %d.", claimed, len(training))
     return entries, problems
 
 
-def report(found: Found, entries: Sequence[Entry], source: Folder, is_chosen: bool) -> None:
-    """Says which folders became images and masks. Unless the layout `is_chosen`, refuses a second reading."""
+def report(found: Found, entries: Sequence[Entry], source: MaskKeys) -> None:
+    """Says which folders became images and masks. Unless a key names the layout, refuses a second reading."""
     root, layout = found.root, found.layout
     images = [file for entry in entries for file in entry.files]
     masks = {entry.mask for entry in entries if entry.mask}
@@ -135,11 +167,11 @@ def report(found: Found, entries: Sequence[Entry], source: Folder, is_chosen: bo
     accounted_for = {*images, *masks, *unmasked, *found.pairing.unused}
     if others := [name for name in found.names if root / name not in accounted_for]:
         log.info("Not used:   %d files in %s", len(others), folders_of(root, (root / name for name in others)))
-    if others and layout.name in ("plain", "side_by_side") and not is_chosen:
+    if others and layout.name in ("plain", "side_by_side") and not source.layout:
         _refuse_rivals(found, [entry.name for entry in entries], others, where, source)
 
 
-def _refuse_rivals(found: Found, images: list[str], others: list[str], taken: str, source: Folder) -> None:
+def _refuse_rivals(found: Found, images: list[str], others: list[str], taken: str, source: MaskKeys) -> None:
     """Refuses unused files that pair with the images as well as the masks do, and that hold masks too."""
     readings, suffixes = [], source.suffixes
     for image_pattern, mask_pattern in proposals.propose(images + others, suffixes):
@@ -180,10 +212,10 @@ def _candidates(images: str | None, masks: str | None, name: str | None) -> list
     return list(dict.fromkeys(Layout(None, images or other.images, masks or other.masks) for other in others))
 
 
-def _attempt(root: Path, names: list[str], layout: Layout, source: Folder) -> Found:
+def _attempt(root: Path, names: list[str], layout: Layout, source: MaskKeys) -> Found:
     description, suffixes = nnunet.describe(root), source.suffixes
     if not layout.images:
-        pairing = layouts.from_lists(root, description, suffixes, getattr(source, "given_splits", True))
+        pairing = layouts.from_lists(root, description, suffixes, source.given_splits)
         several = pairing.entries[0].channels if pairing.entries else ()
         return Found(root, names, layout, pairing, description, channels.patterns_like(several, suffixes))
     if not matching.is_annotation(layout.masks):
@@ -199,14 +231,9 @@ def _attempt(root: Path, names: list[str], layout: Layout, source: Folder) -> Fo
 
 
 def _refusal(
-    root: Path,
-    names: list[str],
-    images: str | None,
-    masks: str | None,
-    layout: str | None,
-    damaged: list[str],
-    reader: Reader,
+    root: Path, names: list[str], images: str | None, masks: str | None, damaged: list[str], source: MaskKeys
 ) -> UserError:
+    reader, layout = source.file_reader, source.layout
     advice, nouns = proposals.advice(names, reader.suffixes, channels=True), f"{reader.noun}s"
     holds = ", ".join(path.name for path in files.visible(root)[:6]) or "nothing"
     if not names:

@@ -1,9 +1,8 @@
 """Decides the classes of a dataset: from the user's keys, from its label map, or from the masks themselves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,22 +12,11 @@ from kireji.data import files
 from kireji.data.examples import IGNORE
 from kireji.data.folders.masks import legend as legends
 from kireji.data.folders.masks.codes import COLOUR, WHITE, parse, spell
+from kireji.data.folders.masks.finding import MaskKeys
 from kireji.data.folders.masks.label_maps import VOC_OUTLINE, LabelMap
 from kireji.data.folders.masks.legend import Fit, Legend, Masks
-from kireji.data.folders.readers import FileKeys
 
 _BACKGROUND = "background"
-
-
-class Keys(NamedTuple):
-    """What the user, or the stored run, says."""
-
-    classes: tuple[str, ...]
-    mask_values: tuple[str, ...]
-    ignore_values: tuple[str, ...]
-    nonzero_is_foreground: bool
-    doubt: Callable[..., None]
-    """The source's method, which refuses a reading that may be wrong."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +39,7 @@ class Meaning:
         return _background_in(self.classes) or 0
 
 
-def of_files(keys: Keys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning:
+def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning:
     """Decides the classes of mask files. `maps` are the ways to read the dataset's label map, if it has one."""
     if keys.nonzero_is_foreground:
         ignored = _ignored_beside(keys, masks, maps, ())
@@ -74,7 +62,7 @@ def of_files(keys: Keys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning:
     return replace(_meaning(fit, keys.classes, ignored), is_guessed=True)
 
 
-def of_drawings(keys: Keys, labels: Sequence[str]) -> Meaning:
+def of_drawings(keys: MaskKeys, labels: Sequence[str]) -> Meaning:
     """Decides the classes of shapes, whose labels the keys name. What no shape covers is the background."""
     drawn = [label for label in labels if label not in keys.ignore_values]
     objects = [label for label in drawn if not _is_background(label)]
@@ -96,7 +84,7 @@ def of_drawings(keys: Keys, labels: Sequence[str]) -> Meaning:
     return Meaning(classes, values, keys.ignore_values, labels=numbers | dict.fromkeys(keys.ignore_values, IGNORE))
 
 
-def report(meaning: Meaning, pixels: np.ndarray, total: int, source: FileKeys) -> None:
+def report(meaning: Meaning, pixels: np.ndarray, total: int, source: MaskKeys) -> None:
     """Says what each value became, and its share of the `total` pixels. Refuses masks that seem inverted."""
     if np.count_nonzero(pixels) < 2 and meaning.is_guessed:
         raise UserError("No mask marks anything: together they hold at most one value.")
@@ -162,7 +150,7 @@ def _meaning(fit: Fit, names: tuple[str, ...], ignored: Sequence[int]) -> Meanin
     return Meaning(classes, tuple(map(spell, values)), tuple(map(spell, ignored)), fit.legend, problems=problems)
 
 
-def _ignored_beside(keys: Keys, masks: Masks, maps: Sequence[LabelMap], values: Sequence[int]) -> tuple[int, ...]:
+def _ignored_beside(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap], values: Sequence[int]) -> tuple[int, ...]:
     """Returns what the user ignores, and what the label map's likeliest reading does, other than `values`."""
     held = {code for found in masks.values() for code in (*found.codes, *(found.indices or ()))}
     if not maps:
@@ -172,7 +160,7 @@ def _ignored_beside(keys: Keys, masks: Masks, maps: Sequence[LabelMap], values: 
     return tuple(dict.fromkeys((*_ignored_by_user(label_map, keys), *own)))
 
 
-def _ignored_by_user(label_map: LabelMap, keys: Keys) -> tuple[int, ...]:
+def _ignored_by_user(label_map: LabelMap, keys: MaskKeys) -> tuple[int, ...]:
     code_of = _codes_by_name(label_map)
     named = [code_of[name] for name in map(files.folded, keys.ignore_values) if name in code_of]
     numbered = [value for value in keys.ignore_values if files.folded(value) not in code_of]
@@ -183,7 +171,7 @@ def _codes_by_name(label_map: LabelMap) -> dict[str, int]:
     return {files.folded(name): code for code, name in label_map.names.items() if not name.isdecimal()}
 
 
-def _by_label_map(keys: Keys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning | None:
+def _by_label_map(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning | None:
     """Decides by the reading of the label map that fits the most masks. None if the keys overrule the map."""
     asked = [found for label_map in maps if (found := _as_asked(label_map, keys, masks))]
     fits = [(legends.given(masks, tuple(found.names), found.ignored), found) for found in asked]
@@ -200,7 +188,7 @@ def _by_label_map(keys: Keys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning
     return None
 
 
-def _as_asked(label_map: LabelMap, keys: Keys, masks: Masks) -> LabelMap | None:
+def _as_asked(label_map: LabelMap, keys: MaskKeys, masks: Masks) -> LabelMap | None:
     """Applies the user's choices to a label map, or returns None if they are not of its classes."""
     if 0 not in (*label_map.names, *label_map.ignored) and any(0 in found.codes for found in masks.values()):
         label_map = replace(label_map, names={0: _BACKGROUND} | label_map.names)  # It lists only the objects.
@@ -229,7 +217,7 @@ def _values_in_order(classes: Sequence[str], named: Mapping[int, str]) -> tuple[
     return tuple(next(remaining) if value is None else value for value in kept)
 
 
-def _drawn_classes(keys: Keys, objects: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _drawn_classes(keys: MaskKeys, objects: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns each class's label and name. Names that are labels pick those; other names rename them in order."""
     wanted = [name for name in keys.classes if not _is_background(name)]
     if keys.mask_values:
@@ -264,7 +252,7 @@ def _with_white_paper(fit: Fit, masks: Masks, background: int) -> Fit:
     return replace(fit, legend=replace(fit.legend, values=tuple(values)))
 
 
-def _doubt_void(values: Sequence[int], masks: Masks, keys: Keys) -> None:
+def _doubt_void(values: Sequence[int], masks: Masks, keys: MaskKeys) -> None:
     """Refuses a class that may mean "no label": a no-data value, VOC's outlines, or a 255 far above the rest."""
     if len(values) < 3:
         return
@@ -283,7 +271,7 @@ def _doubt_void(values: Sequence[int], masks: Masks, keys: Keys) -> None:
         )
 
 
-def _doubt_two_spellings(values: Sequence[int], ignored: Sequence[int], masks: Masks, keys: Keys) -> None:
+def _doubt_two_spellings(values: Sequence[int], ignored: Sequence[int], masks: Masks, keys: MaskKeys) -> None:
     """Refuses masks that mark their objects with 255 where the others use class numbers: it would be ignored."""
     held = {path: set(found.codes) for path, found in masks.items() if not found.one_bit and found.indices is None}
     if WHITE not in (*values, *ignored) and (odd := legends.with_255_for_1(held)):

@@ -10,22 +10,19 @@ import numpy as np
 from kireji.common.cache import digest
 from kireji.common.config import Count, Fraction, Range, setting
 from kireji.common.console import log
-from kireji.common.errors import UserError, bullets
-from kireji.data.cache import Store, count_classes, decode_once, hashed
+from kireji.common.errors import bullets
+from kireji.data.cache import Patches, Store, count_classes, decode_once, hashed
 from kireji.data.examples import Batch, Examples, InMemory, Threaded
 from kireji.data.folders import proposals
-from kireji.data.folders.annotations import matching, run_lengths
-from kireji.data.folders.folder import Folder
+from kireji.data.folders.annotations import run_lengths
 from kireji.data.folders.masks import codes, finding, layouts, meanings, stats
 from kireji.data.folders.masks.finding import Found
 from kireji.data.folders.masks.meanings import Meaning
 from kireji.data.folders.naming import Entry
-from kireji.data.folders.patterns import Pattern
 from kireji.data.folders.readers import Survey, VolumeReader
 from kireji.data.folders.readers.images import check_size
 from kireji.data.folders.readers.volumes import SOFT_TISSUE
 from kireji.data.formats.images import BadFile, resize_mask
-from kireji.data.shapes import SIZES, generated
 from kireji.data.source import Splits
 
 _ABOUT_VALUES = """If the values are meant, list them in class order with --data.mask_values; smear then snaps to them.
@@ -46,30 +43,13 @@ class _Decoded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MaskFolder(Folder, kind="mask_folder"):
+class MaskFolder(finding.MaskKeys, kind="mask_folder"):
     """Your own images or volumes with masks: as files, as COCO or LabelMe shapes, or as run lengths.
 
     Example:
         data = kireji.MaskFolder(dir="scans", test_fraction=0.2, classes=("background", "tumour"))
     """
 
-    size: tuple[Count, ...] = (256, 256)
-    layout: str | None = setting(None, role="cosmetic")
-    """The known layout to read where there are no patterns, such as voc. By default the first that fits."""
-    images: str | None = None
-    """A path pattern below `dir`, such as {split}/images/{id}_*.tif. By default that of a known layout."""
-    masks: str | None = None
-    """The masks' pattern. {id} pairs the files, {group} names the patient, and {channel} orders a case's files."""
-    given_splits: bool = True
-    """Follow the splits in dataset.json and splits_final.json. If not, carve by name."""
-    mask_values: tuple[str, ...] = ()
-    """Each class's number, #rrggbb colour or shape label; by default inferred. If 255 is not one, it is ignored."""
-    ignore_values: tuple[str, ...] = ()
-    """Mask values that count for neither loss nor score: numbers, colours, or the names that the dataset gives them."""
-    nonzero_is_foreground: bool = False
-    """Make one class of every value but 0, as for instance ids."""
-    missing_is_empty: bool = False
-    """Take an example that has no mask as all background."""
     predict_values: bool = setting(True, role="cosmetic")
     """Predict masks in `mask_values`, as the dataset has them. If not, in class numbers from 0."""
     run_order: Literal["columns", "rows"] | None = None
@@ -84,19 +64,6 @@ class MaskFolder(Folder, kind="mask_folder"):
     """Score against the masks at their own size, one image at a time, where images are resized."""
 
     target: ClassVar = "mask"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        layouts.check_name(self.layout)
-        for key, text in (("images", self.images), ("masks", self.masks)):
-            try:
-                Pattern(text if text and not matching.is_annotation(text) else "{id}")
-            except UserError as error:
-                raise UserError(f"--data.{key}: {error}") from None
-        if self.nonzero_is_foreground and self.mask_values:
-            raise UserError("Give --data.mask_values or --data.nonzero_is_foreground, not both.")
-        if len(set(self.mask_values)) < len(self.mask_values):
-            raise UserError("--data.mask_values names a value twice.")
 
     @property
     def windowed(self) -> bool:
@@ -125,19 +92,11 @@ class MaskFolder(Folder, kind="mask_folder"):
             idle = {"scale": "it applies to tiles only, and these images are resized to --data.size"}
         return super().idle_keys() | idle
 
-    def generate(self) -> Splits:
-        classes, sizes = self.default_classes(), SIZES if self.pixels else {"train": 256, "valid": 2, "test": 2}
-        train, valid, test = generated(
-            self.size, self.channels, classes, self.target_type, sizes, self.file_reader.imitate
-        )
-        return Splits(train, valid, test, classes)
-
     def load_files(self) -> Splits:
-        root = self.folder(finding.EXPECTED)
-        found = finding.find(root, self.list_files(root), self.images, self.masks, self.layout, self)
+        found = finding.find(self.folder(finding.EXPECTED), self)
         entries, problems = finding.entries_of(found, self.missing_is_empty)
         entries = self.ordered(entries)
-        finding.report(found, entries, self, is_chosen=bool(self.layout))
+        finding.report(found, entries, self)
 
         surveys, unreadable = self.survey(entries, None if found.drawings else lambda mask: asdict(stats.measure(mask)))
         meaning = self._meaning(found, surveys)
@@ -170,11 +129,10 @@ class MaskFolder(Folder, kind="mask_folder"):
         return digest([survey.hash for survey in surveys], sizes.tolist())
 
     def _meaning(self, found: Found, surveys: Sequence[Survey]) -> Meaning:
-        keys = meanings.Keys(self.classes, self.mask_values, self.ignore_values, self.nonzero_is_foreground, self.doubt)
         if found.drawings:
-            return meanings.of_drawings(keys, found.annotations.all_labels())
+            return meanings.of_drawings(self, found.annotations.all_labels())
         masks = {s.entry.mask: stats.MaskStats(**s.mask) for s in surveys if s.entry.mask and s.mask}
-        return meanings.of_files(keys, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
+        return meanings.of_files(self, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
 
     def _hint(self, found: Found, meaning: Meaning) -> str:
         hints = [_ABOUT_MISSING] if found.pairing.unmasked and not self.missing_is_empty else []
@@ -233,7 +191,7 @@ class MaskFolder(Folder, kind="mask_folder"):
             sizes, kept = (
                 np.array([store.column(i, c).tolist() for i in range(len(names))]) for c in ("sizes", "kept")
             )
-            training: Examples = store.patches(names, self.size, self.foreground)
+            training: Examples = Patches(store, names, self.size, self.foreground)
             scored: Examples = store.whole(names, [survey.spacing for survey in surveys])
         else:
             arrays, _ = decode_once("folders", key, surveys, example)
