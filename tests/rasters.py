@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import tifffile
 
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from tests.helpers import save
 
 COUNT, HEIGHT, WIDTH = 10, 24, 32
@@ -49,5 +49,5 @@ def write_pairs(root, image, **options):
 
 def decided_from(data, files):
     """The source with the keys that its reader decides from these images."""
-    surveys, _ = data.survey([Entry(file, file.name, None) for file in files])
+    surveys, _ = data.survey([FileEntry(file, file.name, None) for file in files])
     return replace(data, **data.file_reader.decide(surveys, ()))

@@ -21,7 +21,7 @@ from kireji.common.parsing import member
 from kireji.data import files, identity
 from kireji.data.cache import VERSION, attempt_all, hashed, refuse, stamps
 from kireji.data.examples import Examples
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.readers import ImageReader, Reader, Survey, VolumeReader
 from kireji.data.folders.readers.channels import ChannelFiles
 from kireji.data.folders.readers.images import warn_of_unread
@@ -134,7 +134,7 @@ class Folder(SplitKeys, abstract=True):
             warn_of_unread(root, self.file_reader)
         return list(self.file_reader.walk(root))
 
-    def stamps(self, entries: Sequence[Entry]) -> object:
+    def stamps(self, entries: Sequence[FileEntry]) -> object:
         """Returns a cache key that changes when a file does, when files are paired anew, or when they are read anew."""
         paths = dict.fromkeys(path for entry in entries for path in (*entry.files, entry.mask) if path)
         found = stamps(file for path in paths for file in self.file_reader.files_of(path, headers=True))
@@ -148,12 +148,12 @@ class Folder(SplitKeys, abstract=True):
         return [self.channels, self.tile_scale, self.windowed or self.size, *of_reader]
 
     def survey(
-        self, entries: Sequence[Entry], measure_mask: Callable[[Raster], dict[str, Any]] | None = None
+        self, entries: Sequence[FileEntry], measure_mask: Callable[[Raster], dict[str, Any]] | None = None
     ) -> tuple[list[Survey], list[str]]:
         """Opens every example once. Returns the surveys, and a line for each example that cannot be read."""
         reader = self.file_reader
 
-        def measure(entry: Entry) -> dict[str, Any]:
+        def measure(entry: FileEntry) -> dict[str, Any]:
             raster = reader.open_all(entry.files)
             mask = reader.open(entry.mask, raster) if entry.mask and measure_mask else None
             shown = raster.shown()
@@ -229,7 +229,7 @@ class Folder(SplitKeys, abstract=True):
         return Splits(*parts, eval_train=eval_train, groups=groups or None, can_be_divided=True, **rest)
 
     def report_classes(
-        self, entries: Sequence[Entry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]
+        self, entries: Sequence[FileEntry], classes: Sequence[str], present: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
         """Prints the number of examples by class and split, where `present[example, class]`."""
         noun = self.file_reader.noun

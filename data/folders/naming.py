@@ -23,7 +23,7 @@ _NEGATED = re.compile(r"(?<![a-z])(no|non|with|without)[ _-]|^(un|no)(mask|label
 
 
 @dataclass(frozen=True)
-class Entry:
+class FileEntry:
     """One example's files, and what the folder says about it."""
 
     image: Path
@@ -55,7 +55,7 @@ class Entry:
 class Index:
     """Finds entries by their id, or by any ending of their path, with or without its extension."""
 
-    def __init__(self, entries: Sequence[Entry], suffixes: tuple[str, ...]) -> None:
+    def __init__(self, entries: Sequence[FileEntry], suffixes: tuple[str, ...]) -> None:
         self._suffixes = suffixes
         self._places: dict[str, set[int]] = defaultdict(set)
         for place, entry in enumerate(entries):

@@ -24,7 +24,7 @@ from pathlib import Path
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.naming import ALIASES, Entry
+from kireji.data.folders.naming import ALIASES, FileEntry
 from kireji.data.folders.nnunet import Fold
 
 Fields = dict[str, str]
@@ -85,9 +85,9 @@ def _compile(pieces: list[str], split: str) -> re.Pattern[str]:
 class Pairing:
     """What two patterns found. Nothing is printed or refused yet, so that layouts can be tried in turn."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[FileEntry] = field(default_factory=list)
     """The images that have one mask."""
-    unmasked: list[Entry] = field(default_factory=list)
+    unmasked: list[FileEntry] = field(default_factory=list)
     """The images that have none."""
     problems: list[str] = field(default_factory=list)
     """A line for each image with several masks or the wrong channels."""
@@ -155,13 +155,13 @@ def _key(fields: Fields, names: Iterable[str]) -> tuple[str, ...]:
     return tuple(SPLIT_WORDS[files.folded(fields[n])] if n == "split" else files.folded(fields[n]) for n in names)
 
 
-def _entry(root: Path, name: str, fields: Fields) -> Entry:
+def _entry(root: Path, name: str, fields: Fields) -> FileEntry:
     split = SPLIT_WORDS[files.folded(fields["split"])] if "split" in fields else None
     group = files.folded(fields["group"]) if "group" in fields else None
-    return Entry(root / name, name, split, group=group, id=fields["id"])
+    return FileEntry(root / name, name, split, group=group, id=fields["id"])
 
 
-def _cases(root: Path, pictures: dict[str, Fields], images: Pattern, pairing: Pairing) -> list[Entry]:
+def _cases(root: Path, pictures: dict[str, Fields], images: Pattern, pairing: Pairing) -> list[FileEntry]:
     """Makes an entry for each image, or for each set of channels. An incomplete set goes to `pairing.problems`."""
     if "channel" not in images.fields:
         return [_entry(root, name, fields) for name, fields in pictures.items()]

@@ -14,7 +14,7 @@ from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data import files, identity
 from kireji.data.folders import subjects
-from kireji.data.folders.naming import SPLITS, Entry, Index
+from kireji.data.folders.naming import SPLITS, FileEntry, Index
 from kireji.data.folders.nnunet import Fold
 from kireji.data.folders.readers import FileKeys, Survey
 from kireji.data.folders.table import ENCODING, read_table
@@ -124,7 +124,7 @@ class SplitKeys(FileKeys, abstract=True):
             return held_out(groups, self.valid_fraction / (1 - self.test_fraction), strata)
         return deal(groups, self.fold_count, strata) == (self.fold or 0)
 
-    def _follow(self, folds: Sequence[Fold], entries: Sequence[Entry], split: np.ndarray) -> None:
+    def _follow(self, folds: Sequence[Fold], entries: Sequence[FileEntry], split: np.ndarray) -> None:
         """Divides the training entries as one of the dataset's own folds does."""
         number = self.fold or 0
         if number >= len(folds):
@@ -150,7 +150,9 @@ class SplitKeys(FileKeys, abstract=True):
             log.info("Copies:     %d files, such as %s, stay together; see --data.find_copies", count, names)
         return pairs + _equal(survey.entry.mask if survey.mask else place for place, survey in enumerate(surveys))
 
-    def _stop_leaks(self, clusters: list[str], entries: Sequence[Entry], split: np.ndarray, known: np.ndarray) -> None:
+    def _stop_leaks(
+        self, clusters: list[str], entries: Sequence[FileEntry], split: np.ndarray, known: np.ndarray
+    ) -> None:
         """Leaves out examples until each cluster lies in one split. Test wins over valid, and that over training."""
         members = defaultdict(list)
         for place in np.flatnonzero(split != "").tolist():
@@ -171,7 +173,7 @@ class SplitKeys(FileKeys, abstract=True):
             log.info("Left out:   %s            --data.allow=leaks keeps them", what)
             split[list(leaks)] = ""
 
-    def _groups(self, entries: Sequence[Entry]) -> list[str] | None:
+    def _groups(self, entries: Sequence[FileEntry]) -> list[str] | None:
         """Returns each entry's group, or None if no key and no pattern names any."""
         if self.group_table:
             found = self._groups_in_table(entries)
@@ -193,7 +195,7 @@ class SplitKeys(FileKeys, abstract=True):
         number = subjects.matched(r"(\d+)[^/]*$", name)
         return number and str((int(number) - 1) // (self.group_numbers or 1) + 1)
 
-    def _groups_in_table(self, entries: Sequence[Entry]) -> list[set[str]]:
+    def _groups_in_table(self, entries: Sequence[FileEntry]) -> list[set[str]]:
         """Returns, for each entry, the groups of the rows that name it. The table may have other rows too."""
         table = read_table(self.beside(self.group_table or ""), self.encoding, needed=[_FILE, _GROUP])
         names, labels = (table.cells(table.column(*headings) or 0) for headings in (_FILE, _GROUP))
@@ -203,7 +205,7 @@ class SplitKeys(FileKeys, abstract=True):
                 found[place].add(files.folded(group))
         return found
 
-    def _listed(self, path: Path, entries: Sequence[Entry]) -> list[int]:
+    def _listed(self, path: Path, entries: Sequence[FileEntry]) -> list[int]:
         """Returns the places of the entries that the lines of a text file name."""
         index = Index(entries, self.suffixes)
         found = {line: index.find(line) for line in files.read_text(path).splitlines() if line.strip()}
@@ -216,7 +218,7 @@ class SplitKeys(FileKeys, abstract=True):
     def are_in_groups(self, names: Sequence[str], groups: Collection[str]) -> np.ndarray:
         by_name = super().are_in_groups(names, groups)
         if self.group_table:
-            known = self._groups_in_table([Entry(Path(name), name, None) for name in names])
+            known = self._groups_in_table([FileEntry(Path(name), name, None) for name in names])
         elif self.group_pattern or self.group_numbers:
             known = [{group} if (group := self._group_in(name)) else set() for name in names]
         else:

@@ -20,7 +20,7 @@ _NAME_KEYS = ("file_name", "image/filename", "id")
 _REMEDY = "Copy or prepare the shards again."
 
 
-class Records:
+class Shards:
     """The records of some shards, in order. One pass finds their offsets, names and labels, which are cached."""
 
     def __init__(self, shards: Sequence[Any], label_key: str = "label") -> None:

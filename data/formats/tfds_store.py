@@ -16,7 +16,7 @@ from kireji.common.cache import DOWNLOADS, Entry, cache_root
 from kireji.common.console import interactive, log
 from kireji.common.errors import UserError, brief
 from kireji.common.files import exclusively
-from kireji.data.formats.records import Records, raise_open_file_limit
+from kireji.data.formats.records import Shards, raise_open_file_limit
 
 _OTHERWISE = "Pass --data.dir=FOLDER if you have the data, or --data.fake=true to try without it."
 
@@ -135,7 +135,7 @@ def _probe(url: str, seconds: float = 12) -> None:
         raise OSError(f"{url}: {outcome[0] if outcome else f'no answer in {seconds:.0f} s'}")
 
 
-def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple[Records, np.ndarray]:
+def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple[Shards, np.ndarray]:
     """The records that an expression such as `train[:90%]` touches, and the indices it selects."""
     try:
         parts = builder.info.splits[expression].file_instructions
@@ -143,7 +143,7 @@ def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple
         names = ", ".join(builder.info.splits)
         raise UserError(f"{builder.name} has no split {expression!r} ({brief(error)}). It has: {names}.") from error
     counts = {part.filename: part.examples_in_shard for part in parts}
-    records = Records([as_path(file) for file in counts], label_key)
+    records = Shards([as_path(file) for file in counts], label_key)
     for (file, count), held in zip(counts.items(), np.diff(records.starts), strict=True):
         if held != count:
             raise UserError(f"{file} is truncated: it has {held} of {count} examples. Copy or prepare it again.")

@@ -12,7 +12,7 @@ import numpy as np
 from kireji.common.console import progress
 from kireji.common.errors import UserError, bullets
 from kireji.data.formats import images, tfds_store
-from kireji.data.formats.records import Records
+from kireji.data.formats.records import Shards
 from kireji.data.source import Splits
 from kireji.data.sources.imagenet import ImageNet, synsets
 from kireji.data.sources.streamed import Encoded
@@ -43,7 +43,7 @@ class MLPerf(ImageNet, kind="mlperf"):
         total = int(found[0].name[-5:])
         if missing := sorted({_shard_name(split, i, total) for i in range(total)} - {path.name for path in found}):
             raise UserError(f"These shards are missing from {root}:{bullets(missing, 5)}\nCopy or convert them again.")
-        return self.from_records(Records(found, "image/class/label"), "image/encoded", first_label=1)
+        return self.from_records(Shards(found, "image/class/label"), "image/encoded", first_label=1)
 
 
 def _shard_name(split: str, number: int, total: int) -> str:

@@ -14,7 +14,7 @@ from kireji.common.config import Range
 from kireji.common.errors import brief
 from kireji.data.examples import Batch, Examples
 from kireji.data.formats import images
-from kireji.data.formats.records import Records
+from kireji.data.formats.records import Shards
 from kireji.data.formats.tfds_store import open_split, tensorflow
 from kireji.data.sampler import Plan, Shuffled
 from kireji.data.sources.labelled import Labelled
@@ -25,7 +25,7 @@ class Streamed(Labelled, abstract=True):
     random_crop: Annotated[float, Range(0.01, 1)] | None = None
     """Train on random crops of at least this share of the area, with aspect 3/4 to 4/3. None: as in evaluation."""
 
-    def from_records(self, records: Records, image_key: str, first_label: int = 0) -> "Encoded":
+    def from_records(self, records: Shards, image_key: str, first_label: int = 0) -> "Encoded":
         return Encoded(self, lambda index: records.read(index)[image_key], records.names, records.labels - first_label)
 
     def from_tfds(self, builder: Any, expression: str, image_key: str = "image", label_key: str = "label") -> "Encoded":

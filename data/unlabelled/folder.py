@@ -16,7 +16,7 @@ from kireji.data.cache import Patches, Store, centre_of, hashed, stamps
 from kireji.data.examples import Batch, Examples, Threaded
 from kireji.data.folders import nnunet
 from kireji.data.folders.folder import Folder
-from kireji.data.folders.naming import Entry, is_named_like_a_mask, split_by_folder
+from kireji.data.folders.naming import FileEntry, is_named_like_a_mask, split_by_folder
 from kireji.data.folders.readers.volumes import VolumeReader
 from kireji.data.identity import content_id, signature
 from kireji.data.source import Source, Splits
@@ -67,10 +67,10 @@ def _workdirs_in(folder: Path) -> tuple[str, ...]:
     return tuple(os.path.realpath(path.parent) for path in logs if path.parent != folder)
 
 
-def entries_of(source: Folder, folder: Path, paths: Sequence[Path]) -> list[Entry]:
+def entries_of(source: Folder, folder: Path, paths: Sequence[Path]) -> list[FileEntry]:
     names = {path: path.relative_to(folder).as_posix() for path in paths}
     return [
-        Entry(path, name, split_by_folder(name), channels=tuple(source.channel_files.beside(path)))
+        FileEntry(path, name, split_by_folder(name), channels=tuple(source.channel_files.beside(path)))
         for path, name in names.items()
     ]
 

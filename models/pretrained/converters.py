@@ -48,7 +48,7 @@ _GELUS: dict[str, Literal["exact", "tanh"]] = {
 }
 
 
-class ViT:
+class ViTConverter:
     """Converts the ViT layout. The other layouts say how they differ from it."""
 
     prefix: ClassVar[str] = "vit."
@@ -119,11 +119,11 @@ class ViT:
         return {"embedding": positions.reshape(*grid, -1)}
 
 
-class MAE(ViT):
+class MAEConverter(ViTConverter):
     unused: ClassVar = ("decoder.",)
 
 
-class DINOv2(ViT):
+class DINOv2Converter(ViTConverter):
     prefix: ClassVar = "dinov2."
 
     def encoder(self) -> Encoder:
@@ -145,7 +145,7 @@ class DINOv2(ViT):
         return super().layer_names() | norms | {"mlp_in": f"mlp.{first}", "mlp_out": f"mlp.{second}"}
 
 
-class DINOv2WithRegisters(DINOv2):
+class DINOv2WithRegistersConverter(DINOv2Converter):
     prefix: ClassVar = "dinov2_with_registers."
 
     def encoder(self) -> Encoder:
@@ -156,7 +156,7 @@ class DINOv2WithRegisters(DINOv2):
         return super().outer_layers(tensors) | {"registers": registers}
 
 
-class SigLIP(ViT):
+class SigLIPConverter(ViTConverter):
     """Converts SigLIP's image tower, without the attention pooling that aligns it with text."""
 
     prefix: ClassVar = "vision_model."
@@ -192,12 +192,12 @@ class SigLIP(ViT):
         }
 
 
-CONVERTERS: dict[str, type[ViT]] = {
-    "vit": ViT,
-    "vit_mae": MAE,
-    "dinov2": DINOv2,
-    "dinov2_with_registers": DINOv2WithRegisters,
-    "siglip": SigLIP,
-    "siglip_vision_model": SigLIP,
+CONVERTERS: dict[str, type[ViTConverter]] = {
+    "vit": ViTConverter,
+    "vit_mae": MAEConverter,
+    "dinov2": DINOv2Converter,
+    "dinov2_with_registers": DINOv2WithRegistersConverter,
+    "siglip": SigLIPConverter,
+    "siglip_vision_model": SigLIPConverter,
 }
 """By the `model_type` in config.json."""

@@ -11,7 +11,7 @@ from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.folders.annotations import coco, labelme, run_lengths
 from kireji.data.folders.annotations.drawing import UNKNOWN, Drawing, read_json
-from kireji.data.folders.naming import Entry, Index, split_in
+from kireji.data.folders.naming import FileEntry, Index, split_in
 from kireji.data.folders.patterns import Pairing, Pattern, names_below
 from kireji.data.folders.table import TEXT, NoHeader
 
@@ -81,7 +81,7 @@ def _add(file: Path, encoding: str, found: Annotations) -> None:
 
 
 def pair(
-    root: Path, pictures: Sequence[Entry], found: Annotations, suffixes: tuple[str, ...]
+    root: Path, pictures: Sequence[FileEntry], found: Annotations, suffixes: tuple[str, ...]
 ) -> tuple[Pairing, dict[str, Drawing]]:
     """Returns the images, each with its annotation file as its mask, and their drawings by the image's name."""
     finder = _ImageFinder(root, pictures, suffixes)
@@ -122,11 +122,11 @@ def _split_of(root: Path, file: Path) -> str | None:
 
 
 class _ImageFinder:
-    def __init__(self, root: Path, pictures: Sequence[Entry], suffixes: tuple[str, ...]) -> None:
+    def __init__(self, root: Path, pictures: Sequence[FileEntry], suffixes: tuple[str, ...]) -> None:
         self._root, self._pictures = root, pictures
         self._index = Index(pictures, suffixes)
 
-    def images_of(self, drawing: Drawing, own_file: bool) -> list[Entry]:
+    def images_of(self, drawing: Drawing, own_file: bool) -> list[FileEntry]:
         """Finds the images that fit a drawing best. Files get renamed in pairs, so a file's own name comes first."""
         own_name = drawing.file.relative_to(self._root).with_suffix("").as_posix()
         places = (own_file and self._index.find(own_name)) or self._index.find(drawing.image)
@@ -137,7 +137,7 @@ class _ImageFinder:
         best = max(scores)
         return [entry for entry, score in zip(candidates, scores, strict=True) if score == best]
 
-    def _closeness(self, entry: Entry, drawing: Drawing) -> tuple[bool, bool, int]:
+    def _closeness(self, entry: FileEntry, drawing: Drawing) -> tuple[bool, bool, int]:
         same_suffix = drawing.image.lower().endswith(entry.image.suffix.lower())
         split = split_in(drawing.file.stem) or _split_of(self._root, drawing.file)
         same_split = split == _split_of(self._root, entry.image)

@@ -12,7 +12,7 @@ from kireji.data.cache import decode_once, hashed
 from kireji.data.examples import Batch, Computed, InMemory
 from kireji.data.folders.labels import choosing
 from kireji.data.folders.labels.records import Record, Records
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.readers import Survey
 from kireji.data.folders.table import Table
 from kireji.data.shapes import draw, in_splits
@@ -36,7 +36,7 @@ class LabelledFolder(choosing.TableKeys, abstract=True):
         raise NotImplementedError
 
     def report(
-        self, entries: list[Entry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
+        self, entries: list[FileEntry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
         """Prints what each split holds."""
         raise NotImplementedError
@@ -53,7 +53,7 @@ class LabelledFolder(choosing.TableKeys, abstract=True):
 
     def split(
         self,
-        entries: list[Entry],
+        entries: list[FileEntry],
         problems: list[str],
         classes: tuple[str, ...],
         targets: np.ndarray,

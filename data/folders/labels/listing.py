@@ -6,7 +6,7 @@ from pathlib import Path
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.naming import MASK_ENDING, Entry, is_mask_folder, split_folders, split_in
+from kireji.data.folders.naming import MASK_ENDING, FileEntry, is_mask_folder, split_folders, split_in
 
 LAYOUT = """It must be laid out in one of these ways, with images or with volumes:
   DIR/cat/1.jpg          DIR/train/cat/1.jpg       DIR/labels.csv or .xlsx, with the columns
@@ -15,7 +15,7 @@ LAYOUT = """It must be laid out in one of these ways, with images or with volume
 Images with masks are for --experiment=unetr_folder."""
 
 
-def from_folders(root: Path, pictures: list[Path]) -> tuple[list[Entry], list[str]]:
+def from_folders(root: Path, pictures: list[Path]) -> tuple[list[FileEntry], list[str]]:
     """Returns the examples in class folders, and a line for each file that lies in none."""
     splits = split_folders(root)
     top_folders = {path.relative_to(root).parts[0] for path in pictures if path.parent != root}
@@ -29,7 +29,9 @@ def from_folders(root: Path, pictures: list[Path]) -> tuple[list[Entry], list[st
     for folder, split in places.items():
         inside = [(path, path.relative_to(folder).parts) for path in pictures if path.is_relative_to(folder)]
         loose = [path for path, parts in inside if len(parts) == 1]
-        entries += [Entry(p, p.relative_to(root).as_posix(), split, parts[0]) for p, parts in inside if len(parts) > 1]
+        entries += [
+            FileEntry(p, p.relative_to(root).as_posix(), split, parts[0]) for p, parts in inside if len(parts) > 1
+        ]
         unlabelled_test = split == "test" and len(loose) == len(inside)
         if split and not unlabelled_test:
             problems += [f"{path}: it is in no class folder" for path in loose]
@@ -43,7 +45,7 @@ def from_folders(root: Path, pictures: list[Path]) -> tuple[list[Entry], list[st
     return entries, problems
 
 
-def _splits_misplaced(entries: list[Entry]) -> bool:
+def _splits_misplaced(entries: list[FileEntry]) -> bool:
     """Tells whether names of splits would pass for classes, as in seg_train/cat, train/train/cat and cat/train."""
     folders = {folder for entry in entries for folder in entry.name.split("/")[1 if entry.split else 0 : -1]}
     named = {split_in(folder) for folder in folders} - {None}

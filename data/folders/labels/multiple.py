@@ -13,7 +13,7 @@ from kireji.data import files
 from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import TableFolder
 from kireji.data.folders.labels.records import Records
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.table import NoHeader, Table, plain
 from kireji.data.source import Splits
 
@@ -72,7 +72,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         return np.where(targets.any(1), targets[:, rarest_first].argmax(1), -1)
 
     def report(
-        self, entries: list[Entry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
+        self, entries: list[FileEntry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
         present = {name: targets[mask] for name, mask in splits.items() if mask.any()}
         counts = {name: [*rows.sum(0), np.sum(~rows.any(1)), len(rows)] for name, rows in present.items()}
@@ -130,7 +130,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
         if left_out := sorted({name for name in usual.values() if spelling.identity(name) not in numbers}):
             log.info("            these count as no label: %s", ", ".join(left_out))
 
-        by_image: dict[tuple[Path, str | None], tuple[Entry, np.ndarray]] = {}
+        by_image: dict[tuple[Path, str | None], tuple[FileEntry, np.ndarray]] = {}
         for (entry, _, _), labels in zip(rows, listed, strict=True):
             _, target = by_image.setdefault((entry.image, entry.split), (entry, np.zeros(len(classes), np.uint8)))
             target[[numbers[name] for name in map(spelling.identity, labels) if name in numbers]] = 1

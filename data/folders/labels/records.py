@@ -13,7 +13,7 @@ from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.folders.labels import spelling
-from kireji.data.folders.naming import ALIASES, Entry, split_in
+from kireji.data.folders.naming import ALIASES, FileEntry, split_in
 from kireji.data.folders.readers import FileKeys
 from kireji.data.folders.table import Row, Table
 
@@ -92,7 +92,7 @@ class Columns(NamedTuple):
 class Record(NamedTuple):
     """A row whose image was found."""
 
-    entry: Entry
+    entry: FileEntry
     place: str
     cells: list[str]
     """Those of the label columns."""
@@ -181,7 +181,7 @@ def _with_surest_file(columns: Columns, finder: Finder) -> Columns:
     return columns
 
 
-def _entry(row: Row, columns: Columns, finder: Finder) -> Entry:
+def _entry(row: Row, columns: Columns, finder: Finder) -> FileEntry:
     cell = row.cells[columns.file]
     word = "" if columns.split is None else row.cells[columns.split]
     split = ALIASES.get(spelling.identity(word)) or columns.side
@@ -194,10 +194,10 @@ def _entry(row: Row, columns: Columns, finder: Finder) -> Entry:
     if group == "":
         raise _Fault(f"{cell} has no group")
     image = matches[0]
-    return Entry(image, finder.name_of(image), split or finder.split_of(image), group=group)
+    return FileEntry(image, finder.name_of(image), split or finder.split_of(image), group=group)
 
 
-def _refuse_namesake(folders: list[str], entry: Entry, spelled: dict[Path, list[str]]) -> None:
+def _refuse_namesake(folders: list[str], entry: FileEntry, spelled: dict[Path, list[str]]) -> None:
     """Refuses `site1/a.png` beside `site2/a.png` where only one `a.png` is here."""
     earlier = spelled.setdefault(entry.image, folders)
     if folders and earlier and folders[-1] != earlier[-1]:

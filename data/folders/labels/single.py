@@ -18,7 +18,7 @@ from kireji.data.folders.labels.base import LabelledFolder
 from kireji.data.folders.labels.listing import LAYOUT, from_folders, without_masks
 from kireji.data.folders.labels.records import Records
 from kireji.data.folders.labels.values import numeric_columns
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.table import NoHeader, Table
 from kireji.data.source import Splits
 
@@ -75,7 +75,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         return targets
 
     def report(
-        self, entries: list[Entry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
+        self, entries: list[FileEntry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
         self.report_classes(entries, classes, targets[:, None] == np.arange(len(classes)), splits)
 
@@ -93,7 +93,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             f"--data.label_column, or one-hot columns with --data.label_columns. {hint}".strip()
         )
 
-    def _listing(self, root: Path) -> tuple[list[Entry], list[str]]:
+    def _listing(self, root: Path) -> tuple[list[FileEntry], list[str]]:
         pictures = self.list_files(root)
         try:
             found = self.read_records(root, pictures) if self.use_table else None
@@ -113,7 +113,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
 
     def _from_folders(
         self, root: Path, pictures: list[Path], no_table: NoHeader | None = None
-    ) -> tuple[list[Entry], list[str]]:
+    ) -> tuple[list[FileEntry], list[str]]:
         if not self.keep_masks:
             pictures = without_masks(root, pictures, self.suffixes)
         try:
@@ -126,7 +126,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             log.warning("The folders give the classes, because %s", no_table)
         return listing
 
-    def _from_records(self, found: Records) -> tuple[list[Entry], list[str]]:
+    def _from_records(self, found: Records) -> tuple[list[FileEntry], list[str]]:
         one_hot = len(found.headings) > 1
         if one_hot:
             _name_one_hot(found)
@@ -148,7 +148,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         return entries, found.problems
 
 
-def _may_train(entry: Entry) -> bool:
+def _may_train(entry: FileEntry) -> bool:
     return entry.split in (None, "train")
 
 

@@ -15,7 +15,7 @@ from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import TableFolder
 from kireji.data.folders.labels.records import Record, Records
 from kireji.data.folders.labels.spelling import Number
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.table import NoHeader, Table, plain
 from kireji.data.source import Splits
 
@@ -86,7 +86,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         return np.searchsorted(np.quantile(targets[:, 0], np.arange(1, count) / count), targets[:, 0])
 
     def report(
-        self, entries: list[Entry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
+        self, entries: list[FileEntry], classes: tuple[str, ...], targets: np.ndarray, splits: dict[str, np.ndarray]
     ) -> None:
         lines = [
             [name, split, len(values), values.min(), np.median(values), values.max(), values.std()]

@@ -17,7 +17,7 @@ from kireji.data.folders.annotations.drawing import Drawing
 from kireji.data.folders.folder import Folder
 from kireji.data.folders.masks import label_maps, layouts, stats
 from kireji.data.folders.masks.layouts import ANY_IMAGE, LAYOUTS, Layout
-from kireji.data.folders.naming import MASK_ENDING, Entry
+from kireji.data.folders.naming import MASK_ENDING, FileEntry
 from kireji.data.folders.patterns import Pairing, Pattern, folders_of
 from kireji.data.folders.readers import Reader, channels
 from kireji.data.formats.images import BadFile
@@ -68,7 +68,7 @@ class MaskKeys(Folder, abstract=True):
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundLayout:
     """A layout, and the files that it pairs."""
 
     root: Path
@@ -107,7 +107,7 @@ class Found:
         return nnunet.folds(self.root) or self.pairing.folds
 
 
-def find(root: Path, source: MaskKeys) -> Found:
+def find(root: Path, source: MaskKeys) -> FoundLayout:
     """Returns the first layout that pairs any files, in `root` or in the one folder that wraps everything in it."""
     names, damaged = ["/".join(path.parts[len(root.parts) :]) for path in source.list_files(root)], []
     images, masks = (text and _SLICES.sub("", text) for text in (source.images, source.masks))
@@ -121,7 +121,7 @@ def find(root: Path, source: MaskKeys) -> Found:
     raise _refusal(root, names, images, masks, list(dict.fromkeys(damaged)), source)
 
 
-def entries_of(found: Found, missing_is_empty: bool) -> tuple[list[Entry], list[str]]:
+def entries_of(found: FoundLayout, missing_is_empty: bool) -> tuple[list[FileEntry], list[str]]:
     """Returns the examples, and a line for each file that cannot be one."""
     entries, unmasked = found.pairing.entries, found.pairing.unmasked
     unscored = [entry.image for entry in unmasked if entry.split == "test"]
@@ -149,7 +149,7 @@ def entries_of(found: Found, missing_is_empty: bool) -> tuple[list[Entry], list[
     return entries, problems
 
 
-def report(found: Found, entries: Sequence[Entry], source: MaskKeys) -> None:
+def report(found: FoundLayout, entries: Sequence[FileEntry], source: MaskKeys) -> None:
     """Says which folders became images and masks. Unless a key names the layout, refuses a second reading."""
     root, layout = found.root, found.layout
     images = [file for entry in entries for file in entry.files]
@@ -171,7 +171,7 @@ def report(found: Found, entries: Sequence[Entry], source: MaskKeys) -> None:
         _refuse_rivals(found, [entry.name for entry in entries], others, where, source)
 
 
-def _refuse_rivals(found: Found, images: list[str], others: list[str], taken: str, source: MaskKeys) -> None:
+def _refuse_rivals(found: FoundLayout, images: list[str], others: list[str], taken: str, source: MaskKeys) -> None:
     """Refuses unused files that pair with the images as well as the masks do, and that hold masks too."""
     readings, suffixes = [], source.suffixes
     for image_pattern, mask_pattern in proposals.propose(images + others, suffixes):
@@ -212,21 +212,21 @@ def _candidates(images: str | None, masks: str | None, name: str | None) -> list
     return list(dict.fromkeys(Layout(None, images or other.images, masks or other.masks) for other in others))
 
 
-def _attempt(root: Path, names: list[str], layout: Layout, source: MaskKeys) -> Found:
+def _attempt(root: Path, names: list[str], layout: Layout, source: MaskKeys) -> FoundLayout:
     description, suffixes = nnunet.describe(root), source.suffixes
     if not layout.images:
         pairing = layouts.from_lists(root, description, suffixes, source.given_splits)
         several = pairing.entries[0].channels if pairing.entries else ()
-        return Found(root, names, layout, pairing, description, channels.patterns_like(several, suffixes))
+        return FoundLayout(root, names, layout, pairing, description, channels.patterns_like(several, suffixes))
     if not matching.is_annotation(layout.masks):
-        found = Found(root, names, layout, layouts.pair(root, names, layout, suffixes), description)
+        found = FoundLayout(root, names, layout, layouts.pair(root, names, layout, suffixes), description)
     else:
         is_users = all(layout.masks != known.masks for known in LAYOUTS)
         annotations = matching.read(root, layout.masks, source.encoding, strict=is_users)
         pictures = patterns.pair(root, names, Pattern(layout.images, suffixes), None)
         pairing, drawings = matching.pair(root, pictures.unmasked, annotations, suffixes)
         pairing = replace(pairing, problems=pairing.problems + pictures.problems, channels=pictures.channels)
-        found = Found(root, names, layout, pairing, None, (), annotations, drawings)
+        found = FoundLayout(root, names, layout, pairing, None, (), annotations, drawings)
     return replace(found, channel_patterns=channels.patterns_from(layout.images, found.pairing.channels, suffixes))
 
 

@@ -10,7 +10,7 @@ from kireji.common.errors import UserError, suggest
 from kireji.data import files
 from kireji.data.folders import nnunet, patterns
 from kireji.data.folders.masks.label_maps import CITYSCAPES_IDS, CITYSCAPES_TRAIN_IDS, LabelMap
-from kireji.data.folders.naming import ALIASES, MASK_ENDING, Entry, Index, split_by_folder, split_folders, split_in
+from kireji.data.folders.naming import ALIASES, MASK_ENDING, FileEntry, Index, split_by_folder, split_folders, split_in
 from kireji.data.folders.patterns import Pairing, Pattern
 
 
@@ -102,7 +102,7 @@ def _add_folders(
 
     used = set()
     for name, fields in image_pattern.matches(names).items():
-        entry = Entry(root / name, name, split_by_folder(name), id=fields["id"])
+        entry = FileEntry(root / name, name, split_by_folder(name), id=fields["id"])
         stem = _path_in(fields)
         found = exact.get(stem) or ended.get(stem) or exact.get(stem + entry.image.suffix.lower(), [])
         used.update(found)
@@ -122,7 +122,7 @@ def _path_in(fields: patterns.Fields) -> str:
 
 def _as_listed(pairing: Pairing, folder: Path, suffixes: tuple[str, ...]) -> Pairing:
     """Keeps the images that Pascal VOC's lists name, each in the split that its list is named after."""
-    everything: list[Entry] = [*pairing.entries, *pairing.unmasked]
+    everything: list[FileEntry] = [*pairing.entries, *pairing.unmasked]
     index = Index(everything, suffixes)
     splits: dict[int, set[str | None]] = defaultdict(set)
     problems = list(pairing.problems)
@@ -158,7 +158,7 @@ def from_lists(
         numbered = [paths[0].parent / f"{stem}_{n:04d}{ending}" for n in range(count)]
         paths = numbered if not os.path.exists(paths[0]) and os.path.exists(numbered[0]) else paths
         name = (paths[0].relative_to(root) if paths[0].is_relative_to(root) else paths[0]).as_posix()
-        entry = Entry(paths[0], name, case.split, mask=root / case.label, channels=tuple(paths), id=case.id or stem)
+        entry = FileEntry(paths[0], name, case.split, mask=root / case.label, channels=tuple(paths), id=case.id or stem)
         cases[entry.files, entry.mask] = entry, case.fold  # Of two splits, validation or test comes last and wins.
 
     entries = with_unique_ids([entry for entry, _ in cases.values()], suffixes)
@@ -176,7 +176,7 @@ def from_lists(
     return pairing
 
 
-def with_unique_ids(entries: Sequence[Entry], suffixes: tuple[str, ...]) -> list[Entry]:
+def with_unique_ids(entries: Sequence[FileEntry], suffixes: tuple[str, ...]) -> list[FileEntry]:
     """Gives entries that share an id, as `case_1/image.nii` and `case_2/image.nii` do, their paths in its place."""
     counts = Counter(entry.id for entry in entries)
     return [replace(e, id=files.without_suffix(e.name, suffixes)) if counts[e.id] > 1 else e for e in entries]

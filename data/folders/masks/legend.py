@@ -65,7 +65,7 @@ class Legend:
 
 
 @dataclass(frozen=True)
-class Fit:
+class LegendFit:
     """A legend, and how the masks agree with it."""
 
     legend: Legend
@@ -74,22 +74,22 @@ class Fit:
     """The number of masks with smear."""
 
 
-def given(masks: Masks, values: tuple[int, ...], ignored: tuple[int, ...]) -> Fit:
+def given(masks: Masks, values: tuple[int, ...], ignored: tuple[int, ...]) -> LegendFit:
     """Checks the masks against values that the user, a label map or a stored run names."""
     legend = _reading(masks, (*values, *ignored))
     seen = {path: legend.seen(found) for path, found in masks.items()}
     return _checked(seen, replace(legend, values=values, ignored=ignored), may_snap=True)
 
 
-def nonzero(masks: Masks, ignored: tuple[int, ...]) -> Fit:
+def nonzero(masks: Masks, ignored: tuple[int, ...]) -> LegendFit:
     """Makes every value but 0 the foreground, even 255."""
     no_data = _no_data(masks.values()) - {0}
     legend = replace(_reading(masks, ignored), values=(0, 1), ignored=(*ignored, *sorted(no_data)), nonzero=True)
     cause = "its JPEG smear would count as foreground; leave out --data.nonzero_is_foreground"
-    return Fit(legend, {path: cause for path, found in masks.items() if found.lossy and found.distinct > 2})
+    return LegendFit(legend, {path: cause for path, found in masks.items() if found.lossy and found.distinct > 2})
 
 
-def inferred(masks: Masks, ignored: tuple[int, ...], classes: int) -> Fit:
+def inferred(masks: Masks, ignored: tuple[int, ...], classes: int) -> LegendFit:
     """Decides the values from the masks alone. `classes` is their number, or 0 if it is unknown."""
     legend = replace(_reading(masks, ignored), ignored=ignored)
     seen = {path: legend.seen(found) for path, found in masks.items()}
@@ -149,7 +149,7 @@ def _no_data(masks: Iterable[MaskStats]) -> set[int]:
     return {code for found in masks for code in found.codes if code < 0 or code == found.nodata}
 
 
-def _checked(seen: Masks, legend: Legend, may_snap: bool) -> Fit:
+def _checked(seen: Masks, legend: Legend, may_snap: bool) -> LegendFit:
     """Adds to the legend the values that mean "ignore" unless they are classes, and finds the masks that misfit."""
     exact = [found for found in seen.values() if not found.lossy or found.distinct <= 2]
     tops = {code for found in exact for code in found.codes if code in (WHITE, found.top)}
@@ -167,7 +167,7 @@ def _checked(seen: Masks, legend: Legend, may_snap: bool) -> Fit:
         else:
             largest = sorted(sizes, key=lambda code: -sizes[code])[:6]
             problems[path] = f"it has the values {', '.join(map(spell, sorted(largest)))}, which belong to no class"
-    return Fit(legend, problems, snapped)
+    return LegendFit(legend, problems, snapped)
 
 
 def _looks_smeared(found: MaskStats, classes: int) -> bool:

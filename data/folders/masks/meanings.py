@@ -14,13 +14,13 @@ from kireji.data.folders.masks import legend as legends
 from kireji.data.folders.masks.codes import COLOUR, WHITE, parse, spell
 from kireji.data.folders.masks.finding import MaskKeys
 from kireji.data.folders.masks.label_maps import VOC_OUTLINE, LabelMap
-from kireji.data.folders.masks.legend import Fit, Legend, Masks
+from kireji.data.folders.masks.legend import Legend, LegendFit, Masks
 
 _BACKGROUND = "background"
 
 
 @dataclass(frozen=True)
-class Meaning:
+class MaskClasses:
     """The classes, and how the dataset spells them. It is stored as the keys of the same names."""
 
     classes: tuple[str, ...]
@@ -39,7 +39,7 @@ class Meaning:
         return _background_in(self.classes) or 0
 
 
-def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning:
+def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> MaskClasses:
     """Decides the classes of mask files. `maps` are the ways to read the dataset's label map, if it has one."""
     if keys.nonzero_is_foreground:
         ignored = _ignored_beside(keys, masks, maps, ())
@@ -62,7 +62,7 @@ def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning:
     return replace(_meaning(fit, keys.classes, ignored), is_guessed=True)
 
 
-def of_drawings(keys: MaskKeys, labels: Sequence[str]) -> Meaning:
+def of_drawings(keys: MaskKeys, labels: Sequence[str]) -> MaskClasses:
     """Decides the classes of shapes, whose labels the keys name. What no shape covers is the background."""
     drawn = [label for label in labels if label not in keys.ignore_values]
     objects = [label for label in drawn if not _is_background(label)]
@@ -81,10 +81,10 @@ def of_drawings(keys: MaskKeys, labels: Sequence[str]) -> Meaning:
     if not keys.mask_values and (unknown := [label for label in keys.ignore_values if label not in labels]):
         keys.doubt("masks", f"--data.ignore_values: no shape is labelled {unknown[0]!r}. {suggest(unknown[0], labels)}")
     numbers |= {label: _background_in(classes) or 0 for label in drawn if _is_background(label)}
-    return Meaning(classes, values, keys.ignore_values, labels=numbers | dict.fromkeys(keys.ignore_values, IGNORE))
+    return MaskClasses(classes, values, keys.ignore_values, labels=numbers | dict.fromkeys(keys.ignore_values, IGNORE))
 
 
-def report(meaning: Meaning, pixels: np.ndarray, total: int, source: MaskKeys) -> None:
+def report(meaning: MaskClasses, pixels: np.ndarray, total: int, source: MaskKeys) -> None:
     """Says what each value became, and its share of the `total` pixels. Refuses masks that seem inverted."""
     if np.count_nonzero(pixels) < 2 and meaning.is_guessed:
         raise UserError("No mask marks anything: together they hold at most one value.")
@@ -134,7 +134,7 @@ def _check_count(classes: Sequence[str], count: int) -> None:
         raise UserError(f"The masks have {count} classes, and --data.classes names {len(classes)}.")
 
 
-def _meaning(fit: Fit, names: tuple[str, ...], ignored: Sequence[int]) -> Meaning:
+def _meaning(fit: LegendFit, names: tuple[str, ...], ignored: Sequence[int]) -> MaskClasses:
     values = fit.legend.values
     are_numbers = values[:1] == (0,) and list(values) == sorted(values) and values[-1] < legends.SMALL
     classes = names or tuple(f"class_{number}" for number in (values if are_numbers else range(len(values))))
@@ -147,7 +147,7 @@ def _meaning(fit: Fit, names: tuple[str, ...], ignored: Sequence[int]) -> Meanin
         message = "Snapped:    %d masks have JPEG smear or soft edges, so each pixel takes the nearest of %s"
         log.info(message, fit.snapped, ", ".join(map(spell, values)))
     problems = [f"{path}: {problem}" for path, problem in fit.problems.items()]
-    return Meaning(classes, tuple(map(spell, values)), tuple(map(spell, ignored)), fit.legend, problems=problems)
+    return MaskClasses(classes, tuple(map(spell, values)), tuple(map(spell, ignored)), fit.legend, problems=problems)
 
 
 def _ignored_beside(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap], values: Sequence[int]) -> tuple[int, ...]:
@@ -171,7 +171,7 @@ def _codes_by_name(label_map: LabelMap) -> dict[str, int]:
     return {files.folded(name): code for code, name in label_map.names.items() if not name.isdecimal()}
 
 
-def _by_label_map(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> Meaning | None:
+def _by_label_map(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> MaskClasses | None:
     """Decides by the reading of the label map that fits the most masks. None if the keys overrule the map."""
     asked = [found for label_map in maps if (found := _as_asked(label_map, keys, masks))]
     fits = [(legends.given(masks, tuple(found.names), found.ignored), found) for found in asked]
@@ -241,7 +241,7 @@ def _misplaced(names: Sequence[str], labels: Sequence[str]) -> str | None:
     return next((name for name, label in zip(names, labels, strict=True) if name != label and name in labels), None)
 
 
-def _with_white_paper(fit: Fit, masks: Masks, background: int) -> Fit:
+def _with_white_paper(fit: LegendFit, masks: Masks, background: int) -> LegendFit:
     """Makes white the background where colours are painted on it, though it ranks last."""
     values = list(fit.legend.values)
     pixels = legends.pixels_by_code(masks, fit.legend)

@@ -16,9 +16,9 @@ from kireji.data.examples import Batch, Examples, InMemory, Threaded
 from kireji.data.folders import proposals
 from kireji.data.folders.annotations import run_lengths
 from kireji.data.folders.masks import codes, finding, layouts, meanings, stats
-from kireji.data.folders.masks.finding import Found
-from kireji.data.folders.masks.meanings import Meaning
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.masks.finding import FoundLayout
+from kireji.data.folders.masks.meanings import MaskClasses
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.readers import Survey, VolumeReader
 from kireji.data.folders.readers.images import check_size
 from kireji.data.folders.readers.volumes import SOFT_TISSUE
@@ -120,7 +120,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         meanings.report(meaning, decoded.sizes.sum(0), sum(math.prod(s.shape) for s in surveys), self)
         return replace(source._split(found, meaning, surveys, decoded), inferred=decided)
 
-    def ordered(self, entries: list[Entry]) -> list[Entry]:
+    def ordered(self, entries: list[FileEntry]) -> list[FileEntry]:
         """Returns the entries in the order, and under the names, that the examples have."""
         return sorted(entries, key=lambda entry: (entry.key, entry.name))
 
@@ -128,19 +128,19 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         """Hashes the examples for the run's fingerprint."""
         return digest([survey.hash for survey in surveys], sizes.tolist())
 
-    def _meaning(self, found: Found, surveys: Sequence[Survey]) -> Meaning:
+    def _meaning(self, found: FoundLayout, surveys: Sequence[Survey]) -> MaskClasses:
         if found.drawings:
             return meanings.of_drawings(self, found.annotations.all_labels())
         masks = {s.entry.mask: stats.MaskStats(**s.mask) for s in surveys if s.entry.mask and s.mask}
         return meanings.of_files(self, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
 
-    def _hint(self, found: Found, meaning: Meaning) -> str:
+    def _hint(self, found: FoundLayout, meaning: MaskClasses) -> str:
         hints = [_ABOUT_MISSING] if found.pairing.unmasked and not self.missing_is_empty else []
         if found.pairing.unmasked and found.pairing.unused:
             hints.append(proposals.advice(found.names, self.suffixes))
         return "\n".join([*hints, *[_ABOUT_VALUES] * bool(meaning.problems)])
 
-    def _run_order(self, found: Found, surveys: Sequence[Survey]) -> str | None:
+    def _run_order(self, found: FoundLayout, surveys: Sequence[Survey]) -> str | None:
         if not found.has_run_lengths:
             return self.run_order
         drawn = [(found.drawings[s.entry.name], (s.shape[0], s.shape[1])) for s in surveys if s.entry.mask]
@@ -157,7 +157,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         short, long = np.median(sizes.min(1)), np.median(sizes.max(1))
         return bool(short > limit or long > max(limit, 2 * short))
 
-    def _mask_reader(self, found: Found, meaning: Meaning) -> Callable[[Survey], np.ndarray]:
+    def _mask_reader(self, found: FoundLayout, meaning: MaskClasses) -> Callable[[Survey], np.ndarray]:
         by_rows = self.run_order == "rows" and found.has_run_lengths
 
         def read(survey: Survey) -> np.ndarray:
@@ -172,7 +172,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
 
         return read
 
-    def _decode(self, found: Found, meaning: Meaning, surveys: Sequence[Survey]) -> _Decoded:
+    def _decode(self, found: FoundLayout, meaning: MaskClasses, surveys: Sequence[Survey]) -> _Decoded:
         """Decodes the examples into the cache: resized, or whole for crops to be cut from."""
         entries, read_mask = [survey.entry for survey in surveys], self._mask_reader(found, meaning)
         names = [entry.case or entry.name for entry in entries]
@@ -222,7 +222,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         elif lines:
             log.warning("%s", message)
 
-    def _split(self, found: Found, meaning: Meaning, surveys: list[Survey], decoded: _Decoded) -> Splits:
+    def _split(self, found: FoundLayout, meaning: MaskClasses, surveys: list[Survey], decoded: _Decoded) -> Splits:
         entries, present = [survey.entry for survey in surveys], decoded.sizes > 0
         rarest = np.where(present, present.sum(0), np.inf).argmin(1)
         assignment = self.assign(surveys, rarest, found.folds() if self.given_splits else [])
@@ -264,7 +264,7 @@ class Decathlon(MaskFolder, kind="decathlon"):
     valid_fraction: Annotated[float, Range(0.0001, 0.5)] | None = 0.1
     test_fraction: Annotated[float, Range(0, 0.5)] = 0.15
 
-    def ordered(self, entries: list[Entry]) -> list[Entry]:
+    def ordered(self, entries: list[FileEntry]) -> list[FileEntry]:
         named = layouts.with_unique_ids(sorted(entries, key=lambda entry: entry.files), self.suffixes)
         return [replace(entry, case=entry.id) for entry in named]
 
@@ -278,7 +278,7 @@ def _erased(decoded: _Decoded) -> np.ndarray:
     return (lost > 1) * lost / np.maximum(np.sum(decoded.sizes > 0, axis=0), 1)
 
 
-def _misdrawn(found: Found, surveys: Sequence[Survey]) -> list[str]:
+def _misdrawn(found: FoundLayout, surveys: Sequence[Survey]) -> list[str]:
     """Returns a line for each drawing that was made on an image of another size."""
     problems = []
     for survey in surveys:

@@ -12,7 +12,7 @@ from kireji.common.config import Count, Part, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.naming import Entry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.formats.images import Raster, intensity
 from kireji.data.formats.images.raster import blamed
 from kireji.data.preparation import Preparation
@@ -76,7 +76,7 @@ class FileKeys(Source, abstract=True):
 class Survey:
     """What one example's files hold. Every decision about a folder is made from the surveys of all its examples."""
 
-    entry: Entry
+    entry: FileEntry
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
     subject: str

@@ -22,8 +22,8 @@ def open_volume(path: Path) -> Scan:
     if path.is_dir():
         return dicom.Series(path)
     if path.name.lower().endswith((*itk.SUFFIXES, *dicom.SUFFIXES)):
-        return itk.Volume(path)
-    return nifti.Volume(path)
+        return itk.ItkScan(path)
+    return nifti.NibabelScan(path)
 
 
 def files_of(path: Path, headers: bool = False) -> list[Path]:

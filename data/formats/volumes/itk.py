@@ -32,7 +32,7 @@ def library() -> Any:
     return SimpleITK
 
 
-class Volume(Scan):
+class ItkScan(Scan):
     """A file that SimpleITK reads. Opening one reads only its header."""
 
     def __init__(self, path: Path) -> None:

@@ -17,7 +17,7 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}  # By NIfTI's codes for metres and microns.
 _HALVES = {".img": ".hdr", ".hdr": ".img"}
 
 
-class Volume(Scan):
+class NibabelScan(Scan):
     """A file that nibabel reads. Opening one reads only its header."""
 
     def __init__(self, path: Path) -> None:

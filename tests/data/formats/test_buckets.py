@@ -1,4 +1,4 @@
-"""Records on `gs://`: the real gcsfs client, against a loopback stand-in for Google's storage."""
+"""Shards on `gs://`: the real gcsfs client, against a loopback stand-in for Google's storage."""
 
 import http.server
 import json
@@ -15,7 +15,7 @@ from etils import epath
 from gcsfs.core import GCSFileSystem
 
 from kireji.data.formats.images import BadFile
-from kireji.data.formats.records import Records
+from kireji.data.formats.records import Shards
 
 
 class Storage(http.server.BaseHTTPRequestHandler):
@@ -72,7 +72,7 @@ def framed(label):
 
 def records_of(bucket, labels):
     bucket.objects["shard"] = b"".join(map(framed, labels))
-    return Records([epath.Path("gs://bucket/shard")])
+    return Shards([epath.Path("gs://bucket/shard")])
 
 
 @pytest.mark.slow
