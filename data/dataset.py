@@ -60,7 +60,7 @@ class Dataset:
         return InOrder(indices, math.ceil(self.eval_batch_size / self.eval_multiple) * self.eval_multiple, self.host)
 
     def train(self, start: int = 0) -> Iterator[Batch]:
-        """The batches of steps `start`, `start + 1`, ... Nothing before them is read."""
+        """Yields the batches of steps `start`, `start + 1`, ... Nothing before them is read."""
         batches = self._batches(self.examples("train"), self.train_plan(start))
         if not self.unlabelled:
             return batches
@@ -68,7 +68,7 @@ class Dataset:
         return (batch | {"unlabelled": more} for batch, more in zip(batches, self.unlabelled.stream(plan), strict=True))
 
     def evaluation(self, split: str, limit: int | None = None) -> Iterator[Batch]:
-        """Each example of `split` once, or at most `limit` batches of them."""
+        """Yields each example of `split` once, or at most `limit` batches of them."""
         split = "eval_train" if split == "train" else split
         return self._batches(self.examples(split), self.eval_plan(split, limit))
 

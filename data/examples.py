@@ -23,7 +23,7 @@ class Examples:
     """A split's examples, any of which can be read without reading the others."""
 
     def __init__(self, names: Sequence[str] | np.ndarray, labels: np.ndarray | None = None) -> None:
-        """`labels` gives each example's class. If present, they are a batch's targets."""
+        """Takes each example's name, and its class if there are `labels`. Those are then a batch's targets."""
         self.names = np.asarray(names)
         self.labels = labels
         self.stored = np.arange(len(self.names))
@@ -38,30 +38,30 @@ class Examples:
         return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
 
     def select(self, indices: np.ndarray) -> Self:
-        """A view of some of the examples, chosen by index or by a boolean mask."""
+        """Returns a view of some of the examples, chosen by index or by a boolean mask."""
         view = copy.copy(self)
         view.stored = self.stored[indices]
         view.labels = None if self.labels is None else self.labels[indices]
         return view
 
     def read(self, rows: Rows) -> Batch:
-        """The examples at `self.stored[rows.indices]`, stacked."""
+        """Reads and stacks the examples at `self.stored[rows.indices]`."""
         raise NotImplementedError
 
     def stream(self, plan: Plan) -> Iterator[Batch]:
-        """`read` for each batch of `plan`. A subclass can read ahead instead."""
+        """Reads each batch of `plan`. A subclass can read ahead instead."""
         return (self.read(plan[batch]) for batch in range(len(plan)))
 
     def without_targets(self) -> "Examples":
-        """The same training examples as unlabelled ones. A subclass whose crops follow the targets must not."""
+        """Returns the examples as unlabelled ones. A subclass's crops must then not follow the targets."""
         return _InputsOnly(self)
 
     def some_targets(self) -> list[np.ndarray]:
-        """Targets other than labels, for the fingerprint: as many as can be had in a moment."""
+        """Returns targets other than labels, for the fingerprint: as many as can be had in a moment."""
         return []
 
     def _spread(self, most: int) -> np.ndarray:
-        """The stored places of at most `most` examples from all over the split."""
+        """Returns the stored places of at most `most` examples from all over the split."""
         return self.stored[:: math.ceil(len(self) / max(most, 1))]
 
 
@@ -75,7 +75,15 @@ class _InputsOnly(Examples):
 
 
 class InMemory(Examples):
-    """Any pytree of arrays, or of memory maps, whose first axis counts examples."""
+    """Holds examples in arrays.
+
+    Args:
+        arrays: Any pytree of arrays, or of memory maps, whose first axis counts examples.
+        names: One for each example. By default their numbers.
+
+    Example:
+        >>> kireji.InMemory({"inputs": np.zeros((8, 32, 32, 3), np.uint8), "targets": np.arange(8) % 2})
+    """
 
     def __init__(self, arrays: Any, names: Sequence[str] | np.ndarray | None = None) -> None:
         sizes = {len(leaf) for leaf in jax.tree.leaves(arrays)}
@@ -98,15 +106,21 @@ class InMemory(Examples):
         return [np.asarray(leaf[self._spread(_HASHED_BYTES // np.asarray(leaf[0]).nbytes)]) for leaf in leaves]
 
     def epoch(self, batch_size: int, seed: int | None = None, drop_remainder: bool = False) -> InOrder:
-        """One pass, shuffled if there is a seed. `read(epoch[i])` is its i-th batch."""
+        """Plans one pass, shuffled if there is a seed. `read(epoch[i])` is its i-th batch."""
         order = np.arange(len(self)) if seed is None else np.random.default_rng(seed).permutation(len(self))
         return InOrder(order, batch_size, drop_remainder=drop_remainder)
 
 
 class Computed(Examples):
-    """Examples made one at a time by `make(index, rng)`. The generator is None in evaluation.
+    """Makes examples one at a time. Where their shapes differ, a batch holds lists in place of stacks.
 
-    Where their shapes differ, as whole volumes do, a batch holds lists in place of stacks.
+    Args:
+        make: Returns an example from its index and a random generator, which is None in evaluation.
+        names: One for each example.
+        labels: Each example's class, if that is its target.
+
+    Example:
+        >>> kireji.Computed(lambda index, rng: {"inputs": x[index], "targets": y[index]}, names)
     """
 
     def __init__(

@@ -15,12 +15,12 @@ _SYSTEM = {
 
 
 def folded(name: str) -> str:
-    """A form in which names match whatever their case, and however macOS spells their accents."""
+    """Folds a name, so that it matches whatever its case, and however macOS spells its accents."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def visible(folder: Path) -> list[Path]:
-    """The entries of `folder`, sorted."""
+    """Lists the entries of `folder` in order, without hidden and system files."""
     try:
         return sorted(p for p in folder.iterdir() if not p.name.startswith(".") and folded(p.name) not in _SYSTEM)
     except OSError as error:
@@ -28,13 +28,13 @@ def visible(folder: Path) -> list[Path]:
 
 
 def child(folder: Path, *names: str) -> Path | None:
-    """The first of `names` that is in `folder`, in any case."""
+    """Returns the first of `names` that is in `folder`, in any case."""
     entries = {folded(path.name): path for path in visible(folder)}
     return next((entries[name] for name in names if name in entries), None)
 
 
 def walk(folder: Path, suffixes: tuple[str, ...], skip: tuple[str, ...] = ()) -> Iterator[Path]:
-    """The files below `folder` with one of `suffixes`. Links are followed, but not in circles or into `skip`."""
+    """Yields the files below `folder` with one of `suffixes`. Follows links, but not in circles or into `skip`."""
     if (real := os.path.realpath(folder)) in skip:
         return
     for path in visible(folder):
@@ -45,24 +45,24 @@ def walk(folder: Path, suffixes: tuple[str, ...], skip: tuple[str, ...] = ()) ->
 
 
 def stem(path: Path, suffixes: tuple[str, ...]) -> str:
-    """The name without its suffix, which may be a double one such as `.nii.gz`."""
+    """Returns the name without its suffix, which may be a double one such as `.nii.gz`."""
     suffix = max((s for s in suffixes if path.name.lower().endswith(s)), key=len, default=path.suffix)
     return path.name[: len(path.name) - len(suffix)]
 
 
 def without_suffix(name: str, suffixes: tuple[str, ...]) -> str:
-    """A path less the longest of `suffixes` that it ends in, if any."""
+    """Returns a path less the longest of `suffixes` that it ends in, if any."""
     lower = name.lower()
     return name[: len(name) - max((len(suffix) for suffix in suffixes if lower.endswith(suffix)), default=0)]
 
 
 def natural(name: str) -> str:
-    """A sort key that puts 2 before 10."""
+    """Returns a sort key that puts 2 before 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
 def read_text(path: Path) -> str:
-    """A list or description that the user wrote, in UTF-8."""
+    """Reads a list or description that the user wrote, in UTF-8."""
     try:
         return path.read_text("utf-8-sig")
     except OSError as error:

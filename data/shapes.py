@@ -12,14 +12,14 @@ TRIMAP = ("pet", "background", "border")
 
 
 def _blob(rng: np.random.Generator, grid: Sequence[np.ndarray], radius: tuple[float, float]) -> np.ndarray:
-    """The distance from a random centre, scaled so that 1 is the outline of a lobed ellipse."""
+    """Returns the distance from a random centre, scaled so that 1 is the outline of a lobed ellipse."""
     offsets = [(axis - rng.uniform(0.3, 0.7)) / rng.uniform(*radius) for axis in grid]
     lobes = np.sin(int(rng.integers(2, 5)) * np.arctan2(offsets[0], offsets[1]) + rng.uniform(0, 7))
     return np.sqrt(sum(offset**2 for offset in offsets)) * (1 + 0.12 * lobes)
 
 
 def _stripes(rng: np.random.Generator, grid: Sequence[np.ndarray], label: int, channels: int) -> np.ndarray:
-    """A texture whose colour gives away `label`."""
+    """Returns a texture whose colour gives away `label`."""
     colour = colorsys.hsv_to_rgb((label * 0.618034 + rng.uniform(-0.04, 0.04)) % 1, 0.85, 1)
     tint = np.resize(colour if channels >= 3 else 0.6 + 0.4 * (label * 0.618034 % 1), channels).astype(np.float32)
     waves = np.sin(sum(rng.uniform(20, 40) * axis for axis in grid))
@@ -29,7 +29,7 @@ def _stripes(rng: np.random.Generator, grid: Sequence[np.ndarray], label: int, c
 def draw(
     rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: tuple[str, ...], label: int | None = None
 ) -> Batch:
-    """One example of the class `label`, or without one, an example with a mask."""
+    """Draws one example of the class `label`, or without one, an example with a mask."""
     masks = label is None
     grid = np.meshgrid(*(np.linspace(0, 1, n, dtype=np.float32) for n in shape), indexing="ij", sparse=True)
     shade = np.sin(sum(rng.uniform(-6, 6) * axis for axis in grid) + rng.uniform(0, 7))

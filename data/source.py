@@ -25,7 +25,11 @@ _CARVED = 0.1
 
 @dataclass(frozen=True)
 class Splits:
-    """A source's examples. A split that the files do not hold is None."""
+    """Holds a source's examples. A split that the files do not hold is None.
+
+    Example:
+        >>> kireji.Splits(train, valid, classes=("cat", "dog"))
+    """
 
     train: Examples | None
     valid: Examples | None = None
@@ -52,7 +56,7 @@ class Splits:
         return {name: split for name in ("train", "valid", "test") if (split := getattr(self, name))}
 
     def with_validation(self) -> "Splits":
-        """These splits, with `valid` carved from the training examples if there is none."""
+        """Carves `valid` from the training examples, if there is none."""
         if self.valid or not self.train:
             return self
         train, _ = carve(self.train, _CARVED)
@@ -63,7 +67,7 @@ class Splits:
         return ", ".join(f"{name} {len(split):,}" for name, split in self.present().items())
 
     def fingerprint(self) -> dict[str, object]:
-        """Split sizes, and hashes of names, labels and content. Moving the files, or withholding labels, keeps it."""
+        """Returns the sizes, and hashes of names, labels and content. Moving files or withholding labels keeps it."""
         if self.with_all_labels:
             return self.with_all_labels.fingerprint()
         sizes: dict[str, object] = {name: len(split) for name, split in self.present().items()}
@@ -106,7 +110,13 @@ class Case:
 
 @dataclass(frozen=True)
 class Source(Part):
-    """Where examples come from. A subclass implements `load`; the rest defaults to RGB images."""
+    """Loads a dataset's examples. A subclass implements `load`; the rest defaults to RGB images.
+
+    Example:
+        >>> class Digits(kireji.Source):
+        ...     def load(self):
+        ...         return kireji.Splits(kireji.InMemory({"inputs": x, "targets": y}), classes=("0", "1"))
+    """
 
     dir: str | None = setting(None, role="path")
     """The folder that holds the data."""
@@ -193,11 +203,11 @@ class Source(Part):
         raise NotImplementedError
 
     def default_classes(self) -> tuple[str, ...]:
-        """The classes as far as they are known without the files."""
+        """Returns the classes as far as they are known without the files."""
         return self.classes or ("class_0", "class_1", "class_2")
 
     def class_names(self) -> tuple[str, ...]:
-        """The classes as predictions and pictures name them."""
+        """Returns the classes as predictions and pictures name them."""
         return self.classes
 
     def named_by(self, names: tuple[str, ...]) -> Self:
@@ -205,7 +215,7 @@ class Source(Part):
         return self
 
     def head_rows(self, names: tuple[str, ...]) -> list[int] | None:
-        """For each class, its row in a pretrained head with these class names. None if the head cannot serve."""
+        """Finds each class's row in a pretrained head with these class names. None if the head cannot serve."""
         ours = self.class_names()
         if names == ours:
             return list(range(len(ours)))
@@ -218,7 +228,7 @@ class Source(Part):
         return [names.index(name) for name in ours]
 
     def generate(self) -> Splits:
-        """What `--data.fake` gives in place of `load`."""
+        """Generates the splits of `--data.fake`, in place of `load`."""
         if not (self.has_classes or self.target_type.dense):
             raise UserError(f"--data.fake cannot make up the targets of {self.kind} data. Give it a `generate` method.")
         return self._generated(self.default_classes())
@@ -236,17 +246,17 @@ class Source(Part):
         return Splits(*shapes.in_splits(make, sizes, labels), classes)
 
     def idle_keys(self) -> dict[str, str]:
-        """The keys that can have no effect, each with the reason."""
+        """Returns the keys that can have no effect, each with the reason."""
         return {} if self.pixels else dict.fromkeys(("mean", "std"), "this source does not give pixels")
 
     def preparation(self) -> Preparation:
-        """What `prepare` does, for an export to repeat."""
+        """Describes what `prepare` does, for an export to repeat."""
         if not self.pixels or type(self).prepare is not Source.prepare:
             return AsGiven(in_python=True)
         return AsGiven(scale=self.tile_scale) if self.windowed else Resized()
 
     def prepare(self, image: np.ndarray) -> np.ndarray:
-        """A decoded image as evaluation gives it to the network."""
+        """Prepares a decoded image for the network, as evaluation does."""
         scaled = tuple(max(round(side * self.tile_scale), 1) for side in image.shape[:2])
         return images.resize(image, scaled if self.windowed else self.size)
 
@@ -254,13 +264,13 @@ class Source(Part):
         return images.read_image(file, self.channels)
 
     def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
-        """What `predict` reads in a file or folder, each with its prediction's relative name. `skip` are folders."""
+        """Yields what `predict` reads in a file or folder, each with its output's name. `skip` are folders."""
         root = given if given.is_dir() else given.parent
         for path in files.walk(given, self.suffixes, skip) if given.is_dir() else [given]:
             yield path, path.parent.relative_to(root) / (files.stem(path, self.suffixes) + self.output_suffix)
 
     def is_prediction(self, path: Path) -> bool:
-        """Whether `predict` wrote this file, and so may replace it."""
+        """Tells whether `predict` wrote this file, and so may replace it."""
         return images.is_saved_mask(path)
 
     def read_case(self, path: Path) -> Case:
@@ -269,7 +279,7 @@ class Source(Part):
         return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, image)
 
     def are_in_groups(self, names: Sequence[str], groups: Collection[str]) -> np.ndarray:
-        """For each path of an unlabelled file, whether it is of one of the groups. By default, whether it names one."""
+        """Tells for each unlabelled file whether it is of one of the groups: by default, if its path names one."""
         if not groups:
             return np.zeros(len(names), bool)
         any_group = "|".join(re.escape(files.folded(group)) for group in groups)
@@ -277,7 +287,7 @@ class Source(Part):
         return np.array([bool(as_a_word.search(files.folded(name))) for name in names])
 
     def folder(self, layout: str) -> Path:
-        """`dir`, which must exist. `layout` tells the user what belongs in it."""
+        """Returns `dir`, which must exist. `layout` tells the user what belongs in it."""
         if self.dir is None:
             raise UserError(f"Pass --data.dir=FOLDER, or --data.fake=true to try without data. {layout}")
         if not (path := Path(self.dir).expanduser()).is_dir():
@@ -286,7 +296,7 @@ class Source(Part):
 
 
 def splits_of(source: Source) -> Splits:
-    """What a run uses: loaded or generated, and with a validation split."""
+    """Loads or generates a source's splits, and carves one for validation if it has none."""
     splits = source.generate() if source.fake else source.load()
     if not isinstance(splits, Splits):
         raise UserError(f"`load` of {source.kind} data must return kireji.Splits, not {type(splits).__name__}.")

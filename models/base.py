@@ -42,7 +42,7 @@ class Model(Part):
         raise NotImplementedError
 
     def represent(self, x: jax.Array, mode: Mode) -> Features:
-        """What the network makes of `x` before its head or decoder. By default its encoder's features."""
+        """Returns the features of `x` before the head or decoder. By default those of the encoder."""
         if not (encoders := self.encoders()):
             raise UserError(f"The {self.kind} model has no features: give it an Encoder field or a `represent` method.")
         return next(iter(encoders.values())).features(x, mode)

@@ -41,7 +41,7 @@ class Features(NamedTuple):
     """Earlier grids, first to last, for skip connections. They may be finer than the final one."""
 
     def mean(self) -> jax.Array:
-        """The mean over the final grid."""
+        """Returns the mean over the final grid."""
         return jax.lax.collapse(self.final, 1, self.final.ndim - 1).mean(1)
 
 
@@ -104,7 +104,7 @@ class Encoder(Part, kind="vit"):
             return self.through_blocks(self._tokens(x, mode, visible), mode, wanted=1)[0][:, 0]
 
     def __call__(self, x: jax.Array, mode: Mode, visible: jax.Array | None = None) -> tuple[jax.Array, list[jax.Array]]:
-        """The final, normed tokens and each block's output, as `[batch, tokens, width]`."""
+        """Returns the final, normed tokens and each block's output, as `[batch, tokens, width]`."""
         with hk.name_scope("encoder"):
             return self.through_blocks(self._tokens(x, mode, visible), mode)
 
@@ -121,7 +121,7 @@ class Encoder(Part, kind="vit"):
         return layer_norm(x, self.epsilon, "norm"), hidden
 
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
-        """softmax(q kᵀ / √d) v, on `[batch, tokens, heads, d]`. It runs in its block's Haiku scope."""
+        """Computes softmax(q kᵀ / √d) v on `[batch, tokens, heads, d]`, in its block's Haiku scope."""
         return kernels.attention(q, k, v, mode)
 
     def some_patches(self, x: jax.Array, share: float, mode: Mode) -> jax.Array:

@@ -34,6 +34,6 @@ class Mode:
         return jnp.bfloat16 if self.bfloat16 and not self.is_on("cpu") else jnp.float32
 
     def keys(self, x: jax.Array) -> jax.Array:
-        """A new random key for each example of `x`. It is the same on any number of devices."""
+        """Returns a new random key for each example of `x`. It is the same on any number of devices."""
         rows = jnp.arange(x.shape[0]) if self.rows is None else self.rows
         return jax.vmap(jax.random.fold_in, (None, 0))(hk.next_rng_key(), rows)

@@ -68,7 +68,7 @@ class StemUNETR(Model, kind="stem_unetr"):
         return self.encoder.features(x if self.encoder_input == "image" else self._stem(x, axes, mode)[-1], mode)
 
     def _stem(self, image: jax.Array, axes: "_Axes", mode: Mode) -> list[jax.Array]:
-        """A grid for each level, finest first."""
+        """Returns a grid for each level, finest first."""
         grids: list[jax.Array] = []
         with hk.name_scope("stem"):
             for level in range(self._finest, self.levels + 1):
@@ -162,11 +162,11 @@ class _Axes:
         return jnp.moveaxis(x, range(1, x.ndim - 1), [1 + axis for axis in self._flat + self._order])
 
     def cell(self, fine: int, coarse: int) -> tuple[int, ...]:
-        """A cell of the level `coarse`, in cells of the level `fine`."""
+        """Returns a cell of the level `coarse`, in cells of the level `fine`."""
         return tuple(2 ** max(coarse - max(fine, delay), 0) for delay in self.delays)
 
     def multiples(self, levels: int) -> list[int]:
-        """What each side of the input must be a multiple of."""
+        """Returns what each side of the input must be a multiple of."""
         cells = dict(zip(self._order, self.cell(0, levels), strict=True))
         return [cells.get(axis, 1) for axis in range(len(self._shape))]
 

@@ -61,7 +61,7 @@ class Decoder(Part):
     """
 
     def __call__(self, features: Features, image: jax.Array, model: "UNETR", mode: Mode) -> jax.Array:
-        """A grid `[batch, *space, channels]` of any resolution. `model.unit` applies the model's block and norm."""
+        """Returns `[batch, *space, channels]` at any resolution. `model.unit` applies the model's block and norm."""
         raise NotImplementedError
 
     def check(self, model: "UNETR") -> None:
@@ -105,14 +105,14 @@ def _doublings(grid: jax.Array, side: int) -> int:
 
 
 def _grid_for(features: Features, side: int, level: int, levels: int) -> jax.Array:
-    """The last grid of this side, or else one from an even spacing: of 12 blocks and 4 levels, blocks 9, 6 and 3."""
+    """Returns the last grid of this side, or else evenly spaced ones: of 12 blocks and 4 levels, 9, 6 and 3."""
     usable = [grid for grid in features.hidden if grid.shape[1] <= side] or [features.final]
     fitting = [grid for grid in usable if grid.shape[1] == side]
     return fitting[-1] if fitting else usable[len(usable) * level // levels]
 
 
 def _raised(grid: jax.Array, side: int, channels: int, model: "UNETR", mode: Mode) -> jax.Array:
-    """The projection-upsampling block, which makes a skip connection of a hidden state."""
+    """Applies the projection-upsampling block, which makes a skip connection of a hidden state."""
     doublings = _doublings(grid, side)
     if not doublings:
         return dense(grid, channels, mode, "skip")
@@ -152,7 +152,7 @@ class UNETR(Model, kind="unetr"):
         return x + image if self.add_input else x
 
     def unit(self, x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
-        """One `block` with this model's norm, in the Haiku scope `name`."""
+        """Applies one `block` with this model's norm, in the Haiku scope `name`."""
 
         def norm(x: jax.Array, name: str) -> jax.Array:
             with hk.name_scope(name):

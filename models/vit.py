@@ -45,7 +45,7 @@ class ViT(Model, kind="vit"):
         return self.represent(x, mode).pooled
 
     def _visible(self, x: jax.Array, mode: Mode) -> list[jax.Array]:
-        """The encoder's argument `visible`, or none, so that an encoder without it serves too."""
+        """Returns the encoder's argument `visible`, or none, so that an encoder without it serves too."""
         if not (mode.train and self.patch_dropout):
             return []
         return [self.encoder.some_patches(x, 1 - self.patch_dropout, mode)]

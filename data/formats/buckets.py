@@ -14,7 +14,7 @@ _VERSION_FIELDS = ("crc32c", "ETag")
 
 
 def read_range(location: str, start: int, length: int) -> bytes:
-    """Those bytes. From a bucket, one request fetches them and no others."""
+    """Reads a range of bytes. From a bucket, one request fetches them and no others."""
     if "://" not in location:
         with open(location, "rb") as file:
             file.seek(start)
@@ -25,7 +25,7 @@ def read_range(location: str, start: int, length: int) -> bytes:
 
 @contextlib.contextmanager
 def opened(location: str) -> Iterator[IO[bytes]]:
-    """For reading a file from its start to its end."""
+    """Opens a file for reading from its start to its end."""
     if "://" not in location:
         with open(location, "rb") as file:
             yield file
@@ -35,7 +35,7 @@ def opened(location: str) -> Iterator[IO[bytes]]:
 
 
 def stamp(url: str) -> tuple[object, ...]:
-    """Changes when the object is replaced."""
+    """Returns a cache key that changes when the object is replaced."""
     try:
         with _file_system(url) as files:
             info = files.info(url)
@@ -46,7 +46,7 @@ def stamp(url: str) -> tuple[object, ...]:
 
 @contextlib.contextmanager
 def _file_system(url: str) -> Iterator[Any]:
-    """Each bucket's client has errors of its own. Here they become `OSError`s, like a disk's."""
+    """Opens a bucket's client, and turns its errors into `OSError`s, like a disk's."""
     import fsspec
 
     try:

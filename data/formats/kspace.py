@@ -32,7 +32,7 @@ def column_mask(
 
 
 def magnitude(kspace: np.ndarray) -> np.ndarray:
-    """The centred, orthonormal inverse FFT of the last two axes; the root sum of squares over any coils."""
+    """Takes the centred, orthonormal inverse FFT of the last two axes, and the root sum of squares over coils."""
     from scipy import fft
 
     coils = np.abs(fft.ifft2(fft.ifftshift(kspace.reshape(-1, *kspace.shape[-2:]), (1, 2)), norm="ortho"))
@@ -51,7 +51,7 @@ def pad(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 
 def standardize(image: np.ndarray, size: tuple[int, ...]) -> tuple[np.ndarray, float, float]:
-    """The network's input, and the mean and std that undo it. An empty slice has a std of 0."""
+    """Returns the network's input, and the mean and std that undo it. An empty slice has a std of 0."""
     mean, std = float(image.mean(dtype=np.float64)), float(image.std(dtype=np.float64, ddof=1))
     return pad(np.clip((image - mean) / (std or 1), -CLIP, CLIP), size), mean, std
 
@@ -66,7 +66,7 @@ class Tiles:
         self.inputs, self._means, self._stds = map(np.array, zip(*tiles, strict=True))
 
     def joined(self, outputs: np.ndarray) -> np.ndarray:
-        """The slices, in their own units, from the outputs for `inputs`. A tile counts least at its edges."""
+        """Joins the outputs for `inputs` into slices in their own units. A tile counts least at its edges."""
         total, weights = np.zeros(self._shape), np.zeros(self._shape)
         places = itertools.product(range(len(total)), self._boxes)
         for (number, box), output, mean, std in zip(places, outputs, self._means, self._stds, strict=True):
@@ -85,7 +85,7 @@ def _spans(length: int, side: int) -> list[slice]:
 
 
 def example(zero_filled: np.ndarray, target: np.ndarray, peak: float, size: tuple[int, ...]) -> Batch:
-    """A slice for training or scoring. Images are in units of `peak`, the volume's maximum.
+    """Makes a slice for training or scoring. Images are in units of `peak`, the volume's maximum.
 
     `outputs * std + mean` is in those units too, so that float32 never squares k-space's tiny values.
     """

@@ -35,7 +35,7 @@ class Shards:
         )
 
     def read(self, index: int) -> dict[str, Any]:
-        """The first value of each feature."""
+        """Returns the first value of each feature."""
         shard = int(np.searchsorted(self.starts, index, side="right")) - 1
         offset, length = map(int, self._spans[index])
         try:
@@ -58,7 +58,7 @@ class Shards:
         return self._readers[shard]
 
     def _records(self, shard: int) -> Iterator[tuple[int, bytes]]:
-        """Each record with its place: a byte offset, or in an ArrayRecord its number."""
+        """Yields each record with its place: a byte offset, or in an ArrayRecord its number."""
         if self._array_record:
             reader = self._reader(shard)
             yield from ((i, reader.read([i])[0]) for i in range(reader.num_records()))
@@ -96,7 +96,7 @@ class Shards:
 
 
 def _checksum(data: bytes) -> bytes:
-    """TFRecord's masked CRC-32C."""
+    """Computes TFRecord's masked CRC-32C."""
     import google_crc32c
 
     crc = google_crc32c.value(data)
@@ -124,7 +124,7 @@ def _example_type() -> Any:
 
 
 def raise_open_file_limit() -> None:
-    """TFDS and ArrayRecord keep a file open for each shard."""
+    """Raises the limit on open files, since TFDS and ArrayRecord keep one open for each shard."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -28,7 +28,7 @@ def resample(array: np.ndarray, shape: tuple[int, ...], antialias: bool = False)
 
 
 def best_class(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """The class with the highest score after resizing. Only one class is at full size at a time."""
+    """Returns the class with the highest score after resizing. Only one class is at full size at a time."""
     labels, best = np.zeros(shape, np.uint8), np.full(shape, -np.inf, np.float32)
     for label, score in enumerate(scores):
         score = resample(score, shape)
@@ -38,7 +38,7 @@ def best_class(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarr
 
 
 def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Bilinear with antialiasing. It rounds once, at the end, so it equals TensorFlow's resize."""
+    """Resizes bilinearly with antialiasing. It rounds once, at the end, so it equals TensorFlow's resize."""
     if image.shape[:2] == tuple(size):
         return image
     planes = (Image.fromarray(image[..., c].astype(np.float32)) for c in range(image.shape[-1]))
@@ -47,7 +47,7 @@ def resize(image: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 
 def resize_mask(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Nearest neighbour in any rank: interpolating would invent classes."""
+    """Resizes by nearest neighbour in any rank, since interpolating would invent classes."""
     for axis, (old, new) in enumerate(zip(mask.shape, shape, strict=True)):
         if old != new:
             mask = mask.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
@@ -55,7 +55,7 @@ def resize_mask(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def centre_box(height: int, width: int, fraction: float | None) -> tuple[int, int, int, int]:
-    """Top, left, height and width of the central square with `fraction` of the short side."""
+    """Returns the top, left, height and width of the central square with `fraction` of the short side."""
     if fraction is None:
         return 0, 0, height, width
     side = max(min(height, width) * round(fraction * 1000) // 1000, 1)

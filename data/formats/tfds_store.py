@@ -23,7 +23,7 @@ _OTHERWISE = "Pass --data.dir=FOLDER if you have the data, or --data.fake=true t
 
 @functools.cache
 def tensorflow() -> Any:
-    """TensorFlow, kept away from the accelerators, whose memory JAX needs."""
+    """Imports TensorFlow, and keeps it away from the accelerators, whose memory JAX needs."""
     import tensorflow as tf
 
     for kind in ("GPU", "TPU"):
@@ -51,7 +51,7 @@ def as_path(folder: str) -> Any:
 
 
 def find(name: str, folder: str) -> Any | None:
-    """The builder of `name[/config][:version]`, if `folder` is a data directory, its folder or a version's."""
+    """Finds the builder of `name[/config][:version]` in a data directory, or in its or a version's folder."""
     name, _, version = name.partition(":")
     root = as_path(folder)
     if root == cache_root() / DOWNLOADS:
@@ -75,7 +75,7 @@ def default_folder() -> str:
 
 
 def find_or_download(name: str, folder: str | None, manual_dir: str | None = None) -> Any:
-    """With `folder`, opens what is there. Without one, downloads into the cache if need be."""
+    """Opens what is in `folder`. Without one, downloads into the cache if need be."""
     if builder := find(name, folder or default_folder()):
         return builder
     if folder and not manual_dir:
@@ -136,7 +136,7 @@ def _probe(url: str, seconds: float = 12) -> None:
 
 
 def open_split(builder: Any, expression: str, label_key: str = "label") -> tuple[Shards, np.ndarray]:
-    """The records that an expression such as `train[:90%]` touches, and the indices it selects."""
+    """Returns the records that an expression such as `train[:90%]` touches, and the indices it selects."""
     try:
         parts = builder.info.splits[expression].file_instructions
     except (KeyError, ValueError, AssertionError) as error:

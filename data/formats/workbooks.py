@@ -17,7 +17,7 @@ UNSAVED = "a formula with no saved result"
 
 
 def read_sheets(path: Path, content: bytes) -> dict[str, Sheet]:
-    """Each sheet that is not hidden. A formula gives its saved result, and a merged cell fills all its rows."""
+    """Reads each visible sheet. A formula gives its saved result, and a merged cell fills all its rows."""
     import openpyxl
 
     sheets = {}
@@ -40,7 +40,7 @@ def read_sheets(path: Path, content: bytes) -> dict[str, Sheet]:
 
 
 def _unsaved_and_merged(xml: IO[bytes]) -> tuple[list[str], list[str]]:
-    """Cells such as B2 and ranges such as B2:B9. When it streams a sheet, openpyxl gives both as blanks."""
+    """Lists the unsaved formulas, as B2, and the merged ranges, as B2:B9. openpyxl streams both as blanks."""
     unsaved, merged = [], []
     for _, element in ElementTree.iterparse(xml):
         tag = element.tag.rpartition("}")[2]
@@ -71,7 +71,7 @@ def _mark_unsaved(rows: Sheet, cells: list[str], place: str) -> None:
 
 
 def _fill_merged(rows: Sheet, ranges: list[str]) -> None:
-    """Only downwards, since a title that spans the columns is not their heading."""
+    """Fills merged cells downwards only, since a title that spans the columns is not their heading."""
     from openpyxl.utils import range_boundaries
 
     for column, first, _, last in map(range_boundaries, ranges):
@@ -83,6 +83,6 @@ def _fill_merged(rows: Sheet, ranges: list[str]) -> None:
 
 
 def _put(row: list[object], column: int, value: object) -> None:
-    """`column` counts from 1."""
+    """Sets a cell, whose `column` counts from 1."""
     row += [None] * (column - len(row))
     row[column - 1] = value

@@ -32,7 +32,7 @@ class Arrays(Source, kind="arrays"):
         test: The same, if there is any.
 
     Example:
-        experiment = dataclasses.replace(kireji.get("vit_folder"), data=kireji.Arrays(train=(x, y)))
+        >>> dataclasses.replace(kireji.get("vit_folder"), data=kireji.Arrays(train=(x, y)))
     """
 
     holds: Literal["label", "mask", "values"] = "label"

@@ -10,7 +10,11 @@ from kireji.data.source import Source, Splits
 
 @dataclass(frozen=True)
 class FakeLabels(Source, kind="fake_labels"):
-    """Generated shapes, with a class for each colour."""
+    """Generates shapes, with a class for each colour.
+
+    Example:
+        >>> kireji.FakeLabels(size=(64, 64))
+    """
 
     size: tuple[Count, ...] = (32, 32)
     classes: tuple[str, ...] = ("red", "blue", "lime", "magenta")
@@ -22,7 +26,11 @@ class FakeLabels(Source, kind="fake_labels"):
 
 @dataclass(frozen=True)
 class FakeMasks(FakeLabels, kind="fake_masks"):
-    """Generated shapes with trimaps like Pets'."""
+    """Generates shapes with masks, by default trimaps like Pets'.
+
+    Example:
+        >>> kireji.FakeMasks(classes=("background", "cell"))
+    """
 
     classes: tuple[str, ...] = TRIMAP
     target: ClassVar = "mask"

@@ -31,7 +31,11 @@ _LONGEST_SIDE = 4096
 
 @dataclass(frozen=True)
 class FastMRI(Source, kind="fastmri"):
-    """The sorted validation files are halved into valid and test, as in AlgoPerf."""
+    """Reads fastMRI. The sorted validation files are halved into valid and test, as in AlgoPerf.
+
+    Example:
+        >>> kireji.FastMRI(dir="fastmri", acceleration=8, centre_fraction=0.04)
+    """
 
     size: tuple[Count, ...] = (320, 320)
     channels: Annotated[int, Range(1, 1)] = 1
@@ -81,7 +85,7 @@ class FastMRI(Source, kind="fastmri"):
         return Splits(train_split, valid, test, content=digest(list(volumes.values())), inferred={"coils": coils})
 
     def _slices(self, paths: list[Path], volumes: dict[Path, list[Any]]) -> Threaded:
-        """One example a slice, so hosts get equal shares however the volumes differ."""
+        """Makes one example of each slice, so hosts get equal shares however the volumes differ."""
         places = [(group, number) for group, path in enumerate(paths) for number in range(volumes[path][0])]
 
         def make(index: int, rng: np.random.Generator | None) -> Batch:
@@ -119,7 +123,7 @@ class FastMRI(Source, kind="fastmri"):
         return False
 
     def read_case(self, path: Path) -> Case:
-        """A file with a `mask` is undersampled already. A fully sampled one gets its evaluation mask."""
+        """Reads a file. One with a `mask` is undersampled already, and any other gets its evaluation mask."""
         with _opened(path) as file:
             data = file["kspace"]
             mask = np.ravel(file["mask"]) != 0 if "mask" in file else self._mask(_fixed(path.name), data)
@@ -136,7 +140,7 @@ class FastMRI(Source, kind="fastmri"):
 
 
 def _size_in_header(file: Any) -> tuple[int, ...] | None:
-    """The rows and columns that the file's ISMRMRD header asks of a reconstruction, if it has one."""
+    """Returns the rows and columns that the file's ISMRMRD header asks of a reconstruction, if it has one."""
     if "ismrmrd_header" not in file:
         return None
     try:
@@ -182,7 +186,7 @@ def _target_key(file: Any) -> str:
 
 
 def _index(paths: list[Path]) -> dict[Path, list[Any]]:
-    """Each volume's number of slices, its maximum and its targets' shape."""
+    """Returns each volume's number of slices, its maximum and its targets' shape."""
 
     def describe(path: Path) -> tuple[int, float, tuple[int, ...]]:
         with _opened(path) as file:

@@ -15,7 +15,11 @@ _LAYOUT = "It must hold images/ and meta/, or be a TFDS directory with food101."
 
 @dataclass(frozen=True)
 class Food101(Streamed, kind="food101"):
-    """Its official test split, which TFDS calls `validation`, is `test` here. Validation is carved."""
+    """Reads Food-101. Its official test split, which TFDS calls `validation`, is `test` here. Validation is carved.
+
+    Example:
+        >>> kireji.Food101(num_classes=20)
+    """
 
     known_classes: ClassVar = 101
     published: ClassVar = True

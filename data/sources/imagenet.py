@@ -25,20 +25,24 @@ _V2 = ("imagenetv2-matched-frequency-format-val", "imagenetv2-matched-frequency"
 
 
 def _packaged(name: str) -> list[str]:
-    """One of the lists that come with TFDS, read without importing it."""
+    """Returns one of the lists that come with TFDS, read without importing it."""
     spec = importlib.util.find_spec("tensorflow_datasets")
     assert spec and spec.origin
     return (Path(spec.origin).parent / "datasets/imagenet2012" / name).read_text().split()
 
 
 def synsets() -> tuple[str, ...]:
-    """All 1,000, in label order, however few of them a folder holds."""
+    """Lists all 1,000 synsets in label order, however few of them a folder holds."""
     return tuple(_packaged("labels.txt"))
 
 
 @dataclass(frozen=True)
 class ImageNet(Streamed, kind="imagenet"):
-    """`valid` is the official validation set. `test` is ImageNet-v2, where that is present."""
+    """Reads ImageNet. `valid` is the official validation set, and `test` is ImageNet-v2, where that is present.
+
+    Example:
+        >>> kireji.ImageNet(dir="imagenet", random_crop=0.08, centre_crop=0.875)
+    """
 
     manual_dir: str | None = setting(None, role="path")
     """The folder of the ILSVRC2012 tars, for TFDS to prepare."""
@@ -56,7 +60,7 @@ class ImageNet(Streamed, kind="imagenet"):
         return replace(self, words=names) if len(names) == 1000 and not self.words else self
 
     def head_rows(self, names: tuple[str, ...]) -> list[int] | None:
-        """A head of 1,000 classes is in synset order, whatever it calls them: two are cranes, and two maillots."""
+        """Takes a head of 1,000 classes to be in synset order. Names would not do: two are cranes."""
         numbers = _numbers()
         if len(names) == 1000 and all(wnid in numbers for wnid in self.classes):
             return [numbers[wnid] for wnid in self.classes]
@@ -108,7 +112,7 @@ def _pictures(folder: str | Path) -> list[str]:
 
 
 def _numbers() -> dict[str, int]:
-    """Labels by synset, and by their own number, as ImageNet-v2 and label lists give them."""
+    """Maps synsets to labels, and also the labels' own numbers, as ImageNet-v2 and label lists give them."""
     return {name: number for number, wnid in enumerate(synsets()) for name in (wnid, str(number))}
 
 
@@ -124,7 +128,7 @@ def _by_class(folders: list[str]) -> Iterator[tuple[str, int]]:
 
 
 def _flat(folder: Path, lists: list[Path]) -> Iterator[tuple[str, int]]:
-    """Labels from a list of `file label` lines, or else the official ones."""
+    """Labels a flat folder from a list of `file label` lines, or else from the official one."""
     if lists:
         rows = (re.split(r"[\s,]+", line.strip()) for line in lists[0].read_text("utf-8-sig").splitlines())
         labels = {Path(row[0]).stem: row[1] for row in rows if len(row) > 1}

@@ -28,7 +28,15 @@ _WORTH_WORKERS = 64  # Batches. Starting the workers takes seconds.
 
 @dataclass(frozen=True)
 class Indexed(Labelled, abstract=True):
-    """A subclass implements `open`. Items are `(image, label)` pairs, or mappings with the two keys below."""
+    """Reads any object with `__len__` and `__getitem__`, which a subclass opens.
+
+    Items are `(image, label)` pairs, or mappings with `image_key` and `label_key`.
+
+    Example:
+        >>> class Cifar(kireji.Indexed):
+        ...     def open(self):
+        ...         return {"train": torchvision.datasets.CIFAR10(self.dir)}
+    """
 
     image_key: str = "image"
     label_key: str = "label"
@@ -38,7 +46,7 @@ class Indexed(Labelled, abstract=True):
     """LOW,HIGH: black and white in 16-bit and float images. By default each PIL image is scaled by its own depth."""
 
     def open(self) -> Mapping[str, Any]:
-        """The objects by split: `train`, and optionally `valid` and `test`."""
+        """Opens the objects by split: `train`, and optionally `valid` and `test`."""
         raise NotImplementedError
 
     def read_image(self, file: Path) -> np.ndarray:
@@ -70,7 +78,7 @@ class Indexed(Labelled, abstract=True):
         return item[self.image_key], item[self.label_key]
 
     def _pixels(self, image: Any, name: str) -> np.ndarray:
-        """A PIL image or a `[height, width, bands]` array, as uint8 pixels."""
+        """Converts a PIL image or a `[height, width, bands]` array to uint8 pixels."""
         if isinstance(image, Image.Image) and not (self.window and image.mode.startswith(("I", "F"))):
             return images.to_array(image, self.channels)
         values = np.atleast_3d(np.asarray(image))
@@ -135,7 +143,7 @@ class Workers(Computed):
 
 
 def _settle_in(worker: int, workers: int) -> None:
-    """A worker leaves signals to the main process, which has to save first, and dies when that does."""
+    """Makes a worker leave signals to the main process, which has to save first, and die when that does."""
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
@@ -149,7 +157,11 @@ def _settle_in(worker: int, workers: int) -> None:
 
 @dataclass(frozen=True)
 class HuggingFace(Indexed, kind="hugging_face"):
-    """A folder that `datasets` can read: one from `save_to_disk`, Parquet files, or an image folder."""
+    """Reads a folder with `datasets`: one from `save_to_disk`, Parquet files, or an image folder.
+
+    Example:
+        >>> kireji.HuggingFace(dir="beans", label_key="labels")
+    """
 
     def open(self) -> Mapping[str, Any]:
         root = self.folder("It must hold a Hugging Face dataset.")

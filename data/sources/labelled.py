@@ -30,7 +30,7 @@ class Labelled(Source, abstract=True):
     antialias: ClassVar[bool] = True
 
     def read_splits(self) -> Splits:
-        """The splits that the files hold, with all their classes."""
+        """Returns the splits that the files hold, with all their classes."""
         raise NotImplementedError
 
     def default_classes(self) -> tuple[str, ...]:

@@ -25,7 +25,11 @@ _LAYOUT = (
 
 @dataclass(frozen=True)
 class MLPerf(ImageNet, kind="mlperf"):
-    """Shards with `image/encoded`, and `image/class/label` counted from 1."""
+    """Reads ImageNet from MLPerf's shards, with `image/encoded`, and `image/class/label` counted from 1.
+
+    Example:
+        >>> kireji.MLPerf(dir="shards")
+    """
 
     antialias: ClassVar = False
 

@@ -24,7 +24,11 @@ _LAYOUT = "It must hold IDX files such as train-images-idx3-ubyte.gz, or be a TF
 
 @dataclass(frozen=True)
 class MNIST(Labelled, kind="mnist"):
-    """Handwritten digits."""
+    """Reads MNIST's handwritten digits.
+
+    Example:
+        >>> kireji.MNIST(classes=("3", "8"))
+    """
 
     size: tuple[Count, ...] = (28, 28)
     channels: Count = 1

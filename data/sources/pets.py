@@ -27,7 +27,11 @@ Example = Callable[[], tuple[str, Path | bytes, Path | bytes]]
 
 @dataclass(frozen=True)
 class Pets(Source, kind="pets"):
-    """Trimaps of cats and dogs. Whatever the input size, they are scored at 256×256."""
+    """Reads Oxford-IIIT Pet with its trimaps. Whatever the input size, they are scored at 256×256.
+
+    Example:
+        >>> kireji.Pets(size=(128, 128))
+    """
 
     size: tuple[Count, ...] = (256, 256)
     target: ClassVar = "mask"
@@ -73,7 +77,7 @@ class Pets(Source, kind="pets"):
         return decode_once("pets", (key, self.size, self.channels, SCORED_AT), readers, decode)[0]
 
     def _list(self) -> list[tuple[object, list[Example]]]:
-        """A cache key and the readers, for trainval and for test."""
+        """Returns a cache key and the readers, for trainval and for test."""
         if self.dir and "://" not in self.dir and (self.folder(_LAYOUT) / "annotations").is_dir():
             return [_from_folder(self.folder(_LAYOUT), split) for split in ("trainval", "test")]
         if self.dir and not tfds_store.find("oxford_iiit_pet", self.dir):

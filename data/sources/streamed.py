@@ -35,7 +35,7 @@ class Streamed(Labelled, abstract=True):
     def from_files(
         self, root: Path, key: object, listing: Callable[[], Iterator[tuple[str, int]]], suffix: str = ""
     ) -> "Encoded":
-        """`listing` gives names below `root` with their labels. It runs once for each `key`."""
+        """Makes examples of the names below `root` and the labels that `listing` gives, once for each `key`."""
 
         def build(folder: Path) -> None:
             rows = [(os.fsencode(name), label) for name, label in listing()]
@@ -94,7 +94,7 @@ class Encoded(Examples):
             yield {"inputs": inputs.numpy()}
 
     def _blame(self, indices: np.ndarray, error: Exception) -> images.BadFile:
-        """tf.data does not say which image failed, so try them one by one."""
+        """Finds the image that failed by trying each, since tf.data does not say."""
         tf = tensorflow()
         for index in indices:
             try:
@@ -105,7 +105,7 @@ class Encoded(Examples):
 
 
 def _decode(source: Streamed, file: Any, seed: Any) -> Any:
-    """One uint8 image of the network's size: a random crop if there is a seed, else the evaluation crop."""
+    """Decodes an image to the network's size: a random crop if there is a seed, else the evaluation crop."""
     tf = tensorflow()
 
     def box(shape: Any) -> Any:
@@ -133,7 +133,7 @@ def _decode(source: Streamed, file: Any, seed: Any) -> Any:
 
 
 def centre_box(height: Any, width: Any, fraction: float | None) -> Any:
-    """`images.centre_box` for tensors."""
+    """Does `images.centre_box` for tensors."""
     tf = tensorflow()
     if fraction is None:
         return tf.stack([0, 0, height, width])

@@ -12,7 +12,11 @@ from kireji.data.sources.streamed import Encoded, Streamed
 
 @dataclass(frozen=True)
 class TFDS(Streamed, kind="tfds"):
-    """A TFDS dataset. Without `dir` it is downloaded."""
+    """Reads a TFDS dataset of labelled images. Without `dir` it is downloaded.
+
+    Example:
+        >>> kireji.TFDS(name="cifar10", size=(32, 32))
+    """
 
     name: str = "tf_flowers"
     """As TFDS spells it: name[/config][:version]."""

@@ -103,12 +103,12 @@ _NO_TARGET = np.float32(0)
 
 @dataclass(frozen=True)
 class UnlabelledImages(Folder, kind="unlabelled_images"):
-    """Every image or volume below `dir`. Folders named like splits are taken as those.
+    """Reads every image or volume below `dir`. Folders named like splits are taken as those.
 
     Images are resized. Of a volume, training takes random patches of `size`, and scoring the central one.
 
     Example:
-        data = kireji.UnlabelledImages(dir="photos")
+        >>> kireji.UnlabelledImages(dir="photos")
     """
 
     folds: Annotated[int, Range(2)] | None = 20
@@ -144,7 +144,11 @@ class UnlabelledImages(Folder, kind="unlabelled_images"):
 
 @dataclass(frozen=True)
 class UnlabelledVolumes(UnlabelledImages, kind="unlabelled_volumes"):
-    """`UnlabelledImages` with the reader of volumes, whatever else the folder holds."""
+    """Reads every volume below `dir` as `UnlabelledImages` does, whatever else the folder holds.
+
+    Example:
+        >>> kireji.UnlabelledVolumes(dir="scans", size=(64, 64, 64))
+    """
 
     reader: str | None = "volumes"
     size: tuple[Count, ...] = VolumeReader.size

@@ -106,7 +106,7 @@ class _Within(Shuffled):
 
 
 def with_few_labels(splits: Splits, count: int | None, at_most: bool = False) -> Splits:
-    """`count` is of groups, where there are any. With `at_most` there may be fewer. The other splits stay."""
+    """Keeps the labels of `count` training groups or examples, chosen by name. With `at_most`, maybe fewer."""
     if not (count and splits.train):
         return splits
     train, groups = splits.train, splits.groups or {}

@@ -52,7 +52,7 @@ class ParamSpec:
 
 
 def blanks(forward: Callable[[jax.Array], Any], shape: tuple[int, ...]) -> tuple[Tree, Tree, Any]:
-    """The parameters and state of `forward` as `ParamSpec`s, and the shapes of its outputs."""
+    """Returns the parameters and state of `forward` as `ParamSpec`s, and the shapes of its outputs."""
     inits: dict[str, Any] = {}
 
     def note(create: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:

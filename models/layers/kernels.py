@@ -22,7 +22,7 @@ _WORTH_TRANSPOSING = 128
 
 
 def bfloat16_is_faster() -> bool:
-    """True on TPUs, on GPUs since Ampere, and on CPUs with bfloat16 instructions."""
+    """Tells whether this is a TPU, a GPU since Ampere, or a CPU with bfloat16 instructions."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         return cpu_has_bfloat16()
@@ -31,7 +31,7 @@ def bfloat16_is_faster() -> bool:
 
 
 def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
-    """`x @ w` over the last axis of `x`, in the precision of `mode`."""
+    """Computes `x @ w` over the last axis of `x`, in the precision of `mode`."""
     if not mode.is_on("cpu"):
         return x.astype(mode.dtype) @ w.astype(mode.dtype)
     rows = x.reshape(-1, len(w)).astype(jnp.float32)
@@ -43,7 +43,7 @@ def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, dtype: Any) -> jax.Array:
-    """`x.T @ g`. The bfloat16 path takes no transposed left side, so the narrower of the two is transposed first."""
+    """Computes `x.T @ g`. The bfloat16 path takes no transposed left side, so the narrower is transposed first."""
     if dtype != jnp.bfloat16 or min(x.shape[1], g.shape[1]) < _WORTH_TRANSPOSING:
         return _product("ni,no->io", x, g, dtype)
     if x.shape[1] > g.shape[1]:
@@ -67,7 +67,7 @@ def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
 
 
 def conv(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
-    """A stride-1 convolution that keeps the spatial shape."""
+    """Applies a stride-1 convolution that keeps the spatial shape."""
     if x.ndim < 4 or not mode.is_on("cpu", "plain"):
         return plain_conv(x, w)
     conv_2d = _cpu_conv if mode.is_on("cpu") else plain_conv
@@ -99,7 +99,7 @@ def gelu(x: jax.Array, exact: bool) -> jax.Array:
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
-    """Softmax attention on `[batch, tokens, heads, head_width]`, fused where cuDNN can run it."""
+    """Applies softmax attention to `[batch, tokens, heads, head_width]`, fused where cuDNN can run it."""
     if mode.is_on("gpu") and q.dtype == jnp.bfloat16 and cudnn_takes(q.shape[1:]):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
@@ -110,7 +110,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array
 
 @jax.custom_jvp
 def _cpu_softmax(logits: jax.Array) -> jax.Array:
-    """Softmax whose gradient needs only its result, where autodiff keeps the exponentials too."""
+    """Computes a softmax whose gradient needs only its result, where autodiff keeps the exponentials too."""
     return jax.nn.softmax(logits)
 
 
@@ -122,7 +122,7 @@ def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple
 
 @functools.cache
 def cudnn_takes(shape: tuple[int, ...]) -> bool:
-    """Whether cuDNN fuses attention of this shape. Its limits vary with version and GPU, so it compiles to see."""
+    """Tells whether cuDNN fuses attention of this shape. Its limits vary with version and GPU, so it tries."""
 
     def total(x: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()
@@ -162,7 +162,7 @@ def lean(layer: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> j
 
 
 def in_turn(x: jax.Array, parameters: Parameters, mode: Mode) -> tuple[jax.Array, Parameters]:
-    """A layer's input and parameters, such that the backward pass takes the parameters' gradients before it goes on.
+    """Returns a layer's input and parameters, such that the backward pass takes the parameters' gradients first.
 
     XLA would take them all at the end, and keep every layer's input and cotangent until then.
     """
@@ -184,7 +184,7 @@ def _wait_for_the_trained(trained: dict[str, None], cotangents: tuple[Any, dict[
 
 
 def _after(first: Any, x: Any) -> Any:
-    """`x`, which now depends on `first`: by a write beyond its end, which is dropped."""
+    """Makes `x` depend on `first`, by a write beyond its end, which is dropped."""
     if any(isinstance(array, SymbolicZero) or not array.size for array in (first, x)):
         return x
     nowhere = tuple(np.full(2, side) for side in x.shape)

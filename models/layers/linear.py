@@ -23,7 +23,7 @@ def _kernel(name: str, shape: tuple[int, ...], fan_in: int, std: float | None) -
 
 
 def _mapped(x: jax.Array, w: jax.Array, mode: Mode, bias: bool) -> jax.Array:
-    """`x @ w`, plus the current scope's bias."""
+    """Computes `x @ w`, plus the current scope's bias."""
     parameters = {"w": w}
     if bias:
         parameters["b"] = hk.get_parameter("b", w.shape[1:], jnp.float32, ZEROS)
@@ -89,7 +89,7 @@ def upsample(x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
 
 
 def embed_patches(x: jax.Array, patch: int, width: int, mode: Mode, name: str) -> jax.Array:
-    """A convolution of size and stride `patch`, as one matmul."""
+    """Applies a convolution of size and stride `patch`, as one matmul."""
     shape = (patch,) * (x.ndim - 2) + (x.shape[-1], width)
     with hk.name_scope(name):
         w = _kernel("w", shape, math.prod(shape[:-1]), None)
@@ -106,7 +106,7 @@ def patchify(x: jax.Array, patch: int | tuple[int, ...]) -> jax.Array:
 
 
 def unpatchify(x: jax.Array, patch: int | tuple[int, ...]) -> jax.Array:
-    """The inverse of `patchify`."""
+    """Undoes `patchify`."""
     grid, rank, sides = x.shape[1:-1], x.ndim - 2, _each_axis(patch, x)
     x = x.reshape(*x.shape[:-1], *sides, x.shape[-1] // math.prod(sides))
     x = x.transpose(0, *(n for i in range(1, rank + 1) for n in (i, i + rank)), x.ndim - 1)

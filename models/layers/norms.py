@@ -20,7 +20,7 @@ Average = Callable[[jax.Array], jax.Array]
 def _standardize(
     x: jax.Array, axes: tuple[int, ...], epsilon: float, axis_name: str | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`x` standardised, its mean and its variance. E[(x − μ)²] survives a large mean, which E[x²] − μ² does not."""
+    """Returns `x` standardised, its mean and its variance. E[(x − μ)²] survives a large mean; E[x²] − μ² does not."""
 
     def average(values: jax.Array) -> jax.Array:
         local = values.mean(axes, keepdims=True)
@@ -88,14 +88,14 @@ class BatchNorm:
 
 
 def group_norm(x: jax.Array, epsilon: float) -> jax.Array:
-    """Group norm (Wu and He, arXiv 1803.08494) with min(32, C) groups, or the most that divide C."""
+    """Applies group norm (Wu and He, arXiv 1803.08494) with min(32, C) groups, or the most that divide C."""
     groups = max(n for n in range(1, 33) if x.shape[-1] % n == 0)
     grouped = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, x.shape[-1] // groups)
     return _affine(_standardize(grouped, (1, 3), epsilon)[0].reshape(x.shape)).astype(x.dtype)
 
 
 def instance_norm(x: jax.Array, epsilon: float) -> jax.Array:
-    """Instance norm (Ulyanov et al., arXiv 1607.08022). As in UNETR, it has no parameters."""
+    """Applies instance norm (Ulyanov et al., arXiv 1607.08022). As in UNETR, it has no parameters."""
     return _standardize(x, tuple(range(1, x.ndim - 1)), epsilon)[0].astype(x.dtype)
 
 

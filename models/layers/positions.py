@@ -6,7 +6,7 @@ import numpy as np
 
 
 def sincos(grid: tuple[int, ...], width: int) -> np.ndarray:
-    """Fixed positions `[*grid, width]`: sines and cosines of each coordinate, last axis first."""
+    """Returns fixed positions `[*grid, width]`: sines and cosines of each coordinate, last axis first."""
     bands = width // (2 * len(grid))
     frequencies = 10_000.0 ** -np.linspace(0, 1, bands)
     angles = [axis[..., None] * frequencies for axis in np.indices(grid)[::-1]]
@@ -16,7 +16,7 @@ def sincos(grid: tuple[int, ...], width: int) -> np.ndarray:
 
 
 def cubic_matrix(old: int, new: int) -> np.ndarray:
-    """The `[new, old]` matrix of PyTorch's bicubic resize, with which published ViTs were trained.
+    """Returns the `[new, old]` matrix of PyTorch's bicubic resize, with which published ViTs were trained.
 
     `jax.image.resize` uses another kernel (a = −0.5) and other edges, which changes their outputs.
     """
@@ -29,14 +29,14 @@ def cubic_matrix(old: int, new: int) -> np.ndarray:
 
 
 def antialiased_matrix(old: int, new: int) -> np.ndarray:
-    """The `[new, old]` matrix of PyTorch's bicubic resize with `antialias=True`."""
+    """Returns the `[new, old]` matrix of PyTorch's bicubic resize with `antialias=True`."""
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     weights = _cubic(np.abs(np.arange(old) - centres[:, None]) / max(old / new, 1), a=-0.5)
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def _cubic(d: np.ndarray, a: float) -> np.ndarray:
-    """Keys' kernel at the distances `d`."""
+    """Evaluates Keys' kernel at the distances `d`."""
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d**2 + 1, a * (((d - 5) * d + 8) * d - 4)) * (d <= 2)
 
 

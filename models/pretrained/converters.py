@@ -15,7 +15,7 @@ class Tensors:
     """A checkpoint's tensors, taken one by one, so that what is missing or left over is noticed."""
 
     def __init__(self, name: str, arrays: dict[str, np.ndarray], prefix: str) -> None:
-        """A checkpoint with a head has `prefix` before the encoder's names, and a bare one may not."""
+        """Strips `prefix`, which a checkpoint with a head has before the encoder's names."""
         self.name = name
         self._left = {key.removeprefix(prefix): array for key, array in arrays.items()}
 
@@ -28,7 +28,7 @@ class Tensors:
         return np.asarray(self._left.pop(key), np.float32)
 
     def layer(self, key: str, bias: bool = True) -> dict[str, np.ndarray]:
-        """A norm, a linear layer or a convolution, with our names and axes."""
+        """Takes a norm, a linear layer or a convolution, with our names and axes."""
         weight = self.take(f"{key}.weight")
         if weight.ndim == 1:
             return {"scale": weight, "offset": self.take(f"{key}.bias")}

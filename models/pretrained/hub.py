@@ -29,7 +29,7 @@ class Unavailable(UserError):
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether it reads `owner/model[@revision]`, and does not start with a local folder."""
+    """Tells whether it reads `owner/model[@revision]`, and does not start with a local folder."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@.+)?", name)) and not Path(name.split("/")[0]).is_dir()
 
 
@@ -100,7 +100,7 @@ def _read(name: str) -> dict[str, np.ndarray]:
 
 
 def _weight_files(name: str) -> list[Path]:
-    """One file, or else the shards that an index names."""
+    """Returns one file, or else the shards that an index names."""
     try:
         return [fetch(name, WEIGHTS)]
     except UserError as no_single_file:

@@ -61,7 +61,7 @@ def _is_head(module: str) -> bool:
 def transfer(
     source: Tree, target: Tree, head_rows: Sequence[int] | None, antialias: bool = False
 ) -> tuple[Tree, TransferReport]:
-    """`target` with the leaves of `source` in place. `head_rows` picks their classes, or is None for a fresh head.
+    """Puts the leaves of `source` into `target`. `head_rows` picks their classes, or is None for a fresh head.
 
     What `source` lacks stays fresh if it is a whole top-level scope (a decoder), or an addition to the encoder.
     Any other difference is an error. `antialias` is the encoder's.
@@ -126,7 +126,7 @@ def _fit(module: str, value: np.ndarray, shape: tuple[int, ...], antialias: bool
 
 
 def _channel_shares(old: int, new: int) -> np.ndarray:
-    """`[new, old]`: the old channels are dealt out in turn, so that a grey image gives what it gave before."""
+    """Deals out the old channels in turn, as `[new, old]`, so that a grey image gives what it gave before."""
     turns = np.arange(max(old, new))
     shares = np.zeros((new, old), np.float32)
     shares[turns % new, turns % old] = 1

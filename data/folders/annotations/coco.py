@@ -25,7 +25,7 @@ def is_coco(content: Any) -> bool:
 
 
 def read(file: Path, content: dict[str, Any]) -> tuple[list[Drawing], list[str]]:
-    """A drawing for each listed image, and the categories in the order of their ids."""
+    """Reads a drawing for each listed image, and the categories in the order of their ids."""
     if content.get("annotations") in (None, []):  # A test set's list of images.
         return [], []
     with blamed_on(file, "it is not a valid COCO file"):
@@ -78,7 +78,7 @@ def _region(segmentation: Any, drawing: Drawing) -> Region:
 
 
 def _categories(content: dict[str, Any]) -> list[str]:
-    """Without those that only head others, such as the one that Roboflow names after the project."""
+    """Lists the categories, but for those that only head others, such as Roboflow's one for the project."""
     categories = sorted(content["categories"], key=lambda category: category["id"])
     used = {annotation["category_id"] for annotation in content["annotations"]}
     headings = {c.get("supercategory") for c in categories if c["id"] in used}

@@ -21,7 +21,7 @@ _FARTHEST = 100_000
 
 class Region(Protocol):
     def pixels(self, height: int, width: int) -> np.ndarray:
-        """A boolean for each pixel. Raises ValueError if the region does not fit an image of this size."""
+        """Returns a boolean for each pixel. Raises ValueError if the region does not fit an image of this size."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Drawing:
     """The height and width that the shapes were drawn on, where the file says."""
 
     def paint(self, size: tuple[int, ...], classes: Mapping[str, int], background: int) -> np.ndarray:
-        """The mask, in which later shapes cover earlier ones. A label that `classes` lacks is not drawn."""
+        """Draws the mask, in which later shapes cover earlier ones. A label that `classes` lacks is not drawn."""
         classes = {**classes, UNKNOWN: IGNORE}
         mask = np.full(size, background, np.uint8)
         with blamed_on(self.file, f"the shapes of {self.image} cannot be drawn"):

@@ -18,7 +18,7 @@ _NOTHING = ("", "-1", "nan", "na", "none", "null")
 
 
 def read(file: Path, encoding: str) -> list[Drawing]:
-    """A drawing for each image that has a row. Raises `NoHeader` for a table of something else."""
+    """Reads a drawing for each image that has a row. Raises `NoHeader` for a table of something else."""
     table = read_table(file, encoding, [(*_IMAGE, *_IMAGE_AND_CLASS), _RUNS])
     image_column, class_column = table.column(*_IMAGE_AND_CLASS, *_IMAGE), table.column(*_CLASS)
     runs_column, joined = table.column(*_RUNS), table.column(*_IMAGE_AND_CLASS) is not None
@@ -42,7 +42,7 @@ def read(file: Path, encoding: str) -> list[Drawing]:
 
 
 def along_rows(drawing: Drawing) -> Drawing:
-    """The drawing, with its pixels numbered along each row."""
+    """Returns the drawing, with its pixels numbered along each row."""
     shapes = [
         replace(shape, region=replace(shape.region, by_rows=True)) if isinstance(shape.region, Runs) else shape
         for shape in drawing.shapes
@@ -51,7 +51,7 @@ def along_rows(drawing: Drawing) -> Drawing:
 
 
 def go_along_rows(sized: Iterable[tuple[Drawing, tuple[int, int]]]) -> bool:
-    """Whether the runs make far smoother shapes along rows than down columns. Square images cannot tell."""
+    """Tells whether the runs make far smoother shapes along rows than down columns. Square images cannot tell."""
     by_columns = by_rows = 0
     for drawing, (height, width) in sized:
         for shape in drawing.shapes:
@@ -63,13 +63,13 @@ def go_along_rows(sized: Iterable[tuple[Drawing, tuple[int, int]]]) -> bool:
 
 
 def _roughness(lines: np.ndarray) -> int:
-    """The pixels that differ from the line before, and a line's length for each run that goes over a line's end."""
+    """Counts the pixels that differ from the line before. A run over a line's end counts as a whole line."""
     wrapped = np.count_nonzero(lines[:-1, -1] & lines[1:, 0])
     return int(np.count_nonzero(lines[1:] != lines[:-1]) + wrapped * lines.shape[1])
 
 
 def _divided(cell: str) -> tuple[str, str]:
-    """`0a1.jpg_Fish` as the image and the class."""
+    """Splits `0a1.jpg_Fish` into the image and the class."""
     if not (found := re.fullmatch(r"(.+\.[A-Za-z]{3,4})_(.+)", cell) or re.fullmatch(r"(.+)_(.+)", cell)):
         raise ValueError(f"{cell!r} is not of the form IMAGE_CLASS")
     return found[1], found[2]

@@ -22,10 +22,10 @@ _NO_LABEL = ("none", "no finding", "no findings", "-")
 
 @dataclass(frozen=True)
 class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
-    """Your own images or volumes, each with any number of labels. A target is a row of 0 and 1, one for each class.
+    """Reads your own images or volumes, each with any number of labels. A target has a 0 or 1 for each class.
 
     Example:
-        data = kireji.MultiLabelFolder(dir="xrays", label_column="findings")
+        >>> kireji.MultiLabelFolder(dir="xrays", label_column="findings")
     """
 
     label_separator: str | None = None

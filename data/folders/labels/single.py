@@ -25,10 +25,10 @@ from kireji.data.source import Splits
 
 @dataclass(frozen=True)
 class LabelFolder(LabelledFolder, kind="label_folder"):
-    """Your own images or volumes, with a folder for each class or a table of labels.
+    """Reads your own images or volumes, with a folder for each class or a table of labels.
 
     Example:
-        data = kireji.LabelFolder(dir="photos", test_fraction=0.2)
+        >>> kireji.LabelFolder(dir="photos", test_fraction=0.2)
     """
 
     num_classes: Annotated[int, Range(2)] | None = None

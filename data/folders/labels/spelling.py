@@ -31,7 +31,7 @@ def is_missing(text: str) -> bool:
 
 @functools.lru_cache(4096)
 def identity(text: str) -> str:
-    """A form that the spellings of one label share: `Cat` and `cat.`, or `1`, `01` and `1.0`."""
+    """Returns a form that the spellings of one label share: `Cat` and `cat.`, or `1`, `01` and `1.0`."""
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     text = text.rstrip(".,;") or text
     number = whole(text)
@@ -39,7 +39,7 @@ def identity(text: str) -> str:
 
 
 def usual(texts: Iterable[str], preferred: Sequence[str] = ()) -> dict[str, str]:
-    """For each text, the spelling that stands for all of its identity: a `preferred` one, or the most common."""
+    """Maps each text to the spelling that stands for its identity: a `preferred` one, or the most common."""
     counts = Counter(texts)
     chosen = {identity(text): text for text in sorted(counts, key=lambda text: (counts[text], text))}
     chosen |= {identity(text): text for text in preferred}
@@ -47,7 +47,7 @@ def usual(texts: Iterable[str], preferred: Sequence[str] = ()) -> dict[str, str]
 
 
 def tidy(label: str) -> str:
-    """`2.0` and `2E+00` are called 2, while `02` keeps its name."""
+    """Tidies a label: `2.0` and `2E+00` are called 2, while `02` keeps its name."""
     number = whole(label)
     if number is None or re.fullmatch(r"[+-]?[0-9]+", label):
         return " ".join(label.split())
@@ -55,7 +55,7 @@ def tidy(label: str) -> str:
 
 
 def merged(spellings: dict[str, str]) -> list[str]:
-    """A line for each label that `usual` found in several spellings."""
+    """Returns a line for each label that `usual` found in several spellings."""
     groups = defaultdict(list)
     for text, chosen in spellings.items():
         groups[chosen].append(repr(text))
@@ -63,13 +63,13 @@ def merged(spellings: dict[str, str]) -> list[str]:
 
 
 def are_marks(cells: Sequence[str]) -> bool:
-    """Whether a column says yes or no."""
+    """Tells whether a column says yes or no."""
     filled = [identity(cell) for cell in cells if not is_missing(cell)]
     return sum(word in _YES or word in _NO or word in ("-1", "x") for word in filled) > MOST * len(filled)
 
 
 def marks(rows: Sequence[Sequence[str]], columns: int) -> np.ndarray:
-    """Each cell as YES, NO, MISSING or WRONG.
+    """Reads each cell as YES, NO, MISSING or WRONG.
 
     A table has one way to say no: 0 or a word, else −1, else a blank. Beside it, the later ones mean "not known".
     """
@@ -91,7 +91,7 @@ def marks(rows: Sequence[Sequence[str]], columns: int) -> np.ndarray:
 
 
 def parts(cell: str, separator: str) -> list[str]:
-    """The labels of a cell that lists several, as in `a|b` or `['a', 'b']`."""
+    """Splits a cell that lists several labels, as in `a|b` or `['a', 'b']`."""
     if re.fullmatch(r"\[.*\]|\{.*\}", cell, re.DOTALL):
         found = [part.strip().strip("'\"") for part in cell[1:-1].split(separator.strip() or None)]
     else:
@@ -121,12 +121,12 @@ class Number(NamedTuple):
         return len(set(self.readings.values())) > 1
 
     def value(self, mark: str | None) -> float:
-        """`mark` settles an ambiguous number. Any other has one value, whatever the rest of its table does."""
+        """Returns the value. `mark` settles an ambiguous number, and has no effect on any other."""
         return self.readings[mark] if mark and self.ambiguous else next(iter(self.readings.values()))
 
 
 def parse_number(text: str) -> Number | None:
-    """None for what is not one number, such as `<5`, `1/2` or `about 3`."""
+    """Parses a number. Returns None for what is not one number, such as `<5`, `1/2` or `about 3`."""
     if isinstance(text, StoredNumber):
         return Number(dict.fromkeys(MARKS, float(text)), "")
     text = text.translate(_ASCII)
@@ -141,7 +141,7 @@ def parse_number(text: str) -> Number | None:
 
 
 def _with_point(digits: str, mark: str) -> str | None:
-    """`digits` as Python writes them, if `mark` can be their decimal mark. India groups by twos: 1,23,456."""
+    """Rewrites `digits` as Python does, if `mark` can be their decimal mark. India groups by twos: 1,23,456."""
     before, _, after = digits.partition(mark)
     grouped = re.fullmatch(r"(?!0)\d{1,3}(\D)(?:\d{2,3}\1)*\d{3}", before)
     if re.fullmatch(r"\d*", after) and (grouped or re.fullmatch(r"\d*", before)):
@@ -150,13 +150,13 @@ def _with_point(digits: str, mark: str) -> str | None:
 
 
 def shown_mark(numbers: Iterable[Number]) -> str | None:
-    """The decimal mark, where some numbers can have only that one and none has the other."""
+    """Returns the decimal mark, where some numbers can have only that one and none has the other."""
     shown = {mark for number in numbers if len(number.readings) == 1 for mark in number.readings}
     return shown.pop() if len(shown) == 1 else None
 
 
 def whole(text: str) -> int | None:
-    """The whole number that a label or an id is: 7 for 007, 7.0 and 7E+00. Codes such as 1E5 are none."""
+    """Returns the whole number that a label or an id is: 7 for 007, 7.0 and 7E+00. Codes such as 1E5 are none."""
     text = text.translate(_ASCII).lower()
     if not _WHOLE.fullmatch(text):
         return None

@@ -26,10 +26,10 @@ _STRATUM, _STRATA = 25, 10
 
 @dataclass(frozen=True)
 class ValueFolder(TableFolder, kind="value_folder"):
-    """Your own images or volumes, each with one or more numbers. `classes` are the headings of their columns.
+    """Reads your own images or volumes, each with one or more numbers. `classes` are the headings of their columns.
 
     Example:
-        data = kireji.ValueFolder(dir="hearts", label_column="millilitres")
+        >>> kireji.ValueFolder(dir="hearts", label_column="millilitres")
     """
 
     decimal: Literal["point", "comma"] | None = None

@@ -44,10 +44,10 @@ class _Decoded(NamedTuple):
 
 @dataclass(frozen=True)
 class MaskFolder(finding.MaskKeys, kind="mask_folder"):
-    """Your own images or volumes with masks: as files, as COCO or LabelMe shapes, or as run lengths.
+    """Reads your own images or volumes with masks: as files, as COCO or LabelMe shapes, or as run lengths.
 
     Example:
-        data = kireji.MaskFolder(dir="scans", test_fraction=0.2, classes=("background", "tumour"))
+        >>> kireji.MaskFolder(dir="scans", test_fraction=0.2, classes=("background", "tumour"))
     """
 
     predict_values: bool = setting(True, role="cosmetic")
@@ -253,7 +253,7 @@ class Decathlon(MaskFolder, kind="decathlon"):
     It reads volumes, calls each by its id, and carves 15% for test and 10% for validation.
 
     Example:
-        data = kireji.Decathlon(dir="Task09_Spleen", spacing=(1.5, 1.5, 2))
+        >>> kireji.Decathlon(dir="Task09_Spleen", spacing=(1.5, 1.5, 2))
     """
 
     reader: str | None = "volumes"

@@ -99,11 +99,7 @@ class Reader(Part):
     A folder takes the reader whose `suffixes` most of its files have, for its masks too.
 
     Example:
-        class Npy(kireji.ImageReader, kind="npy"):
-            suffixes = (".npy",)
-
-            def read(self, path):
-                return kireji.Raster(np.load(path))
+        >>> kireji.MaskFolder(dir="scans", reader="volumes").file_reader.open(Path("scans/images/1.nii.gz"))
     """
 
     keys: FileKeys

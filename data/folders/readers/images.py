@@ -25,7 +25,15 @@ _DARK = 32
 
 
 class ImageReader(Reader, kind="images"):
-    """Reads JPEG, PNG, TIFF, WebP, BMP and GIF. A subclass's `read` gives `[height, width]` or `[..., bands]`."""
+    """Reads JPEG, PNG, TIFF, WebP, BMP and GIF. A subclass's `read` gives `[height, width]` or `[..., bands]`.
+
+    Example:
+        >>> class Npy(kireji.ImageReader, kind="npy"):
+        ...     suffixes = (".npy",)
+        ...
+        ...     def read(self, path):
+        ...         return kireji.Raster(np.load(path))
+    """
 
     suffixes = images.SUFFIXES
     output_suffix = ".png"

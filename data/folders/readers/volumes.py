@@ -31,15 +31,15 @@ class VolumeReader(Reader, kind="volumes"):
     """Reads NIfTI, NRRD, MetaImage and DICOM. A subclass's `read` gives `[x, y, z]` or `[..., channels]`.
 
     Example:
-        class Npz(kireji.VolumeReader, kind="npz"):
-            suffixes, output_suffix = (".npz",), ".npz"
-
-            def read(self, path):
-                stored = np.load(path)
-                return kireji.Raster(stored["voxels"], spacing=tuple(stored["mm"]))
-
-            def write(self, mask, path, like):
-                np.savez(path, voxels=mask, mm=np.load(like)["mm"])
+        >>> class Npz(kireji.VolumeReader, kind="npz"):
+        ...     suffixes, output_suffix = (".npz",), ".npz"
+        ...
+        ...     def read(self, path):
+        ...         stored = np.load(path)
+        ...         return kireji.Raster(stored["voxels"], spacing=tuple(stored["mm"]))
+        ...
+        ...     def write(self, mask, path, like):
+        ...         np.savez(path, voxels=mask, mm=np.load(like)["mm"])
     """
 
     suffixes = volumes.SUFFIXES

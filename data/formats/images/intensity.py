@@ -17,7 +17,7 @@ def check_window(window: Sequence[float]) -> None:
 
 
 def windowed(values: np.ndarray, window: Sequence[float], dtype: type, missing: np.ndarray) -> np.ndarray:
-    """`[..., bands]` as pixels of `dtype`. `window` is LOW, HIGH for all bands or for each; `missing` becomes black."""
+    """Maps `[..., bands]` to pixels. `window` is LOW, HIGH for all bands or for each; `missing` becomes black."""
     bands = max(values.shape[-1], len(window) // 2)
     shape = (*values.shape[:-1], bands)
     values, missing = np.broadcast_to(values, shape), np.broadcast_to(missing, shape)
@@ -30,7 +30,7 @@ def windowed(values: np.ndarray, window: Sequence[float], dtype: type, missing: 
 
 
 def by_own_depth(deep: np.ndarray, white: float | None = None, missing: np.ndarray | None = None) -> np.ndarray:
-    """uint8 pixels, by default scaled by the depth that the values need: 12-bit data often sits in 16-bit files."""
+    """Scales to uint8, by default by the depth that the values need: 12-bit data often sits in 16-bit files."""
     if missing is not None:
         deep = np.where(missing, 0, deep)
     if not np.isfinite(deep).all():
@@ -43,7 +43,7 @@ def by_own_depth(deep: np.ndarray, white: float | None = None, missing: np.ndarr
 
 
 def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
-    """Colour as grey, or grey as colour, where `channels` asks for it."""
+    """Turns colour into grey, or grey into colour, where `channels` asks for it."""
     bands = pixels.shape[-1]
     if bands == 1:
         return pixels.repeat(channels, -1)
@@ -55,10 +55,10 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 
 def to_bytes(pixels: np.ndarray) -> np.ndarray:
-    """16-bit pixels as 8-bit ones."""
+    """Rounds 16-bit pixels to 8 bits."""
     return np.rint(pixels / np.float32(257)).astype(np.uint8) if pixels.dtype == np.uint16 else pixels
 
 
 def viewable(pixels: np.ndarray) -> np.ndarray:
-    """RGB uint8 for people to look at: the first three channels, or of fewer, the first as grey."""
+    """Returns RGB uint8 for people to look at: the first three channels, or of fewer, the first as grey."""
     return to_bytes(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1))

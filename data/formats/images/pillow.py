@@ -25,7 +25,7 @@ _COLOUR_SPACES = ("CMYK", "YCbCr", "LAB")
 
 @contextlib.contextmanager
 def first_frame(file: File, name: str) -> Iterator[Image.Image]:
-    """The file's first frame, not yet decoded. Whatever goes wrong inside the block is blamed on the file."""
+    """Opens the file's first frame, undecoded. Whatever goes wrong inside the block is blamed on the file."""
     warnings.filterwarnings("ignore", module="PIL")
     with blamed(name):
         try:
@@ -42,7 +42,7 @@ def first_frame(file: File, name: str) -> Iterator[Image.Image]:
 
 @contextlib.contextmanager
 def opened(file: File, name: str = "", upright: bool = True) -> Iterator[Image.Image]:
-    """The file as Pillow sees it, which for a TIFF may be less than it holds. `read_raster` gives all of it."""
+    """Opens the file with Pillow, which may see less than a TIFF holds. `read_raster` gives all of it."""
     name = name or name_of(file)
     with first_frame(file, name) as image:
         if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
@@ -58,7 +58,7 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def to_raster(image: Image.Image) -> Raster:
-    """A Pillow image's values, as they are stored."""
+    """Returns a Pillow image's values, as they are stored."""
     form, orientation = image.format or "", orientation_of(image)
     if image.mode in _COLOUR_SPACES:
         image = image.convert("RGB")

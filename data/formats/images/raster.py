@@ -41,7 +41,7 @@ class Raster:
     """A file's own values, which a `Reader` gives. Only colour spaces such as CMYK have been converted, to RGB.
 
     Example:
-        kireji.Raster(np.load(path), spacing=(0.8, 0.8, 2.5))
+        >>> kireji.Raster(np.load(path), spacing=(0.8, 0.8, 2.5))
     """
 
     values: np.ndarray

@@ -32,7 +32,7 @@ _SAMPLE_TAGS = {258, 320, 338, 339, _GDAL_NODATA}  # BitsPerSample, ColorMap, Ex
 
 
 def read(file: File, name: str) -> Raster:
-    """The file's one image at full resolution, as it is stored. Overviews and thumbnails are passed over."""
+    """Reads the file's one image at full resolution, as it is stored. Overviews and thumbnails are passed over."""
     import tifffile
 
     logging.getLogger("tifffile").disabled = True  # It logs damage line by line, without the file's name.
@@ -73,12 +73,12 @@ def _only_image(tiff: Any, name: str) -> Any:
 
 
 def _is_extra(page: Any) -> bool:
-    """Whether the file marks the page as an overview, a thumbnail or a transparency mask."""
+    """Tells whether the file marks the page as an overview, a thumbnail or a transparency mask."""
     return bool(page.is_reduced or page.is_mask or page.is_subifd)
 
 
 def _space(series: Any, name: str) -> tuple[int, int]:
-    """The axes of the rows and the columns. Any other axis must count bands, not slices or moments."""
+    """Returns the axes of the rows and the columns. Any other axis must count bands, not slices or moments."""
     axes, shape = series.axes, series.shape
     others = [axis for axis, size in zip(axes, shape, strict=True) if axis not in "YXSC" and size > 1]
     if not others:
@@ -89,7 +89,7 @@ def _space(series: Any, name: str) -> tuple[int, int]:
 
 
 def _lacks_data(series: Any, tiff: Any) -> bool:
-    """Some decoders make up what lies past the end of a file, without a word."""
+    """Tells whether the file is cut short. Some decoders silently make up what lies past its end."""
     if any(page is None for page in series.pages):
         return True
     parts = (part for page in series.pages for part in zip(page.dataoffsets, page.databytecounts, strict=False))
@@ -97,7 +97,7 @@ def _lacks_data(series: Any, tiff: Any) -> bool:
 
 
 def _lacks_tags(page: Any, tiff: Any) -> bool:
-    """Whether tifffile passed over a damaged tag that says what the samples mean. It would use a default."""
+    """Tells whether tifffile passed over a damaged tag that says what the samples mean. It would use a default."""
     form, stream = tiff.tiff, tiff.filehandle
     stream.seek(page.offset)
     (count,) = struct.unpack(form.tagnoformat, stream.read(form.tagnosize))
@@ -106,7 +106,7 @@ def _lacks_tags(page: Any, tiff: Any) -> bool:
 
 
 def _levels(values: np.ndarray, page: Any) -> np.ndarray:
-    """Values that grow with brightness. Those of 2 or 4 bits are spread over a byte."""
+    """Returns values that grow with brightness. Those of 2 or 4 bits are spread over a byte."""
     if values.dtype.kind == "c":
         return np.abs(values)
     if page.photometric == _PALETTE:
@@ -137,7 +137,7 @@ def _nodata(page: Any, dtype: np.dtype) -> float | None:
 
 
 def _needs_converting(page: Any) -> bool:
-    """CMYK, Lab, colours multiplied by alpha and the like: tifffile leaves them as they are, and Pillow makes RGB."""
+    """Tells whether Pillow must make RGB of it, as of CMYK, Lab and colours multiplied by alpha."""
     if page.photometric == _RGB:
         return page.bitspersample == 8 and tuple(page.extrasamples) == (_PREMULTIPLIED,)
     if page.photometric == _YCBCR:

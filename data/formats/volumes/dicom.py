@@ -53,7 +53,7 @@ class Series(Scan):
 
 
 def slices_in(folder: Path) -> list[Path]:
-    """The DICOM files in a folder. Scanners often name them by a number or a UID, with no extension."""
+    """Returns the DICOM files in a folder. Scanners often name them by a number or a UID, with no extension."""
     found = [path for path in files.visible(folder) if path.name.upper() != "DICOMDIR"]
     if named := [path for path in found if path.name.lower().endswith(SUFFIXES) and path.is_file()]:
         return named
@@ -62,7 +62,7 @@ def slices_in(folder: Path) -> list[Path]:
 
 
 def is_series(folder: Path) -> bool:
-    """Whether the folder's DICOM files are slices. If they have several frames, each is a volume."""
+    """Tells whether the folder's DICOM files are slices. If they have several frames, each is a volume."""
     found = slices_in(folder)
     for file in found:
         with contextlib.suppress(BadFile):
@@ -82,7 +82,7 @@ def _header(file: Path) -> Any:
 
 
 def _step(folder: Path, heights: np.ndarray) -> float:
-    """The distance between slices, which must be even."""
+    """Returns the distance between slices, which must be even."""
     even, step = np.linspace(heights[0], heights[-1], len(heights), retstep=True)
     if np.abs(heights - even).max() >= _UNEVEN * step:
         gaps = np.diff(heights)

@@ -113,7 +113,7 @@ def voxels_of(image: Any) -> np.ndarray:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The files that hold the voxels of a detached header, as far as they exist."""
+    """Returns the files that hold the voxels of a detached header, as far as they exist."""
     if path.suffix.lower() not in (".mhd", ".nhdr") or not path.is_file():
         return []
     with contextlib.suppress(OSError):
@@ -130,7 +130,7 @@ class _TextHeader(NamedTuple):
 
 
 def _text_header(path: Path) -> _TextHeader:
-    """The header of NRRD or MetaImage, for what SimpleITK does not pass on."""
+    """Returns the header of NRRD or MetaImage, for what SimpleITK does not pass on."""
     if path.suffix.lower() not in SUFFIXES:
         return _TextHeader({}, 0)
     with path.open("rb") as file:

@@ -51,7 +51,7 @@ class NibabelScan(Scan):
 
 
 def other_half(path: Path) -> list[Path]:
-    """The second file of an Analyze pair."""
+    """Returns the second file of an Analyze pair."""
     return [path.with_suffix(_HALVES[path.suffix])] if path.suffix in _HALVES else []
 
 

@@ -22,7 +22,7 @@ class Scan:
     """NIfTI's second affine, or its only one."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], affine: np.ndarray, unit: float = 1.0) -> None:
-        """`affine` takes the stored indices to RAS positions, in units of `unit` mm."""
+        """Checks the geometry. `affine` takes the stored indices to RAS positions, in units of `unit` mm."""
         import nibabel
 
         self.path, self.unit = path, unit
