@@ -27,8 +27,9 @@ _NUMBERED = (
 """Patterns of a numbered prefix that several files share, which may be a subject."""
 _NO_SUBJECT = re.compile(
     r"(?<!\d)(19|20)\d\d[ ._-]?(\d\d[ ._-]?\d\d|$)|^(tile|patch|chip|crop|row|[rxy])?[ ._-]?\d$|^tile"
+    r"|^(site|cent(er|re)|hospital|batch|part|fold|set|subset|chunk|shard|images?)[ ._-]?\d+$"
 )
-"""Dates and years, as cameras name their files, and the rows of a grid of tiles."""
+"""Dates and years, as cameras name their files, the rows of a grid of tiles, and the parts of a dataset."""
 
 
 def matched(pattern: str, name: str) -> str | None:

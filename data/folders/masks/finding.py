@@ -209,6 +209,8 @@ def _candidates(images: str | None, masks: str | None, name: str | None) -> list
         return [Layout(None, images or ANY_IMAGE, masks)]
     # One pattern alone takes the other from a known layout.
     others = [layout for layout in LAYOUTS if layout.images and (images or layout.images != ANY_IMAGE)]
+    spellings = itertools.product(layouts.IMAGE_FOLDERS, layouts.MASK_FOLDERS)
+    others += [Layout(None, f"{first}/**/{{id}}.*", f"{second}/**/{{id}}.*") for first, second in spellings]
     return list(dict.fromkeys(Layout(None, images or other.images, masks or other.masks) for other in others))
 
 

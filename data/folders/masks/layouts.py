@@ -52,8 +52,8 @@ LAYOUTS = (
 )
 
 # The other spellings of the plain layout's words, in order of preference.
-_IMAGES = ("images", "image", "imgs", "img", "volumes", "scans")
-_MASKS = ("masks", "mask", "labels", "label", "annotations", "segmentations")
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "volumes", "scans")
+MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "segmentations")
 
 
 def check_name(name: str | None) -> None:
@@ -77,9 +77,9 @@ def _pair_plain(root: Path, names: Sequence[str], in_splits: bool, suffixes: tup
     """Pairs the plain layout, in whichever spelling each split's folder has it."""
     pairing, incomplete = Pairing(), []
     for place in split_folders(root) if in_splits else [root]:
-        pictures, masks = files.child(place, *_IMAGES), files.child(place, *_MASKS)
+        pictures, masks = files.child(place, *IMAGE_FOLDERS), files.child(place, *MASK_FOLDERS)
         if pictures:
-            _add_folders(root, names, pictures, masks or place / _MASKS[0], pairing, suffixes)
+            _add_folders(root, names, pictures, masks or place / MASK_FOLDERS[0], pairing, suffixes)
         elif masks or (in_splits and ALIASES[files.folded(place.name)] != "test"):
             incomplete.append(f"{place}: it does not have both images/ and masks/")
     if pairing.entries:  # Otherwise this is some other layout.
