@@ -1,4 +1,6 @@
+import functools
 from dataclasses import replace
+from unittest import mock
 
 import chex
 import haiku as hk
@@ -273,19 +275,33 @@ MODELS = {
 }
 
 
+class NarrowResNet(hk.nets.ResNet):
+    """The same layers with few channels. The published widths are counted above."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, channels_per_group=(16, 16, 16, 16), **options)
+
+
+@functools.cache
+def built_and_reversed(model):
+    """A model's pure form, its arguments, and its results for the batch in reverse. All variants share them."""
+    x = noise(2, 4, 4, 3)
+    params, state, apply = build(lambda x: (model(x, 5, Mode()), model.represent(x, Mode()).pooled), x)
+    params = jax.tree.map(lambda leaf: leaf + 0.02 * noise(*leaf.shape), params)  # Heads start at zero.
+    return apply, (params, state, None, x), jax.jit(apply)(params, state, None, x[::-1])[0]
+
+
 @pytest.mark.slow
 class ModelTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     @parameterized.named_parameters(*MODELS.items())
     def test_an_example_does_not_depend_on_its_place(self, model):
-        x = noise(2, 4, 4, 3)
-        params, state, apply = build(lambda x: (model(x, 5, Mode()), model.represent(x, Mode()).pooled), x)
-        params = jax.tree.map(lambda leaf: leaf + 0.02 * noise(*leaf.shape), params)  # Heads start at zero.
-        (outputs, pooled), _ = self.variant(apply)(params, state, None, x)
+        self.enter_context(mock.patch.object(hk.nets, "ResNet", NarrowResNet))
+        apply, arguments, reversed_ = built_and_reversed(model)
+        (outputs, pooled), _ = self.variant(apply, n_devices=2)(*arguments)
         main = outputs["main"] if isinstance(outputs, dict) else outputs
         chex.assert_shape([main, pooled], (2, ...))
         assert main.shape[-1] == 5 and not np.allclose(main[0], main[1])
-        reversed_, _ = jax.jit(apply)(params, state, None, x[::-1])
         expected = jax.tree.map(lambda rows: rows[::-1], (outputs, pooled))
         chex.assert_trees_all_close(expected, reversed_, atol=1e-4, rtol=1e-4)
 

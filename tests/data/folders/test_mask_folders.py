@@ -115,7 +115,7 @@ def test_large_images_train_on_crops_and_score_against_the_original_mask(tmp_pat
     assert model.experiment.data.mask_values == ("0", "255") and model.experiment.task.class_weights[1] > 5
     (name,) = everything(model.experiment.data.load(), "valid", 1)
     truth, guess = (
-        np.asarray(Image.open(tmp_path / "data" / name.replace("images", "masks"))) // 255,
+        np.asarray(Image.open(tmp_path / "data" / name.replace("images", "masks"))),
         model.predict(tmp_path / "data" / name),
     )
     expected = jaccard_score(truth.ravel(), guess.ravel(), average="macro")

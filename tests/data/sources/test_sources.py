@@ -144,7 +144,7 @@ def test_mlperf_shards_from_the_converter(tmp_path):
         {name: (data.read_case(raw / "val" / name).inputs[0], i) for name, i in labels.items()},
         2,
     )
-    with mock.patch.object(records.Records, "_scan", side_effect=AssertionError("indexed again")):
+    with mock.patch.object(records.Shards, "_scan", side_effect=AssertionError("indexed again")):
         assert len(data.load().train) == 36
     shards[1].unlink()
     with pytest.raises(kireji.UserError, match="train-00001-of-00002"):
