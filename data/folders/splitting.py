@@ -95,7 +95,7 @@ class SplitKeys(FileKeys, abstract=True):
         carves_valid = may_carve and "valid" not in split
         groups = self._groups(entries)
         if not groups and self.find_subjects:
-            groups = subjects.find(surveys, must_be_sure=bool(carves_test or carves_valid))
+            groups = subjects.find(surveys, will_carve=bool(carves_test or carves_valid))
         if groups:
             log.info("Groups:     %d, for %d examples", len(set(groups)), len(groups))
         clusters = _joined(groups or [entry.key for entry in entries], self._copies(surveys, bool(groups)))

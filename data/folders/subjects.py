@@ -20,6 +20,8 @@ _NAMED = (
     r"([^/]+)_(?:jpe?g|png|bmp|tiff?|webp)\.rf\.",  # Roboflow's augmented copies of one photo.
 )
 """Patterns that surely name a subject, the widest kind first: a patient may have several slides."""
+_AUGMENTED = r"^(.+?)(?:[ _-](?:[hv]?flip(?:ped)?|mirror(?:ed)?|rot(?:ated?)?|aug(?:mented)?)[ _-]?\d*)*\.[^./]+$"
+"""The photo that `1_flipped.png` and `1_aug3.png` were made from."""
 _NUMBERED = (
     r"([^/]*\d[^\W_]*)[ ._-]+[a-z]*[ ._-]?\d+\.[^/]*$",  # A12_003.png
     r"([^/]*\d[^/]*)/[a-z]*[ ._-]?\d+\.[^/]*$",  # A12/003.png
@@ -38,10 +40,10 @@ def matched(pattern: str, name: str) -> str | None:
     return files.folded(match[min(match.re.groups, 1)] or "") if match else None
 
 
-def find(surveys: Sequence[Survey], must_be_sure: bool) -> list[str] | None:
+def find(surveys: Sequence[Survey], will_carve: bool) -> list[str] | None:
     """Returns each example's subject, or None if no two share one.
 
-    With `must_be_sure`, names that may or may not show a subject are refused.
+    Names that may or may not show a subject are refused, if a split is to be carved or if most lie in several.
     """
     entries = [survey.entry for survey in surveys]
     readings = _readings(surveys)
@@ -51,12 +53,19 @@ def find(surveys: Sequence[Survey], must_be_sure: bool) -> list[str] | None:
         origin, found = next(iter(readings.items()))
         log.info("Subjects:   by %s, such as %s; --data.find_subjects=false takes each file alone", origin, max(found))
         return subjects
+    originals = [matched(_AUGMENTED, entry.name) or entry.key for entry in entries]
+    if len(set(originals)) < len({entry.key for entry in entries}):
+        log.info("Subjects:   augmented files stay with their originals; --data.find_subjects=false takes each alone")
+        return originals
     labels = {files.folded(entry.label) for entry in entries}
     is_known = readings or len({survey.subject for survey in surveys} - {""}) > 1
-    for pattern in _NUMBERED if must_be_sure and not is_known else ():
+    for pattern in _NUMBERED if not is_known else ():
         found = [matched(pattern, entry.name) or "" for entry in entries]
         is_class = len(labels) > 1 and len(set(found)) <= len(labels)
-        if all(found) and 2 < len(set(found)) <= 0.8 * len(found) and not is_class and not _NO_SUBJECT.search(found[0]):
+        sides = Counter(prefix for prefix, _ in set(zip(found, (entry.split for entry in entries), strict=True)))
+        matters = will_carve or sum(count > 1 for count in sides.values()) > max(len(sides) / 2, 2)
+        is_unclear = all(found) and 2 < len(sides) <= 0.8 * len(found) and not _NO_SUBJECT.search(found[0])
+        if matters and is_unclear and not is_class:
             shared = Counter(found).most_common(1)[0][0]
             first, second, *_ = (entry.name for entry, prefix in zip(entries, found, strict=True) if prefix == shared)
             raise UserError(

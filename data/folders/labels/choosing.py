@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.folders.folder import Folder
@@ -19,6 +20,7 @@ FILE = (
 )  # fmt: skip
 _VAGUE = ("id", "name")
 LABEL = ("label", "class", "classname", "category", "target")
+_SUBJECTS = ("patient", "subject", "participant", "person", "donor", "case", "lesion", "study", "slide")
 SPLIT = ("split", "set", "subset")
 
 
@@ -139,11 +141,29 @@ class TableKeys(Folder, abstract=True):
     def _columns(self, table: Table, side: str | None, labels: list[int]) -> Columns:
         file = table.column(*self._file_names)
         assert file is not None, "the header was chosen by this column"
-        group = _named(table, self.group_column, "group_column") if self.group_column else None
+        group = (
+            _named(table, self.group_column, "group_column")
+            if self.group_column
+            else self._subjects(table, file, labels)
+        )
         is_vague = not self.file_column and file == table.column(*_VAGUE)
         surer = [table.column(name) for name in FILE if is_vague and name not in _VAGUE]
         other_files = tuple(column for column in surer if column is not None and column not in labels)
         return Columns(table, file, labels, table.column(*SPLIT), group, side, other_files)
+
+    def _subjects(self, table: Table, file: int, labels: list[int]) -> int | None:
+        """Finds a column that is headed like a subject, and that names one for several rows."""
+        if not self.find_subjects or self.group_pattern or self.group_table or self.group_numbers:
+            return None
+        for column in (table.column(name + end) for name in _SUBJECTS for end in ("id", "", "no", "number")):
+            if column is None or column in (file, *labels):
+                continue
+            # A column of 0 and 1, as `person` is among tags, names nobody.
+            if 2 < len(set(table.cells(column))) < len(table.rows):
+                heading = table.headings[column]
+                log.info("Subjects:   by the column %s; --data.find_subjects=false takes each file alone", heading)
+                return column
+        return None
 
 
 def candidates(root: Path, pictures: Sequence[Path], other: Path | None) -> Iterator[list[Path]]:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 
 from kireji.common.config import Amount, Range
-from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.augment import Augment
 from kireji.data.examples import Batch

@@ -79,6 +79,28 @@ def test_names_that_may_show_a_subject_are_refused_with_both_flags(name, tmp_pat
     assert not divided(found, lambda file: names[file[7:-4]])
 
 
+def test_given_splits_that_share_most_prefixes_are_refused_too(tmp_path):
+    pairs(tmp_path / "train", [f"A{person}7_{i}" for person in range(6) for i in range(2)])
+    pairs(tmp_path / "val", [f"A{person}7_3" for person in range(2)], first=20)
+    assert len(sides(tmp_path)) == 14
+    pairs(tmp_path / "val", [f"A{person}7_3" for person in range(6)], first=20)
+    assert "data.find_subjects=false" in message("unetr_folder", tmp_path)
+
+
+def test_augmented_files_stay_with_their_original(tmp_path):
+    found = sides(pairs(tmp_path, [f"{i}{end}" for i in range(10) for end in ("", "_flipped", "_rot90_aug2")]))
+    assert len(found) == 30 and not divided(found, lambda name: name[7])
+
+
+def test_a_column_of_patients_gives_the_subjects(tmp_path):
+    for i in range(20):
+        save(photo(i), tmp_path / f"{i}.png")
+    rows = (f"{i},{'ab'[i % 2]},P{i // 2}" for i in range(20))
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,Patient ID", *rows]))
+    assert not divided(sides(tmp_path, "vit_folder"), lambda name: int(name[:-4]) // 2)
+    assert divided(sides(tmp_path, "vit_folder", find_subjects=False), lambda name: int(name[:-4]) // 2)
+
+
 def test_the_patient_in_a_dicom_header_is_the_subject(tmp_path):
     for i in range(12):
         image = SimpleITK.GetImageFromArray(box(i)[0].T)

@@ -148,4 +148,4 @@ def test_folds_score_each_example_once_and_compare_averages_them(tmp_path):
     _, _, row = ok("compare", tmp_path / "runs", "--over=seed,data.fold").out.splitlines()
     assert row.split()[:2] == ["vit_folder", "2"]
     folds = [f"--workdir={tmp_path}/runs/fold_{number}" for number in range(2)]
-    assert "some trained on the examples of valid" in refused("evaluate", *folds, "--devices=1")
+    assert "valid examples have shaped these weights" in refused("evaluate", *folds, "--devices=1")
