@@ -12,6 +12,7 @@ import numpy as np
 from kireji.common.config import Count, Part, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import UserError
+from kireji.common.outputs import Output
 from kireji.common.parts import is_own
 from kireji.data import files, shapes
 from kireji.data.examples import Batch, Examples, InMemory
@@ -132,7 +133,7 @@ class Source(Part):
     std: tuple[Annotated[float, Range(1e-6)], ...] = ()
     """Divides them. 0.5 and 0.5 give the range [−1, 1]."""
     normalize_by_dtype: bool = field(default=False, kw_only=True)
-    """Normalise uint8 inputs and no others, as the first release did. Its runs of a user's source keep that."""
+    """Normalise uint8 inputs and no others, whatever `pixels` says. Stored runs of format 1 may need it."""
     unlabelled: str | None = setting(None, role="path", kw_only=True)
     """A folder of inputs without labels, for an objective that learns from those."""
     labelled: Count | None = field(default=None, kw_only=True)
@@ -270,8 +271,8 @@ class Source(Part):
             yield path, path.parent.relative_to(root) / (files.stem(path, self.suffixes) + self.output_suffix)
 
     def is_prediction(self, path: Path) -> bool:
-        """Tells whether `predict` wrote this file, and so may replace it."""
-        return images.is_saved_mask(path)
+        """Tells whether `predict` wrote this file, and nobody has changed it since."""
+        return Output(path.parent, "predict", overwrite=False).wrote(path)
 
     def read_case(self, path: Path) -> Case:
         """Reads a file for `predict`."""

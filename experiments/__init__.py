@@ -22,7 +22,14 @@ REGISTRY |= {
 
 
 def get(name: str | Path) -> Experiment:
-    """A registered experiment, or the one that `experiment()` returns in a Python file."""
+    """Returns an experiment.
+
+    Args:
+        name: One that `kireji list` prints, or a Python file that defines `experiment()`.
+
+    Example:
+        >>> kireji.get("unetr_pets").train.epochs
+    """
     if (name := str(name)) in REGISTRY:
         return replace(REGISTRY[name](), name=name, recipe=name)
     if not name.endswith(".py"):

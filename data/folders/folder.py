@@ -112,9 +112,6 @@ class Folder(SplitKeys, abstract=True):
             folder = case.parent.relative_to(root) if case.parent.is_relative_to(root) else Path()
             yield path, folder / (case.name + self.file_reader.output_suffix_of(path))
 
-    def is_prediction(self, path: Path) -> bool:
-        return self.file_reader.is_prediction(path)
-
     def load(self) -> Splits:
         source = self.detected()
         splits = source.load_files()

@@ -115,13 +115,6 @@ class FastMRI(Source, kind="fastmri"):
 
         return Splits(*shapes.in_splits(make))
 
-    def is_prediction(self, path: Path) -> bool:
-        import h5py
-
-        with contextlib.suppress(OSError), h5py.File(path, "r", locking=False) as file:
-            return list(file) == ["reconstruction"]
-        return False
-
     def read_case(self, path: Path) -> Case:
         """Reads a file. One with a `mask` is undersampled already, and any other gets its evaluation mask."""
         with _opened(path) as file:

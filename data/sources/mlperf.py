@@ -55,27 +55,20 @@ def _shard_name(split: str, number: int, total: int) -> str:
 
 
 def convert(raw: str, output: Path) -> dict[str, int]:
-    """Writes the shards, fewer for a small folder. Returns the number of images in each split."""
+    """Writes the shards into an empty folder, fewer for a small dataset. Returns each split's number of images."""
     found = ImageNet(dir=raw).read_splits()
-    if taken := [str(path) for split in SHARDS for path in output.glob(f"{split}-*")]:
-        raise UserError(f"--output already holds shards, such as {taken[0]}. Choose an empty folder.")
-    output.mkdir(parents=True, exist_ok=True)
     splits = {
         name: split
         for name, split in zip(SHARDS, (found.train, found.valid), strict=True)
         if isinstance(split, Encoded)
     }
-    drafts = []
     for split, examples in splits.items():
         total = min(SHARDS[split], math.ceil(len(examples) / 32))
         parts = np.array_split(np.random.default_rng(0).permutation(len(examples)), total)
         for number, part in enumerate(progress(parts, f"Writing {split}", total)):
-            drafts.append(output / f".{_shard_name(split, number, total)}")
-            with tfds_store.tensorflow().io.TFRecordWriter(str(drafts[-1])) as writer:
+            with tfds_store.tensorflow().io.TFRecordWriter(str(output / _shard_name(split, number, total))) as writer:
                 for index in part:
                     writer.write(_record(examples, index))
-    for draft in drafts:
-        draft.rename(output / draft.name[1:])
     return {split: len(examples) for split, examples in splits.items()}
 
 

@@ -37,7 +37,7 @@ def setting(default: T = dataclasses.MISSING, *, role: Role, kw_only: bool = Fal
     Example:
         >>> @dataclass(frozen=True)
         ... class Scans(kireji.Source):
-        ...     scratch: str | None = setting(None, role="path")
+        ...     scratch: str | None = kireji.setting(None, role="path")
     """
     if role not in get_args(Role):
         raise UserError(f"There is no role {role!r}. {suggest(role, get_args(Role))}")

@@ -89,7 +89,11 @@ class Wandb:
 
 @dataclass(frozen=True)
 class Plan:
-    """Settings that are chosen from the data and the device."""
+    """Says whether, and by which planner, settings are chosen from the data and the device.
+
+    Example:
+        >>> kireji.Plan(auto=True, fixed=("data.size",))
+    """
 
     auto: bool = False
     """Let the planner choose keys that are at their default and not in `fixed`."""

@@ -192,7 +192,7 @@ def _entry(row: Row, columns: Columns, finder: Finder) -> FileEntry:
         raise _Fault(f"the split {word!r} is none of train, valid and test")
     group = None if columns.group is None else row.cells[columns.group]
     if group == "":
-        raise _Fault(f"{cell} has no group")
+        raise _Fault(f"{cell} has no group; without --data.group_column, --data.find_subjects=false needs none")
     image = matches[0]
     return FileEntry(image, finder.name_of(image), split or finder.split_of(image), group=group)
 

@@ -19,7 +19,7 @@ from kireji.data.folders.masks import label_maps, layouts, stats
 from kireji.data.folders.masks.layouts import ANY_IMAGE, LAYOUTS, Layout
 from kireji.data.folders.naming import MASK_ENDING, FileEntry
 from kireji.data.folders.patterns import Pairing, Pattern, folders_of
-from kireji.data.folders.readers import Reader, channels
+from kireji.data.folders.readers import channels
 from kireji.data.formats.images import BadFile
 
 EXPECTED = """Without patterns, it must be laid out in one of these ways, with images or with volumes:
@@ -177,7 +177,7 @@ def _refuse_rivals(found: FoundLayout, images: list[str], others: list[str], tak
     for image_pattern, mask_pattern in proposals.propose(images + others, suffixes):
         rivals = [found.root / name for name in Pattern(mask_pattern, suffixes).matches(others)]
         same_images = len(Pattern(image_pattern, suffixes).matches(images)) >= len(images) / 4
-        if same_images and any(_could_be_a_mask(path, source.file_reader) for path in rivals[:3]):
+        if same_images and any(_could_be_a_mask(path, source) for path in rivals[:3]):
             flags = f"--data.images={shlex.quote(image_pattern)} --data.masks={shlex.quote(mask_pattern)}"
             readings.append(f"for {folders_of(found.root, rivals)}: {flags}")
     if readings:
@@ -185,13 +185,13 @@ def _refuse_rivals(found: FoundLayout, images: list[str], others: list[str], tak
         source.doubt("masks", f"Several folders could be the masks. Look at them, and add the flags{lines}")
 
 
-def _could_be_a_mask(path: Path, reader: Reader) -> bool:
+def _could_be_a_mask(path: Path, source: MaskKeys) -> bool:
     """Tells whether a few values fill most of a file that `predict` did not write."""
     try:
-        held = stats.measure(reader.open(path))
+        held = stats.measure(source.file_reader.open(path))
     except BadFile:
         return False
-    return sum(sorted(held.counts)[-32:]) > 0.8 * held.size and not reader.is_prediction(path)
+    return sum(sorted(held.counts)[-32:]) > 0.8 * held.size and not source.is_prediction(path)
 
 
 def _unwrapped(root: Path, names: list[str]) -> Iterator[tuple[Path, list[str]]]:

@@ -139,10 +139,6 @@ class Reader(Part):
     def output_suffix_of(self, path: Path) -> str:
         return self.output_suffix
 
-    def is_prediction(self, path: Path) -> bool:
-        """Tells whether `write` wrote the file."""
-        return False
-
     @property
     def code(self) -> list[object]:
         """Identifies `read` for a cache key, so that editing it decodes the files again."""

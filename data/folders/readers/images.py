@@ -47,9 +47,6 @@ class ImageReader(Reader, kind="images"):
         values = self.keys.class_values
         images.save_mask(mask, path, palette=values is None or (values.ndim == 1 and values.max() < _DARK))
 
-    def is_prediction(self, path: Path) -> bool:
-        return images.is_saved_mask(path)
-
     def aligned(self, raster: Raster, like: Raster) -> Raster:
         check_size(f"{raster.path}: it", raster.shape, like.shape)
         return raster

@@ -65,9 +65,6 @@ class VolumeReader(Reader, kind="volumes"):
     def output_suffix_of(self, path: Path) -> str:
         return volumes.WRITTEN_AS.get(path.suffix.lower(), self.output_suffix)
 
-    def is_prediction(self, path: Path) -> bool:
-        return volumes.is_prediction(path)
-
     def open_all(self, paths: Sequence[Path]) -> Raster:
         raster = super().open_all(paths)
         if raster.values.dtype.kind == "f" and (bad := np.count_nonzero(~np.isfinite(raster.values))):

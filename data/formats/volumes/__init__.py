@@ -10,7 +10,7 @@ from kireji.data.formats.volumes import dicom, itk, nifti
 from kireji.data.formats.volumes.itk import WRITTEN_AS
 from kireji.data.formats.volumes.scan import MAX_VOXELS, Scan
 
-__all__ = ["MAX_VOXELS", "SUFFIXES", "WRITTEN_AS", "Scan", "files_of", "is_prediction", "open_volume", "walk"]
+__all__ = ["MAX_VOXELS", "SUFFIXES", "WRITTEN_AS", "Scan", "files_of", "open_volume", "walk"]
 
 SUFFIXES = (*nifti.SUFFIXES, *itk.SUFFIXES, *dicom.SUFFIXES)
 
@@ -44,10 +44,3 @@ def walk(folder: Path, suffixes: tuple[str, ...], skip: tuple[str, ...] = ()) ->
             yield from walk(path, suffixes, (*skip, real))
         elif (name := path.name.lower()).endswith(suffixes) and not (is_series and name.endswith(dicom.SUFFIXES)):
             yield path
-
-
-def is_prediction(path: Path) -> bool:
-    try:
-        return open_volume(path).is_prediction
-    except BadFile:
-        return False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kireji.data.formats.images import BadFile
-from kireji.data.formats.volumes.scan import SIGNATURE, Scan
+from kireji.data.formats.volumes.scan import Scan
 
 WRITTEN_AS = {".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 SUFFIXES = tuple(WRITTEN_AS)
@@ -40,7 +40,6 @@ class ItkScan(Scan):
             self._reader = reader = header_of(path)
             self._text = _text_header(path)
         self.modality, self.subject = tag(reader, MODALITY), tag(reader, PATIENT)
-        self.is_prediction = tag(reader, "Description") == SIGNATURE
         shape = (*reader.GetSize(), reader.GetNumberOfComponents())
         if reader.GetDimension() < 3:
             raise BadFile(f"{path}: it is a 2-D image of {reader.GetSize()}, not a volume")
@@ -79,7 +78,6 @@ class ItkScan(Scan):
         image.SetSpacing(spacing.tolist())
         image.SetDirection((placed[:3, :3] / spacing).ravel().tolist())
         image.SetOrigin(placed[:3, 3].tolist())
-        image.SetMetaData("Description", SIGNATURE)
         try:
             library().WriteImage(image, str(path), useCompression=True)
         except RuntimeError as error:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kireji.common.errors import brief
 from kireji.data.formats.images import BadFile
-from kireji.data.formats.volumes.scan import SIGNATURE, Scan
+from kireji.data.formats.volumes.scan import Scan
 
 _FORMATS = {".nii.gz": "NIfTI", ".nii": "NIfTI", ".mgz": "MGZ", ".mgh": "MGH", ".mnc": "MINC", ".img": "Analyze"}
 SUFFIXES = tuple(_FORMATS)
@@ -28,7 +28,6 @@ class NibabelScan(Scan):
             header, unit = self.image.header, 1.0
             if isinstance(self.image, nibabel.Nifti1Pair):
                 unit = _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
-                self.is_prediction = bool(header["descrip"] == SIGNATURE.encode())
                 with contextlib.suppress(ValueError):  # It only adds to a message.
                     self.qform = header.get_qform() if header["qform_code"] else self.image.affine
             super().__init__(path, self.image.shape, self.image.affine, unit)
@@ -46,7 +45,7 @@ class NibabelScan(Scan):
             return
         image = type(self.image)(labels, self.affine, self.image.header, dtype=labels.dtype)
         image.header["cal_min"] = image.header["cal_max"] = 0  # The scan's display range would hide the labels.
-        image.header["descrip"] = SIGNATURE.encode()
+        image.header["descrip"] = b""
         nibabel.save(image, path)
 
 

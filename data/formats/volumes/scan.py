@@ -8,7 +8,6 @@ import numpy as np
 from kireji.data.formats.images import BadFile
 
 MAX_VOXELS = 2**29
-SIGNATURE = "Predicted by Kireji"
 
 
 class Scan:
@@ -16,8 +15,6 @@ class Scan:
 
     modality = subject = ""
     """As the header gives them, if it does."""
-    is_prediction = False
-    """Whether `save_labels` wrote the file."""
     qform: np.ndarray | None = None
     """NIfTI's second affine, or its only one."""
 
@@ -95,7 +92,6 @@ class Scan:
         in_millimetres = np.diag([self.unit] * 3 + [1]) @ self.affine
         image = nibabel.Nifti1Image(labels, in_millimetres, dtype=labels.dtype)
         image.header.set_xyzt_units("mm")
-        image.header["descrip"] = SIGNATURE.encode()
         nibabel.save(image, path)
 
     def _axes(self) -> str:

@@ -32,7 +32,7 @@ class Loss(Part):
     Example:
         >>> class Squared(kireji.Loss):
         ...     def __call__(self, outputs, batch):
-        ...         return ((outputs - batch["targets"]) ** 2).sum(-1)
+        ...         return ((outputs - batch["targets"]) ** 2).reshape(len(outputs), -1).mean(1)
     """
 
     weight: Amount = 1.0
@@ -82,6 +82,13 @@ class Task(Part):
         ...
         ...     def measure(self, outputs, batch, source):
         ...         return {"right": outputs.argmax(-1) == batch["targets"]}
+        ...
+        ...     def finish(self, stats, source):
+        ...         return {"accuracy": stats["right"].mean()}
+        ...
+        ...     def picture(self, example, prediction, source):
+        ...         return kireji.Picture(example["inputs"])
+        >>> Accuracy(losses=(kireji.CrossEntropy(),))
     """
 
     losses: tuple[Loss, ...] = ()

@@ -48,7 +48,6 @@ def test_each_format_gives_the_same_anatomy_and_takes_a_prediction_on_its_own_gr
     np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(found).T, box(0, [500], np.uint16)[1])
     for geometry in ("GetOrigin", "GetSpacing", "GetDirection"):
         np.testing.assert_allclose(getattr(found, geometry)(), getattr(wanted, geometry)(), atol=1e-4)
-    assert volumes.is_prediction(saved) and not volumes.is_prediction(path)
 
 
 DAMAGE = {
