@@ -232,6 +232,8 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
             test[:] = False
         self.report_classes(entries, meaning.classes, present, assignment.masks)
         marked = np.asarray(np.delete(present, meaning.background, 1).any(1))
+        if train.any() and not marked[train].any():
+            self.doubt("empty_split", "No training mask marks anything. Check them with `show`.", "If that is meant")
         for name, held in (("validation", valid), ("test", test)):
             if train.any() and held.any() and not marked[held].any():
                 self.doubt(

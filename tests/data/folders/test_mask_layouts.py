@@ -242,7 +242,8 @@ def test_time_and_memory_are_linear_in_the_files(kind, tmp_path):
 @pytest.mark.parametrize(
     ("name", "keys", "counts", "truth", "decode"),
     [
-        ("Kvasir-SEG", {}, [800, 100, 100], lambda name: name.replace("images", "masks"), lambda m: m > 127),
+        # One of its 800 training images is a copy of a test image.
+        ("Kvasir-SEG", {}, [799, 100, 100], lambda name: name.replace("images", "masks"), lambda m: m > 127),
         (
             "DRIVE",
             {"images": "{split}/images/{id}_*.tif", "masks": "{split}/1st_manual/{id}_manual1.gif"},

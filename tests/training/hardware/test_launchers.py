@@ -150,7 +150,7 @@ def test_slurm_tasks_join_keep_stdout_clean_and_tell_whether_a_folder_is_shared(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["common.moved", "jax._src.core"])
+@pytest.mark.parametrize("moment", ["kireji.common.errors", "jax._src.core"])
 def test_slurms_warning_during_the_imports_ends_with_143(moment, tmp_path):
     program = [sys.executable, "-X", "importtime", ROOT / "run.py"]
     with spawned(*VIT, f"--workdir={tmp_path}", program=program) as process:
