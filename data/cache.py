@@ -21,7 +21,7 @@ from kireji.data.formats.images import BadFile
 
 T = TypeVar("T")
 R = TypeVar("R")
-VERSION = 2
+VERSION = 3
 """Part of every cache key. Raise it when decoding changes."""
 _SPOTS = 2000
 _MEND = "Mend or remove them."
@@ -155,13 +155,13 @@ class Store:
         path = self.folder / f"{index}.{name}"
         return np.memmap(path, dtype, "r", 0, tuple(shape)) if all(shape) else np.zeros(shape)
 
-    def whole(self, names: Sequence[str], spacings: Sequence[Sequence[float]] = ()) -> Threaded:
-        """Returns the whole cases, for scoring. `spacings` are those of each case's targets."""
+    def whole(self, names: Sequence[str], columns: dict[str, np.ndarray] | None = None) -> Threaded:
+        """Returns the whole cases, for scoring, each with its row of any further `columns`."""
 
         def make(index: int, _: object) -> Batch:
             targets = "targets" if "targets" in self.index[index] else "mask"
             example = {"inputs": self.column(index, "inputs"), "targets": self.column(index, targets)}
-            return example | ({"spacing": np.array(spacings[index])} if spacings and spacings[index] else {})
+            return example | {name: column[index] for name, column in (columns or {}).items()}
 
         return Threaded(make, names)
 

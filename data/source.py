@@ -107,6 +107,10 @@ class Case:
     """The image to draw an overlay on."""
     restore: Callable[[np.ndarray], np.ndarray] = np.asarray
     """Undoes, on a prediction, what was done to the inputs."""
+    original: images.Raster | None = None
+    """The file's own values and geometry, on that grid."""
+    tiled: bool = False
+    """Whether it needs a sliding window, even if the run's own images were resized."""
 
 
 @dataclass(frozen=True)
@@ -270,6 +274,10 @@ class Source(Part):
         for path in files.walk(given, self.suffixes, skip) if given.is_dir() else [given]:
             yield path, path.parent.relative_to(root) / (files.stem(path, self.suffixes) + self.output_suffix)
 
+    def files_of_input(self, path: Path) -> list[Path]:
+        """Returns all the files that `read_case` uses for something that `list_inputs` gave."""
+        return [path]
+
     def is_prediction(self, path: Path) -> bool:
         """Tells whether `predict` wrote this file, and nobody has changed it since."""
         return Output(path.parent, "predict", overwrite=False).wrote(path)
@@ -277,7 +285,7 @@ class Source(Part):
     def read_case(self, path: Path) -> Case:
         """Reads a file for `predict`."""
         image = self.read_image(path)
-        return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, image)
+        return Case(self.prepare(image)[None], image.shape[:2], images.save_mask, image, original=images.Raster(image))
 
     def are_in_groups(self, names: Sequence[str], groups: Collection[str]) -> np.ndarray:
         """Tells for each unlabelled file whether it is of one of the groups: by default, if its path names one."""

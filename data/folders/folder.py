@@ -4,8 +4,9 @@ A subclass brings the layout and the targets. The reader brings the file format,
 """
 
 import functools
+import itertools
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,12 +25,16 @@ from kireji.data.examples import Examples
 from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.readers import ImageReader, Reader, Survey, VolumeReader
 from kireji.data.folders.readers.channels import ChannelFiles
-from kireji.data.folders.readers.images import warn_of_unread
 from kireji.data.folders.splitting import Assignment, SplitKeys
+from kireji.data.formats import unread
 from kireji.data.formats.images import BadFile, Raster
+from kireji.data.formats.volumes.spool import decoding_once
 from kireji.data.preparation import Preparation
 from kireji.data.shapes import SIZES
 from kireji.data.source import Case, Splits
+
+MeasureMasks = Callable[[FileEntry, Raster], tuple[list[dict[str, Any]], Raster]]
+"""From an example and its input, to the statistics of each of its masks, and the first of them."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +70,16 @@ class Folder(SplitKeys, abstract=True):
     def _likeliest_reader(self) -> str:
         readers = {kind: cls(self) for kind, cls in reversed(Reader.family.items())}  # A user's own wins a tie.
         root, patterns = self.beside(""), [getattr(self, key, None) or "" for key in ("images", "masks")]
-        for names in (patterns, (path.name for path in files.walk(root, ("",)))):
-            endings = Counter("".join(Path(name.lower()).suffixes[-2:]) for name in names)
-            counts = {
-                kind: sum(n for end, n in endings.items() if end.endswith(r.suffixes)) for kind, r in readers.items()
-            }
-            if any(counts.values()):
-                return max(counts, key=counts.__getitem__)
+        for pattern in filter(None, patterns):
+            if len(fitting := [kind for kind, r in readers.items() if pattern.lower().endswith(r.suffixes)]) == 1:
+                return fitting[0]
+        by_suffix, counts = defaultdict(list), dict.fromkeys(readers, 0)
+        for path in files.walk(root, tuple(suffix for reader in readers.values() for suffix in reader.suffixes)):
+            by_suffix[path.suffix.lower()].append(path)
+        for paths, (kind, reader) in itertools.product(by_suffix.values(), readers.items()):
+            counts[kind] += len(paths) * (paths[0].name.lower().endswith(reader.suffixes) and reader.takes(paths))
+        if any(counts.values()):
+            return max(counts, key=counts.__getitem__)
         return next((kind for kind, reader in readers.items() if next(reader.walk(root), None)), "images")
 
     def idle_keys(self) -> dict[str, str]:
@@ -83,7 +91,7 @@ class Folder(SplitKeys, abstract=True):
 
     def read_image(self, file: Path) -> np.ndarray:
         """Returns an image file as `[height, width, channels]` pixels of `pixel_type`, at its own size."""
-        return self._image_reader.to_pixels(self.file_reader.open(file))
+        return self._image_reader.to_pixels(self.file_reader.open_all([file]))
 
     def to_pixels(self, values: np.ndarray) -> np.ndarray:
         """Does what `read_image` does, for a file's `[height, width, bands]` values that are in memory already."""
@@ -101,20 +109,30 @@ class Folder(SplitKeys, abstract=True):
 
     def read_case(self, path: Path) -> Case:
         """Reads a file for `predict`. Where each channel is a file, any one of them stands for all."""
-        paths = self.channel_files.beside(path)
-        self.file_reader.check(paths, case := self.file_reader.case(paths))
-        return case
+        reader = self.file_reader
+        raster = reader.open_all(self.channel_files.beside(path))
+        if cause := reader.unlike(raster.shape, raster.spacing, reader.measure(raster, None)):
+            raise BadFile(f"{path}: {cause}")
+        return reader.case(raster)
+
+    def files_of_input(self, path: Path) -> list[Path]:
+        try:
+            channels = self.channel_files.beside(path)
+        except BadFile:  # Reading the case reports it.
+            channels = [path]
+        return [file for channel in channels for file in self.file_reader.files_of(channel, headers=True)]
 
     def list_inputs(self, given: Path, skip: tuple[str, ...] = ()) -> Iterator[tuple[Path, Path]]:
         root = Path(os.path.abspath(given if given.is_dir() else given.parent))
-        paths = self.file_reader.walk(given, skip) if given.is_dir() else [given]
+        paths = filter(self.file_reader.is_input, self.file_reader.walk(given, skip)) if given.is_dir() else [given]
         for path, case in self.channel_files.cases(paths):
             folder = case.parent.relative_to(root) if case.parent.is_relative_to(root) else Path()
             yield path, folder / (case.name + self.file_reader.output_suffix_of(path))
 
     def load(self) -> Splits:
         source = self.detected()
-        splits = source.load_files()
+        with decoding_once():
+            splits = source.load_files()
         return replace(splits, inferred={"reader": source.reader} | (splits.inferred or {}))
 
     def generate(self) -> Splits:
@@ -127,42 +145,52 @@ class Folder(SplitKeys, abstract=True):
         raise NotImplementedError
 
     def list_files(self, root: Path) -> list[Path]:
-        if self.pixels:
-            warn_of_unread(root, self.file_reader)
-        return list(self.file_reader.walk(root))
+        found = list(self.file_reader.walk(root))
+        if others := self.unread_in(root):
+            if not found:
+                raise UserError(
+                    f"--data.dir: {root} holds only {unread.spelled(others)}, which is not read. {unread.REMEDY}"
+                )
+            log.warning("Leaving out files in formats that are not read: %s. %s", unread.spelled(others), unread.REMEDY)
+        return found
+
+    def unread_in(self, root: Path) -> Counter[str]:
+        return unread.among(files.walk(root, tuple(unread.FORMATS)), self.suffixes)
 
     def stamps(self, entries: Sequence[FileEntry]) -> object:
         """Returns a cache key that changes when a file does, when files are paired anew, or when they are read anew."""
-        paths = dict.fromkeys(path for entry in entries for path in (*entry.files, entry.mask) if path)
+        paths = dict.fromkeys(path for entry in entries for path in (*entry.files, *entry.mask_files))
         found = stamps(file for path in paths for file in self.file_reader.files_of(path, headers=True))
-        pairs = [(*entry.files, entry.mask) for entry in entries]
-        return VERSION, found, pairs, self.file_reader.code, self.exif, self.ignore_affines
+        pairs = [(*entry.files, *entry.mask_files, *entry.mask_classes) for entry in entries]
+        reading = self.file_reader.code, self.exif, self.ignore_affines, self.paper, sorted({2, 4} & set(self.bands))
+        return VERSION, found, pairs, reading
 
     @property
     def input_keys(self) -> list[object]:
         """The settings that shape the network's inputs, for a cache key."""
         of_reader = [getattr(self, key) for key in self.file_reader.uses]
-        return [self.channels, self.tile_scale, self.windowed or self.size, *of_reader]
+        return [self.channels, self.tile_scale, self.windowed or self.size, self.usual_spacings, *of_reader]
 
     def survey(
-        self, entries: Sequence[FileEntry], measure_mask: Callable[[Raster], dict[str, Any]] | None = None
+        self, entries: Sequence[FileEntry], measure_masks: MeasureMasks | None = None
     ) -> tuple[list[Survey], list[str]]:
         """Opens every example once. Returns the surveys, and a line for each example that cannot be read."""
         reader = self.file_reader
 
         def measure(entry: FileEntry) -> dict[str, Any]:
             raster = reader.open_all(entry.files)
-            mask = reader.open(entry.mask, raster) if entry.mask and measure_mask else None
+            of_masks, mask = measure_masks(entry, raster) if entry.mask and measure_masks else ([], None)
             shown = raster.shown()
             values = shown.values[..., : shown.layout.bands]
             stored = [file for path in entry.files for file in reader.files_of(path)]
-            masks = reader.files_of(entry.mask) if mask and entry.mask else []
+            masks = [file for path in entry.mask_files if mask for file in reader.files_of(path)]
             return {
                 "shape": raster.shape,
                 "spacing": [float(side) for side in raster.spacing],
+                "position_size": raster.position_size,
                 "subject": raster.subject,
                 "stats": reader.measure(raster, mask),
-                "mask": measure_mask(mask) if mask and measure_mask else None,
+                "masks": of_masks,
                 "hash": hashed(*stored).item().decode(),
                 "hash_with_mask": hashed(*stored, *masks).item().decode() if masks else "",
                 "id": identity.content_id(values),
@@ -173,7 +201,7 @@ class Folder(SplitKeys, abstract=True):
             rows = attempt_all(measure, entries, "Checking files", reader.at_once)
             return [str(row) if isinstance(row, BadFile) else row for row in rows]
 
-        rows, surveys = cached_json("surveys", (self.stamps(entries), bool(measure_mask)), measure_all), []
+        rows, surveys = cached_json("surveys", (self.stamps(entries), bool(measure_masks)), measure_all), []
         for entry, row in zip(entries, rows, strict=True):
             if isinstance(row, dict):
                 row["signature"] = np.frombuffer(bytes.fromhex(row["signature"]), "<f2")
@@ -192,6 +220,9 @@ class Folder(SplitKeys, abstract=True):
 
         One message refuses all `problems`, and all examples that cannot be read unless those are to be skipped.
         """
+        unlike = {s.entry: cause for s in surveys if (cause := self.file_reader.unlike(s.shape, s.spacing, s.stats))}
+        unreadable = [*unreadable, *(f"{entry.image}: {cause}" for entry, cause in unlike.items())]
+        surveys = [survey for survey in surveys if survey.entry not in unlike]
         # A doubt about the rest must not hide the files that are plainly broken.
         self._refuse(problems, unreadable, hint, len(surveys))
         decided = self.file_reader.decide(surveys, channel_names)

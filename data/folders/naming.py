@@ -40,6 +40,14 @@ class FileEntry:
     """What a pattern's {id} matched. Lists and tables can name the entry by it."""
     case: str = ""
     """A name that takes the place of the path, in scores and as `key`."""
+    masks: tuple[Path, ...] = ()
+    """Where it has several masks, all of them. `mask` is then the first."""
+    mask_classes: tuple[str, ...] = ()
+    """Where each class has a file, the class of each of `mask_files`."""
+
+    @property
+    def mask_files(self) -> tuple[Path, ...]:
+        return self.masks or ((self.mask,) if self.mask else ())
 
     @property
     def key(self) -> str:

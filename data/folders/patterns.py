@@ -4,6 +4,7 @@
     {split}     train, valid or test, in any usual spelling
     {group}     the patient or slide, whose files stay in one split
     {channel}   orders the files of one case
+    {class}     names the class that a mask file marks
     *           anything within one name
     **/         any folders, or none. If both patterns have it, it pairs like a field
 
@@ -16,8 +17,8 @@ ways, {id} takes as much as it can. Case does not matter. An ending of `.*`, or 
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -86,11 +87,11 @@ class Pairing:
     """What two patterns found. Nothing is printed or refused yet, so that layouts can be tried in turn."""
 
     entries: list[FileEntry] = field(default_factory=list)
-    """The images that have one mask."""
+    """The images that have a mask."""
     unmasked: list[FileEntry] = field(default_factory=list)
     """The images that have none."""
     problems: list[str] = field(default_factory=list)
-    """A line for each image with several masks or the wrong channels."""
+    """A line for each image with the wrong channels, or with masks that may be another's."""
     unused: list[Path] = field(default_factory=list)
     """The masks that have no image."""
     unknown_split: list[str] = field(default_factory=list)
@@ -127,20 +128,24 @@ def pair(root: Path, names: Sequence[str], images: Pattern, masks: Pattern | Non
     labels = masks.matches(names) if masks else {}
     for name in pictures.keys() & labels.keys():
         del (pictures if masks and masks.specificity >= images.specificity else labels)[name]
-    shared = sorted(images.fields & masks.fields - {"channel"}) if masks else []
+    shared = sorted(images.fields & masks.fields - {"channel", "class"}) if masks else []
     by_key = defaultdict(list)
     for name, fields in labels.items():
         by_key[_key(fields, shared)].append(name)
 
     pairing = Pairing()
     cases = _cases(root, pictures, images, pairing)
+    classes = _classes(masks, labels, by_key.values()) if masks else {}
+    users = Counter(_key(pictures[entry.name], shared) for entry in cases)
     for entry in cases:
-        found = by_key.get(_key(pictures[entry.name], shared), [])
-        if len(found) > 1:
-            pairing.problems.append(f"{entry.image}: it has several masks: {', '.join(found)}")
+        found = by_key.get(key := _key(pictures[entry.name], shared), [])
+        if len(found) > 1 and (users[key] > 1 or not classes and are_versions(found)):
+            pairing.problems.append(f"{entry.image}: it has several masks: {', '.join(found[:8])}")
         elif found:
             paired = _entry(root, entry.name, labels[found[0]] | pictures[entry.name])
-            pairing.entries.append(replace(paired, mask=root / found[0], channels=entry.channels))
+            named = tuple(classes[name] for name in found if classes)
+            paired = with_masks(paired, [root / name for name in found])
+            pairing.entries.append(replace(paired, channels=entry.channels, mask_classes=named))
         else:
             pairing.unmasked.append(entry)
     wanted = {_key(fields, shared) for fields in pictures.values()}
@@ -149,6 +154,30 @@ def pair(root: Path, names: Sequence[str], images: Pattern, masks: Pattern | Non
         rest = (name for name in names if name not in pictures and name not in labels)
         pairing.unknown_split = [name for name in rest if images.match(name, any_split=True)]
     return pairing
+
+
+def with_masks(entry: FileEntry, masks: Sequence[Path]) -> FileEntry:
+    return replace(entry, mask=masks[0], masks=tuple(masks) if masks[1:] else ())
+
+
+def are_versions(masks: Sequence[str] | Sequence[Path]) -> bool:
+    """Tells whether two masks of one image have one name but for its format or case, and so are not its parts."""
+    stems = {files.folded(re.sub(r"\.[a-z]\w{1,3}(\.gz)?$", "", Path(mask).name.lower())) for mask in masks}
+    return len(stems) < len(masks)
+
+
+def _classes(masks: Pattern, labels: dict[str, Fields], by_image: Collection[list[str]]) -> dict[str, str]:
+    """Returns each mask's class: its {class}, or else the words that tell one image's masks apart, if those recur."""
+    if "class" in masks.fields:
+        return {name: fields["class"] for name, fields in labels.items()}
+    wildcard = list(re.finditer(r"(?<![*.])\*(?!\*)", masks.text))[-1:]
+    if not wildcard or all(len(found) < 2 for found in by_image):
+        return {}
+    named = Pattern(f"{masks.text[: wildcard[0].start()]}{{class}}{masks.text[wildcard[0].end() :]}", masks.suffixes)
+    classes = {name: fields["class"].strip(" _-") for name, fields in named.matches(labels).items()}
+    words = {re.sub(r"[\W\d_]", "", files.folded(name)) for name in classes.values()}
+    are_names = len(classes) == len(labels) and "" not in words and 1 < len(words) <= len(labels) / 2
+    return classes if are_names else {}
 
 
 def _key(fields: Fields, names: Iterable[str]) -> tuple[str, ...]:

@@ -148,7 +148,7 @@ class SplitKeys(FileKeys, abstract=True):
         if pairs := identity.copies(ids, np.stack([survey.signature for survey in surveys])):
             count, names = len(np.unique(pairs)), " and ".join(surveys[i].entry.name for i in pairs[0])
             log.info("Copies:     %d files, such as %s, stay together; see --data.find_copies", count, names)
-        return pairs + _equal(survey.entry.mask if survey.mask else place for place, survey in enumerate(surveys))
+        return pairs + _equal(survey.entry.mask if survey.masks else place for place, survey in enumerate(surveys))
 
     def _stop_leaks(
         self, clusters: list[str], entries: Sequence[FileEntry], split: np.ndarray, known: np.ndarray

@@ -10,7 +10,7 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -89,14 +89,45 @@ def read_tables(path: Path, encoding: str, needed: Sequence[Names], likely: Sequ
     suffix = path.suffix.lower()
     if suffix in UNREAD:
         raise NoHeader(f"{path} is in a format that is not read. Save it as .xlsx or as CSV.")
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    header = _Header(needed, likely)
+    content, header = _content(path), _Header(needed, likely)
     if suffix in WORKBOOKS:
         return _from_workbook(path, content, header)
     return [_from_text(path, _decoded(path, content, encoding), header)]
+
+
+def read_list(path: Path, encoding: str, is_file: Callable[[str], bool], label: str) -> Table | None:
+    """Reads rows of a file and its labels that have no header, parted by any separator or by spaces.
+
+    Returns None unless the first row starts with a file. Several further columns are `column_2`, `column_3` and so on.
+    """
+    if path.suffix.lower() in UNREAD:
+        return None
+    content = _content(path)
+    if path.suffix.lower() in WORKBOOKS:
+        sheets = [rows for rows in map(_filled, workbooks.read_sheets(path, content).values()) if rows]
+        readings: dict[str | None, list[Row]] = {None: sheets[0]} if len(sheets) == 1 else {}
+    else:
+        text = _decoded(path, content, encoding)
+        readings = {mark: list(_split(text, mark)) for mark in _SEPARATORS if mark in text[:1000]}
+        lines = enumerate(text.splitlines(), 1)
+        readings[" "] = [Row(line, _at_spaces(row, is_file)) for line, row in lines if _PADDING.sub("", row)]
+    for separator, rows in readings.items():
+        if rows and any(rows[0].cells[1:]) and is_file(rows[0].cells[0]):
+            width = max(at + 1 for row in rows for at, cell in enumerate(row.cells) if cell)
+            labels = [label] if width == 2 else [f"column_{number}" for number in range(2, width + 1)]
+            return _table(path, rows, Row(0, ["file", *labels]), separator=separator)
+    return None
+
+
+def _at_spaces(line: str, is_file: Callable[[str], bool]) -> list[str]:
+    """Splits a line after the shortest start that is a file. A label may hold spaces too, unless it is numbers."""
+    line = _PADDING.sub("", line)
+    gaps = list(re.finditer(r"\s+", line))
+    gap = next((gap for gap in gaps if is_file(line[: gap.start()].strip('"'))), gaps[-1] if gaps else None)
+    if not gap:
+        return [line]
+    rest = line[gap.end() :].strip('"')
+    return [line[: gap.start()].strip('"'), *(rest.split() if re.fullmatch(r"[\d\s.+-]+", rest) else [rest])]
 
 
 def plain(heading: str) -> str:
@@ -140,6 +171,13 @@ def _table(path: Path, rows: list[Row], header: Row, sheet: str | None = None, s
     body = [row for row in rows if row.line > header.line and row.cells != header.cells]
     body = [Row(line, (cells + [""] * width)[:width]) for line, cells in body]
     return Table(path, header.cells, body, sheet, separator)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
 
 
 def _decoded(path: Path, content: bytes, encoding: str) -> str:

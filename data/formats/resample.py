@@ -18,12 +18,20 @@ def resample(array: np.ndarray, shape: tuple[int, ...], antialias: bool = False)
         if antialias and old >= 2 * new:
             array = ndimage.uniform_filter1d(array, old // new | 1, axis)
         if old != new:
-            at = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
-            share = (at % 1).astype(np.float32).reshape(-1, *[1] * (array.ndim - axis - 1))
-            low, array = array.take(at.astype(int), axis), array.take(np.ceil(at).astype(int), axis)
-            array -= low
-            array *= share
-            array += low
+            array = interpolate(array, positions(old, new), axis)
+    return array
+
+
+def positions(old: int, new: int) -> np.ndarray:
+    """Returns where the centres of `new` cells lie among `old` ones that span the same length."""
+    return ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+
+
+def interpolate(array: np.ndarray, at: np.ndarray, axis: int) -> np.ndarray:
+    low, array = array.take(at.astype(int), axis), array.take(np.ceil(at).astype(int), axis)
+    array -= low
+    array *= (at % 1).astype(np.float32).reshape(-1, *[1] * (array.ndim - axis - 1))
+    array += low
     return array
 
 

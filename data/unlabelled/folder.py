@@ -77,6 +77,8 @@ def entries_of(source: Folder, folder: Path, paths: Sequence[Path]) -> list[File
 
 def decode(source: Source, folder: Path, paths: Sequence[Path]) -> Unlabelled:
     """Decodes files into the cache. `source` must hold what its own files decided, such as the window."""
+    if isinstance(source, Folder) and not source.windowed:  # They must all be resized alike, whatever their size.
+        source = replace(source, allow=(*source.allow, "size"), usual_spacings=())
     usable, reader = {}, source.file_reader if isinstance(source, Folder) else None
     if isinstance(source, Folder):
         surveys, unreadable = source.survey(entries_of(source, folder, paths))

@@ -10,6 +10,7 @@ from kireji.common.config import override
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.dataset import Dataset
+from kireji.data.formats.volumes.spool import decoding_once
 from kireji.data.sampler import Host
 from kireji.data.seen import Seen, identify
 from kireji.data.source import Source, Splits, splits_of
@@ -134,6 +135,7 @@ class Setup:
         return self.network.initial(self.pretrained or loading.find_pretrained(self.experiment.model.pretrained))
 
 
+@decoding_once()
 def set_up(
     experiment: Experiment,
     devices: Devices | None = None,

@@ -1,1 +1,1 @@
-"""Masks that are published as shapes: COCO, LabelMe and run-length tables."""
+"""Masks that are published as shapes: COCO, LabelMe, Label Studio, YOLO and run-length tables."""

@@ -43,6 +43,16 @@ class Polygons:
 
 
 @dataclass(frozen=True)
+class Relative:
+    """An outline whose x and y are shares of the image's width and height."""
+
+    outline: np.ndarray
+
+    def pixels(self, height: int, width: int) -> np.ndarray:
+        return Polygons([self.outline * (width, height)]).pixels(height, width)
+
+
+@dataclass(frozen=True)
 class Runs:
     """Stretches of pixels, which are numbered from 0 down each column, or else along each row."""
 

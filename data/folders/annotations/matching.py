@@ -9,13 +9,13 @@ from pathlib import Path
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data import files
-from kireji.data.folders.annotations import coco, labelme, run_lengths
+from kireji.data.folders.annotations import coco, label_studio, labelme, run_lengths
 from kireji.data.folders.annotations.drawing import UNKNOWN, Drawing, read_json
 from kireji.data.folders.naming import FileEntry, Index, split_in
 from kireji.data.folders.patterns import Pairing, Pattern, names_below
 from kireji.data.folders.table import TEXT, NoHeader
 
-SUFFIXES = (".json", *TEXT)
+SUFFIXES = (".json", ".txt", *TEXT)
 
 
 @dataclass
@@ -49,14 +49,18 @@ def fitting(pattern: str, suffixes: tuple[str, ...]) -> Callable[[str], bool]:
     return lambda name: anywhere.match(f"any/{name}") is not None
 
 
+def files_of(root: Path, pattern: str) -> list[Path]:
+    return [root / name for name in filter(fitting(pattern, SUFFIXES), names_below(root, SUFFIXES))]
+
+
 def read(root: Path, pattern: str, encoding: str, strict: bool) -> Annotations:
     """Reads the files that fit `pattern`. Unless `strict`, those that hold something else are passed over."""
     found = Annotations()
-    for name in filter(fitting(pattern, SUFFIXES), names_below(root, SUFFIXES)):
-        if "submission" in name.lower() and not strict:
+    for file in files_of(root, pattern):
+        if "submission" in str(file.relative_to(root)).lower() and not strict:
             continue
         try:
-            _add(root / name, encoding, found)
+            _add(file, encoding, found)
         except NoHeader as error:
             if strict:
                 found.problems.append(str(error))
@@ -76,8 +80,11 @@ def _add(file: Path, encoding: str, found: Annotations) -> None:
         found.drawings += drawings
         found.labels += categories
         found.exhaustive = True
+    elif label_studio.is_label_studio(content):
+        found.drawings += label_studio.read(file, content)
+        found.exhaustive = True
     else:
-        raise NoHeader(f"{file}: it is neither a COCO nor a LabelMe file")
+        raise NoHeader(f"{file}: it is neither a COCO nor a LabelMe file, nor Label Studio's")
 
 
 def pair(
@@ -130,6 +137,7 @@ class _ImageFinder:
         """Finds the images that fit a drawing best. Files get renamed in pairs, so a file's own name comes first."""
         own_name = drawing.file.relative_to(self._root).with_suffix("").as_posix()
         places = (own_file and self._index.find(own_name)) or self._index.find(drawing.image)
+        places = places or self._index.find(label_studio.before_upload(drawing.image))
         candidates = [self._pictures[place] for place in places]
         if len(candidates) < 2:
             return candidates

@@ -69,7 +69,8 @@ class LabelledFolder(choosing.TableKeys, abstract=True):
         targets = np.array([by_entry[entry] for entry in entries])
 
         def decode(survey: Survey) -> Batch:
-            return {"inputs": source.file_reader.case(survey.entry.files).inputs[0], "hash": np.bytes_(survey.hash)}
+            case = source.file_reader.case(source.file_reader.open_all(survey.entry.files))
+            return {"inputs": case.inputs[0], "hash": np.bytes_(survey.hash)}
 
         key = (self.stamps(entries), source.input_keys)
         arrays, content = decode_once("folders", key, surveys, decode, self.file_reader.at_once)

@@ -1,6 +1,7 @@
 """Finds a folder's tables of labels, and the columns in them."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -12,7 +13,7 @@ from kireji.data.folders.folder import Folder
 from kireji.data.folders.labels import records, spelling
 from kireji.data.folders.labels.records import Columns
 from kireji.data.folders.naming import split_folders, split_in
-from kireji.data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_tables
+from kireji.data.folders.table import TEXT, UNREAD, WORKBOOKS, NoHeader, Table, read_list, read_tables
 
 FILE = (
     "file", "filename", "filepath", "path", "image", "imagepath", "imagename", "imagefile", "imageid", "img", "id",
@@ -55,27 +56,45 @@ class TableKeys(Folder, abstract=True):
         """Finds the label columns among the `spare` ones, where no key names them, or raises `NoHeader`."""
         raise NotImplementedError
 
-    def read_records(self, root: Path, pictures: list[Path]) -> records.Records | None:
-        """Reads the table that is named, or else one that lies in `root`. Returns None if there is none."""
+    def read_records(self, root: Path, pictures: list[Path], lists: bool = True) -> records.Records | None:
+        """Reads the table that is named, or else one in `root`, or with `lists` a .txt file of files and labels."""
         if self.csv and not self.beside(self.csv).is_file():
             raise UserError(f"--data.csv: there is no file {self.beside(self.csv)}.")
         of_groups = self.beside(self.group_table) if self.group_table else None
         reasons = []
-        for paths in [[self.beside(self.csv)]] if self.csv else candidates(root, pictures, of_groups):
+        finder = functools.cache(lambda: records.Finder(root, pictures, self.suffixes))
+
+        def is_file(cell: str) -> bool:
+            return bool(cell and finder().find(cell, None))
+
+        found = [[self.beside(self.csv)]] if self.csv else list(candidates(root, pictures, of_groups))
+        if lists and not found:
+            texts = [path for path in tables_in(root, (".txt",)) if self._list(path, is_file, strict=False)]
+            found = [texts] if texts else []
+        for paths in found:
             try:
-                return records.join(root, pictures, self._tables(paths), self)
+                return records.join(root, pictures, self._tables(paths, is_file), self)
             except NoHeader as error:
                 reasons.append(str(error))
         if reasons:
             raise NoHeader("\n".join(reasons))
         return None
 
-    def _tables(self, paths: Sequence[Path]) -> list[Columns]:
+    def _list(self, path: Path, is_file: Callable[[str], bool], strict: bool = True) -> Table | None:
+        try:
+            is_plain = not (self.file_column or self.sheet)
+            return read_list(path, self.encoding, is_file, self.usual_headings[0]) if is_plain else None
+        except UserError:
+            if strict or split_in(path.stem) or "label" in path.stem.lower():
+                raise
+            return None  # It is some other text.
+
+    def _tables(self, paths: Sequence[Path], is_file: Callable[[str], bool]) -> list[Columns]:
         """Reads the one table, or one for each split with that for training first."""
         found = []
         for path, side in sides(paths).items():
             try:
-                found += self._sheets(path, side)
+                found += [(listed, side)] if (listed := self._list(path, is_file)) else self._sheets(path, side)
             except NoHeader:
                 if side != "test":
                     raise

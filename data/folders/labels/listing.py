@@ -45,6 +45,11 @@ def from_folders(root: Path, pictures: list[Path]) -> tuple[list[FileEntry], lis
     return entries, problems
 
 
+def has_class_folders(root: Path, pictures: list[Path]) -> bool:
+    """Tells whether several folders that are not named like splits hold the files."""
+    return len({folder.name for folder in {path.parent for path in pictures} - {root} if not split_in(folder.name)}) > 1
+
+
 def _splits_misplaced(entries: list[FileEntry]) -> bool:
     """Tells whether names of splits would pass for classes, as in seg_train/cat, train/train/cat and cat/train."""
     folders = {folder for entry in entries for folder in entry.name.split("/")[1 if entry.split else 0 : -1]}

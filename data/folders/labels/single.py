@@ -15,7 +15,7 @@ from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
 from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import LabelledFolder
-from kireji.data.folders.labels.listing import LAYOUT, from_folders, without_masks
+from kireji.data.folders.labels.listing import LAYOUT, from_folders, has_class_folders, without_masks
 from kireji.data.folders.labels.records import Records
 from kireji.data.folders.labels.values import numeric_columns
 from kireji.data.folders.naming import FileEntry
@@ -96,7 +96,11 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
     def _listing(self, root: Path) -> tuple[list[FileEntry], list[str]]:
         pictures = self.list_files(root)
         try:
-            found = self.read_records(root, pictures) if self.use_table else None
+            found = (
+                self.read_records(root, pictures, lists=not has_class_folders(root, pictures))
+                if self.use_table
+                else None
+            )
         except NoHeader as error:  # It may be some other table, lying beside class folders.
             if self._wants_table:
                 raise

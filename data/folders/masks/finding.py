@@ -12,21 +12,23 @@ from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data import files
 from kireji.data.folders import nnunet, patterns, proposals, table
-from kireji.data.folders.annotations import matching
+from kireji.data.folders.annotations import matching, yolo
 from kireji.data.folders.annotations.drawing import Drawing
 from kireji.data.folders.folder import Folder
 from kireji.data.folders.masks import label_maps, layouts, stats
 from kireji.data.folders.masks.layouts import ANY_IMAGE, LAYOUTS, Layout
-from kireji.data.folders.naming import MASK_ENDING, FileEntry
+from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.patterns import Pairing, Pattern, folders_of
 from kireji.data.folders.readers import channels
+from kireji.data.formats import unread
 from kireji.data.formats.images import BadFile
 
 EXPECTED = """Without patterns, it must be laid out in one of these ways, with images or with volumes:
   DIR/images/1.jpg       DIR/train/images/1.jpg      DIR/images/train/1.jpg     DIR/imagesTr/a.nii.gz
   DIR/masks/1.png        DIR/train/masks/1.png       DIR/masks/train/1.png      DIR/labelsTr/a.nii.gz
                          DIR/val/..., DIR/test/...   DIR/images/val/...         DIR/dataset.json
-or as Pascal VOC, CVAT, Roboflow, Cityscapes, ADE20K, nnU-Net, COCO, LabelMe or a CSV of run lengths has it."""
+or as Pascal VOC, CVAT, Roboflow, Cityscapes, ADE20K, nnU-Net, TotalSegmentator, DICOM SEG or RTSTRUCT, COCO, LabelMe,
+Label Studio, YOLO or a CSV of run lengths has it."""
 _SLICES = re.compile(r"/\*\.(dcm|dicom|ima)$", re.IGNORECASE)
 """A DICOM series is listed as its folder, so a pattern for its slices means that folder."""
 
@@ -41,7 +43,7 @@ class MaskKeys(Folder, abstract=True):
     images: str | None = None
     """A path pattern below `dir`, such as {split}/images/{id}_*.tif. By default that of a known layout."""
     masks: str | None = None
-    """The masks' pattern. {id} pairs the files, {group} names the patient, and {channel} orders a case's files."""
+    """The masks' pattern. {id} pairs the files, {group} names the patient, and {class} a file's class."""
     given_splits: bool = True
     """Follow the splits in dataset.json and splits_final.json. If not, carve by name."""
     mask_values: tuple[str, ...] = ()
@@ -50,6 +52,10 @@ class MaskKeys(Folder, abstract=True):
     """Mask values that count for neither loss nor score: numbers, colours, or the names that the dataset gives them."""
     nonzero_is_foreground: bool = False
     """Make one class of every value but 0, as for instance ids."""
+    masks_as_shown: bool = False
+    """Apply ImageJ's inverting table to masks. By default their stored values count."""
+    score_no_data: bool = False
+    """Count the pixels at which an image has no data for loss and score, as black ones."""
     missing_is_empty: bool = False
     """Take an example that has no mask as all background."""
 
@@ -130,10 +136,6 @@ def entries_of(found: FoundLayout, missing_is_empty: bool) -> tuple[list[FileEnt
         unmasked = [entry for entry in unmasked if entry.split != "test"]
 
     problems = list(found.pairing.problems)
-    if found.layout.name == "side_by_side":
-        further = {entry.image for entry in unmasked if (end := MASK_ENDING.search(entry.id.lower())) and end[2]}
-        problems += [f"{path}: it is a further mask of its image; merge them into one" for path in sorted(further)]
-        unmasked = [entry for entry in unmasked if entry.image not in further]
     if missing_is_empty:
         log.info("Empty:      %d examples have no mask, and count as all background", len(unmasked))
         entries = entries + unmasked
@@ -153,7 +155,7 @@ def report(found: FoundLayout, entries: Sequence[FileEntry], source: MaskKeys) -
     """Says which folders became images and masks. Unless a key names the layout, refuses a second reading."""
     root, layout = found.root, found.layout
     images = [file for entry in entries for file in entry.files]
-    masks = {entry.mask for entry in entries if entry.mask}
+    masks = {mask for entry in entries for mask in entry.mask_files}
     few_files = found.drawings and len(masks) <= 4
     where = ", ".join(sorted(str(mask.relative_to(root)) for mask in masks)) if few_files else folders_of(root, masks)
     chosen = f" (the {layout.name} layout); --data.images and --data.masks choose others" if layout.name else ""
@@ -209,6 +211,7 @@ def _candidates(images: str | None, masks: str | None, name: str | None) -> list
         return [Layout(None, images or ANY_IMAGE, masks)]
     # One pattern alone takes the other from a known layout.
     others = [layout for layout in LAYOUTS if layout.images and (images or layout.images != ANY_IMAGE)]
+    others = [layout for layout in others if layout.name not in ("dicom", "file_per_class")]
     spellings = itertools.product(layouts.IMAGE_FOLDERS, layouts.MASK_FOLDERS)
     others += [Layout(None, f"{first}/**/{{id}}.*", f"{second}/**/{{id}}.*") for first, second in spellings]
     return list(dict.fromkeys(Layout(None, images or other.images, masks or other.masks) for other in others))
@@ -224,9 +227,12 @@ def _attempt(root: Path, names: list[str], layout: Layout, source: MaskKeys) -> 
         found = FoundLayout(root, names, layout, layouts.pair(root, names, layout, suffixes), description)
     else:
         is_users = all(layout.masks != known.masks for known in LAYOUTS)
-        annotations = matching.read(root, layout.masks, source.encoding, strict=is_users)
         pictures = patterns.pair(root, names, Pattern(layout.images, suffixes), None)
-        pairing, drawings = matching.pair(root, pictures.unmasked, annotations, suffixes)
+        if layout.masks.lower().endswith(yolo.SUFFIX):
+            pairing, annotations, drawings = yolo.pair(root, pictures.unmasked, matching.files_of(root, layout.masks))
+        else:
+            annotations = matching.read(root, layout.masks, source.encoding, strict=is_users)
+            pairing, drawings = matching.pair(root, pictures.unmasked, annotations, suffixes)
         pairing = replace(pairing, problems=pairing.problems + pictures.problems, channels=pictures.channels)
         found = FoundLayout(root, names, layout, pairing, None, (), annotations, drawings)
     return replace(found, channel_patterns=channels.patterns_from(layout.images, found.pairing.channels, suffixes))
@@ -243,6 +249,8 @@ def _refusal(
         return UserError(f"--data.dir: {root} has no {nouns}. It holds: {holds}. {other} {EXPECTED}")
     if damaged:
         return UserError(f"--data.dir: {root} has no {nouns} with masks that can be used:{bullets(damaged)}\n{advice}")
+    if (others := source.unread_in(root)).total() >= len(names) / 2:
+        return UserError(f"The masks in {root} seem to be {unread.spelled(others)}, which is not read. {unread.REMEDY}")
     if images or masks:
         listed = names + patterns.names_below(root, matching.SUFFIXES)
         fits = [

@@ -1,6 +1,7 @@
 """The layouts that are found without a flag, as patterns. The first that pairs any files is used."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,9 @@ from kireji.data.folders import nnunet, patterns
 from kireji.data.folders.masks.label_maps import CITYSCAPES_IDS, CITYSCAPES_TRAIN_IDS, LabelMap
 from kireji.data.folders.naming import ALIASES, MASK_ENDING, FileEntry, Index, split_by_folder, split_folders, split_in
 from kireji.data.folders.patterns import Pairing, Pattern
+from kireji.data.formats import volumes
+from kireji.data.formats.images import BadFile
+from kireji.data.formats.volumes import dicom, dicom_labels
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,19 @@ LAYOUTS = (
     Layout("mmsegmentation", "img_dir/{split}/**/{id}.*", "ann_dir/{split}/**/{id}.*"),
     Layout("side_by_side", "{split}/**/{id}.*", "{split}/**/{id}_mask.*"),  # Roboflow.
     Layout("side_by_side", ANY_IMAGE, "**/{id}_mask.*"),
+    *(
+        Layout(name, top + images, top + masks)
+        for top in ("{split}/", "")
+        for name, images, masks in (
+            ("file_per_class", "{id}/*.*", "{id}/segmentations/{class}.*"),  # TotalSegmentator.
+            ("file_per_object", "{id}/images/{id}.*", "{id}/masks/*.*"),  # The Data Science Bowl.
+            ("labelme", "{id}/img.*", "{id}/label.*"),
+        )
+    ),
+    Layout("dicom", ANY_IMAGE, "**/{id}.dcm"),
     Layout("json", ANY_IMAGE, "**/instances_*.json"),  # COCO, which keeps captions and keypoints beside these.
-    Layout("json", ANY_IMAGE, "**/*.json"),  # COCO by any name, and LabelMe.
+    Layout("json", ANY_IMAGE, "**/*.json"),  # COCO by any name, LabelMe and Label Studio.
+    Layout("yolo", ANY_IMAGE, "**/*.txt"),
     Layout("run_lengths", ANY_IMAGE, "*.csv"),
 )
 
@@ -66,10 +81,48 @@ def pair(root: Path, names: Sequence[str], layout: Layout, suffixes: tuple[str, 
     """Pairs the files that a layout's patterns fit."""
     if layout.name == "plain":
         return _pair_plain(root, names, layout.images.startswith("{split}"), suffixes)
+    if layout.name == "dicom":
+        return _pair_by_reference(root, names)
     pairing = patterns.pair(root, names, Pattern(layout.images, suffixes), Pattern(layout.masks, suffixes))
+    if layout.name == "side_by_side":
+        pairing = _with_further_masks(pairing, suffixes)
     lists = root / "ImageSets" / "Segmentation"
     if lists.is_dir() and pairing.entries and "{split}" not in layout.images:
         return _as_listed(pairing, lists, suffixes)
+    return pairing
+
+
+def _with_further_masks(pairing: Pairing, suffixes: tuple[str, ...]) -> Pairing:
+    """Gives `x_mask_1.png`, which was taken for an image, to the image of `x_mask.png`."""
+    further, unmasked = defaultdict[str, list[FileEntry]](list), list[FileEntry]()
+    first = {files.folded(files.without_suffix(str(entry.mask), suffixes)) for entry in pairing.entries}
+    for entry in pairing.unmasked:
+        stem = re.sub(r"[ _-]?\d+$", "", files.folded(files.without_suffix(str(entry.image), suffixes)))
+        (further[stem] if stem in first else unmasked).append(entry)
+
+    def completed(entry: FileEntry) -> FileEntry:
+        others = further[files.folded(files.without_suffix(str(entry.mask), suffixes))]
+        return patterns.with_masks(entry, [*entry.mask_files, *(other.image for other in others)])
+
+    return replace(pairing, entries=list(map(completed, pairing.entries)), unmasked=unmasked)
+
+
+def _pair_by_reference(root: Path, names: Sequence[str]) -> Pairing:
+    """Pairs each DICOM series with the SEG and RTSTRUCT files that refer to it, wherever those lie."""
+    pairing, labels = Pairing(), defaultdict(list)
+    for path in (root / name for name in names if volumes.holds_dicom_labels(root / name)):
+        try:
+            for series in dicom_labels.series_of(path):
+                labels[series].append(path)
+        except BadFile as error:
+            pairing.problems.append(str(error))
+    for name in names if labels else ():
+        if (root / name).is_dir() and (slices := dicom.sampled(dicom.files_in(root / name), 4)):
+            entry = FileEntry(root / name, name, split_by_folder(name), id=name)
+            found = [path for series in sorted({each.series for each in slices}) for path in labels.pop(series, [])]
+            pairing.entries += [patterns.with_masks(entry, found)] if found else []
+            pairing.unmasked += [] if found else [entry]
+    pairing.unused = [path for found in labels.values() for path in found]
     return pairing
 
 
@@ -106,10 +159,10 @@ def _add_folders(
         stem = _path_in(fields)
         found = exact.get(stem) or ended.get(stem) or exact.get(stem + entry.image.suffix.lower(), [])
         used.update(found)
-        if len(found) > 1:
+        if patterns.are_versions(found):
             pairing.problems.append(f"{entry.image}: it has several masks: {', '.join(m.name for m in found)}")
         elif found:
-            pairing.entries.append(replace(entry, mask=found[0]))
+            pairing.entries.append(patterns.with_masks(entry, found))
         else:
             pairing.unmasked.append(entry)
     pairing.unused += [mask for found in exact.values() for mask in found if mask not in used]

@@ -10,6 +10,7 @@ from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.data import files
 from kireji.data.examples import IGNORE
+from kireji.data.folders.annotations.drawing import UNKNOWN
 from kireji.data.folders.masks import legend as legends
 from kireji.data.folders.masks.codes import COLOUR, WHITE, parse, spell
 from kireji.data.folders.masks.finding import MaskKeys
@@ -29,7 +30,7 @@ class MaskClasses:
     legend: Legend = Legend()
     """For mask files."""
     labels: dict[str, int] = field(default_factory=dict)
-    """For drawings: the class of each label."""
+    """For drawings, and for masks that name their own values: the class of each label."""
     problems: Sequence[str] = ()
     is_guessed: bool = False
     """Whether nothing but the masks' values gave the order of the classes."""
@@ -37,6 +38,9 @@ class MaskClasses:
     @property
     def background(self) -> int:
         return _background_in(self.classes) or 0
+
+    def draws(self, label: str) -> bool:
+        return label in self.labels or label == UNKNOWN or not self.labels
 
 
 def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> MaskClasses:
@@ -65,7 +69,7 @@ def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> MaskClas
 def of_drawings(keys: MaskKeys, labels: Sequence[str]) -> MaskClasses:
     """Decides the classes of shapes, whose labels the keys name. What no shape covers is the background."""
     drawn = [label for label in labels if label not in keys.ignore_values]
-    objects = [label for label in drawn if not _is_background(label)]
+    objects = [label for label in drawn if not is_background(label)]
     if keys.nonzero_is_foreground:
         classes = keys.classes or (_BACKGROUND, "foreground")
         _check_count(classes, 2)
@@ -80,7 +84,7 @@ def of_drawings(keys: MaskKeys, labels: Sequence[str]) -> MaskClasses:
         log.info("These labels are no class, so their shapes are not drawn: %s.", ", ".join(unlisted))
     if not keys.mask_values and (unknown := [label for label in keys.ignore_values if label not in labels]):
         keys.doubt("masks", f"--data.ignore_values: no shape is labelled {unknown[0]!r}. {suggest(unknown[0], labels)}")
-    numbers |= {label: _background_in(classes) or 0 for label in drawn if _is_background(label)}
+    numbers |= {label: _background_in(classes) or 0 for label in drawn if is_background(label)}
     return MaskClasses(classes, values, keys.ignore_values, labels=numbers | dict.fromkeys(keys.ignore_values, IGNORE))
 
 
@@ -115,12 +119,12 @@ def _percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.1g}%"
 
 
-def _is_background(name: str) -> bool:
+def is_background(name: str) -> bool:
     return files.folded(name).strip("_") == _BACKGROUND
 
 
 def _background_in(classes: Sequence[str]) -> int | None:
-    return next((label for label, name in enumerate(classes) if _is_background(name)), None)
+    return next((label for label, name in enumerate(classes) if is_background(name)), None)
 
 
 def _codes(values: Sequence[str], key: str) -> tuple[int, ...]:
@@ -219,7 +223,7 @@ def _values_in_order(classes: Sequence[str], named: Mapping[int, str]) -> tuple[
 
 def _drawn_classes(keys: MaskKeys, objects: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns each class's label and name. Names that are labels pick those; other names rename them in order."""
-    wanted = [name for name in keys.classes if not _is_background(name)]
+    wanted = [name for name in keys.classes if not is_background(name)]
     if keys.mask_values:
         values = keys.mask_values
     elif wanted and set(wanted) <= set(objects):

@@ -1,9 +1,10 @@
 """Loads a folder with masks: pairs the files, decides what the masks' values mean, decodes, and splits."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -11,24 +12,25 @@ from kireji.common.cache import digest
 from kireji.common.config import Count, Fraction, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import bullets
-from kireji.data.cache import Patches, Store, count_classes, decode_once, hashed
-from kireji.data.examples import Batch, Examples, InMemory, Threaded
+from kireji.data import files
+from kireji.data.cache import Patches, Store, count_classes, decode_once, hashed, stamps
+from kireji.data.examples import IGNORE, Batch, Examples, InMemory, Threaded
 from kireji.data.folders import proposals
 from kireji.data.folders.annotations import run_lengths
-from kireji.data.folders.masks import codes, finding, layouts, meanings, stats
+from kireji.data.folders.masks import codes, finding, layouts, meanings, named, opening, scales, stats
 from kireji.data.folders.masks.finding import FoundLayout
 from kireji.data.folders.masks.meanings import MaskClasses
 from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.readers import Survey, VolumeReader
 from kireji.data.folders.readers.images import check_size
 from kireji.data.folders.readers.volumes import SOFT_TISSUE
-from kireji.data.formats.images import BadFile, resize_mask
+from kireji.data.formats.images import BadFile, Raster, resize_mask
 from kireji.data.source import Splits
 
 _ABOUT_VALUES = """If the values are meant, list them in class order with --data.mask_values; smear then snaps to them.
 --data.ignore_values names values with no class, and --data.nonzero_is_foreground=true makes all but 0 one class."""
 _ABOUT_MISSING = "If an example without a mask has nothing to mark, give --data.missing_is_empty=true."
-_SAMPLED = 50
+_SAMPLED, _SAME_REGION = 50, 0.5
 _MANY = 0.2
 """Resizing must not erase a class from more than this share of its masks."""
 
@@ -92,13 +94,21 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
             idle = {"scale": "it applies to tiles only, and these images are resized to --data.size"}
         return super().idle_keys() | idle
 
+    def at_scale_of(self, shape: Sequence[int], spacing: Sequence[float]) -> Self:
+        scale = scales.tile_scale(self, shape, spacing) if self.pixels else None
+        return self if scale is None else replace(self, tiles=True, scale=scale)
+
+    def stamps(self, entries: Sequence[FileEntry]) -> object:
+        lists = dict.fromkeys(opening.list_beside(entry.mask) for entry in entries if entry.mask)
+        return super().stamps(entries), stamps(lists), self.masks_as_shown
+
     def load_files(self) -> Splits:
         found = finding.find(self.folder(finding.EXPECTED), self)
         entries, problems = finding.entries_of(found, self.missing_is_empty)
         entries = self.ordered(entries)
         finding.report(found, entries, self)
 
-        surveys, unreadable = self.survey(entries, None if found.drawings else lambda mask: asdict(stats.measure(mask)))
+        surveys, unreadable = self.survey(entries, None if found.drawings else functools.partial(opening.measure, self))
         meaning = self._meaning(found, surveys)
         problems += [*meaning.problems, *_misdrawn(found, surveys)]
         decided, surveys = self.decide(surveys, unreadable, problems, self._hint(found, meaning), found.channel_names)
@@ -110,6 +120,8 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
             "run_order": self._run_order(found, surveys),
             "tiles": self._tiles(surveys),
         }
+        if not self.windowed and any(self.at_scale_of(s.shape, s.spacing).windowed for s in surveys):
+            decided |= {"tiles": True, "scale": scales.of_training(self)}
         decoded = replace(self, **decided)._decode(found, meaning, surveys)
         if self.tiles is None and not (decided["tiles"] or self.scored_whole) and _erased(decoded).max() > _MANY:
             log.info("Images:     resizing would erase a class from many of its masks")
@@ -131,8 +143,16 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
     def _meaning(self, found: FoundLayout, surveys: Sequence[Survey]) -> MaskClasses:
         if found.drawings:
             return meanings.of_drawings(self, found.annotations.all_labels())
-        masks = {s.entry.mask: stats.MaskStats(**s.mask) for s in surveys if s.entry.mask and s.mask}
-        return meanings.of_files(self, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
+        parts = (part for survey in surveys for part in zip(survey.entry.mask_files, survey.masks, strict=False))
+        masks = {path: stats.MaskStats(**found) for path, found in parts}
+        if again := [str(path) for path, found in masks.items() if found.overlap > _SAME_REGION]:
+            self.doubt(
+                "masks",
+                f"Some images have several masks of the same region, as from two annotators:{bullets(again, 5)}\n"
+                "Choose one of each with --data.masks=PATTERN.",
+                "To take their union",
+            )
+        return named.classes_of(self, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
 
     def _hint(self, found: FoundLayout, meaning: MaskClasses) -> str:
         hints = [_ABOUT_MISSING] if found.pairing.unmasked and not self.missing_is_empty else []
@@ -157,49 +177,65 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         short, long = np.median(sizes.min(1)), np.median(sizes.max(1))
         return bool(short > limit or long > max(limit, 2 * short))
 
-    def _mask_reader(self, found: FoundLayout, meaning: MaskClasses) -> Callable[[Survey], np.ndarray]:
-        by_rows = self.run_order == "rows" and found.has_run_lengths
-
-        def read(survey: Survey) -> np.ndarray:
-            entry = survey.entry
-            if drawing := found.drawings.get(entry.name):
-                drawing = run_lengths.along_rows(drawing) if by_rows else drawing
-                return drawing.paint(survey.shape, meaning.labels, meaning.background)
-            if not entry.mask:
-                return np.full(survey.shape, meaning.background, np.uint8)
-            like = self.file_reader.open(entry.image) if self.ignore_affines else None
-            return meaning.legend.read(self.file_reader.open(entry.mask, like))
-
-        return read
+    def read_mask(self, found: FoundLayout, meaning: MaskClasses, survey: Survey, image: Raster | None) -> np.ndarray:
+        """Returns the class of each position. `image` is opened only if it is needed and not given."""
+        entry, has_gaps = survey.entry, survey.stats.get("no_data") and not self.score_no_data
+        if image is None and (has_gaps or not self.pixels):
+            image = self.file_reader.open_all(entry.files)
+        if drawing := found.drawings.get(entry.name):
+            drawing = run_lengths.along_rows(drawing) if self.run_order == "rows" and found.has_run_lengths else drawing
+            mask = drawing.paint(survey.shape, meaning.labels, meaning.background)
+        else:
+            mask = np.full(survey.shape, meaning.background, np.uint8)
+            like = image or Raster(mask[..., None])
+            for part in opening.opened(self, entry, like, lambda name: meaning.draws(files.folded(name))):
+                classes = named.read(part, meaning) if meaning.labels else meaning.legend.read(part)
+                mask = np.where(classes == meaning.background, mask, classes) if entry.masks else classes
+        no_data = image.no_data if image and has_gaps else None
+        return mask if no_data is None else np.where(no_data, np.uint8(IGNORE), mask)
 
     def _decode(self, found: FoundLayout, meaning: MaskClasses, surveys: Sequence[Survey]) -> _Decoded:
         """Decodes the examples into the cache: resized, or whole for crops to be cut from."""
-        entries, read_mask = [survey.entry for survey in surveys], self._mask_reader(found, meaning)
+        entries, reader = [survey.entry for survey in surveys], self.file_reader
         names = [entry.case or entry.name for entry in entries]
-        masks_key = (meaning.legend, meaning.labels, meaning.background, self.run_order, self.encoding)
-        key = (self.stamps(entries), self.input_keys, masks_key)
+        reading = (self.run_order, self.encoding, self.score_no_data, found.annotations.labels)
+        key = (self.stamps(entries), self.input_keys, (meaning.legend, meaning.labels, meaning.background, reading))
 
         def example(survey: Survey) -> Batch:
-            inputs, own = self.file_reader.case(survey.entry.files).inputs[0], read_mask(survey)
+            image = reader.open_all(survey.entry.files)
+            inputs, own = reader.case(image).inputs[0], self.read_mask(found, meaning, survey, image)
             mask = resize_mask(own, inputs.shape[:-1])
             original = {"targets": own} if self.windowed and mask is not own else {}
             counts = {"sizes": count_classes(own), "kept": count_classes(mask)}
             return {"inputs": inputs, "mask": mask, "hash": hashed(), **original, **counts}
 
+        geometry = self._geometry(surveys)
         if self.windowed:
-            store = Store("patches", key, surveys, example, self.file_reader.at_once)
+            store = Store("patches", key, surveys, example, reader.at_once)
             sizes, kept = (
                 np.array([store.column(i, c).tolist() for i in range(len(names))]) for c in ("sizes", "kept")
             )
             training: Examples = Patches(store, names, self.size, self.foreground)
-            scored: Examples = store.whole(names, [survey.spacing for survey in surveys])
+            scored: Examples = store.whole(names, geometry)
         else:
             arrays, _ = decode_once("folders", key, surveys, example)
             sizes, kept, inputs = np.array(arrays["sizes"]), np.array(arrays["kept"]), arrays["inputs"]
-            training = scored = InMemory({"inputs": inputs, "targets": arrays["mask"]}, names)
-            if self.original_masks:
-                scored = Threaded(lambda i, _: {"inputs": inputs[i], "targets": read_mask(surveys[i])}, names)
+            training = InMemory({"inputs": inputs, "targets": arrays["mask"]}, names)
+            scored = InMemory(training.arrays | geometry, names) if geometry else training
+
+            def with_original_mask(index: int, _: object) -> Batch:
+                targets = self.read_mask(found, meaning, surveys[index], None)
+                return {"inputs": inputs[index], "targets": targets} | {k: v[index] for k, v in geometry.items()}
+
+            scored = Threaded(with_original_mask, names) if self.original_masks else scored
         return _Decoded(training, scored, sizes[:, : len(meaning.classes)], kept[:, : len(meaning.classes)])
+
+    def _geometry(self, surveys: Sequence[Survey]) -> dict[str, np.ndarray]:
+        """Returns the physical size of a position of each scored mask, if all files give it, and volumes' spacings."""
+        resized = [1 if self.scored_whole else math.prod(s.shape) / math.prod(self.size) for s in surveys]
+        units = set.intersection(*(set(survey.position_size) for survey in surveys))
+        sizes = {unit: np.multiply([s.position_size[unit] for s in surveys], resized) for unit in units}
+        return sizes | ({} if self.pixels else {"spacing": np.array([s.spacing or (1, 1, 1) for s in surveys])})
 
     def _report_grid(self, decoded: _Decoded, classes: Sequence[str], surveys: Sequence[Survey]) -> None:
         """Says how images reach the network's size, and which classes that erases."""

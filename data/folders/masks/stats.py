@@ -40,6 +40,10 @@ class MaskStats:
     top: int
     nodata: int | None
     soft: bool = False
+    names: list[tuple[int, str]] | None = None
+    """What the mask's own file calls each of its values."""
+    overlap: float = 0
+    """Its IoU with the earlier masks of the same image."""
 
     @property
     def speckled(self) -> bool:
@@ -75,6 +79,7 @@ def measure(raster: Raster) -> MaskStats:
         top=mask.top,
         nodata=mask.nodata,
         soft=mask.soft,
+        names=None if raster.segments is None else [(segment.value, segment.name) for segment in raster.segments],
     )
 
 

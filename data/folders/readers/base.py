@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
@@ -19,8 +19,9 @@ from kireji.data.preparation import Preparation
 from kireji.data.source import Case, Source
 
 Doubt = Literal[
-    "leaks", "masks", "exif", "spacing", "window", "erased_classes", "untrained_classes", "empty_split", "labels"
-]
+    "leaks", "masks", "exif", "spacing", "window", "size", "erased_classes", "untrained_classes", "empty_split",
+    "labels",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class FileKeys(Source, abstract=True):
     """Images: the depth of the network's pixels. By default 16 if the window holds over 256 levels."""
     scale_each_image: bool = False
     """Images: read each as a viewer shows it, with a deep one scaled by its own depth and not by one window."""
+    eight_bits: Literal["pixels", "values", "refuse"] | None = setting(None, role="cosmetic")
+    """Images: whether 8-bit files beside deep ones run from black to white, or hold values for `window`."""
+    paper: bool = True
+    """Images: lay transparent ones over white, as a viewer does. If not, their opacity is dropped."""
     exif: bool = True
     """Images: turn them as their EXIF orientation says. If not, they are taken as they are stored."""
     spacing: tuple[Annotated[float, Range(1e-12)], ...] = ()
@@ -51,6 +56,12 @@ class FileKeys(Source, abstract=True):
     """Volumes: one for each channel; by default as the data names them. CT is windowed, and the others z-scored."""
     ignore_affines: bool = False
     """Volumes: lay a mask or channel whose affine differs from its image's over that voxel for voxel."""
+    usual_values: tuple[float, ...] = setting((), role="cosmetic")
+    """How bright the training files were within `window`. This and the next two are measured, to check new files by."""
+    usual_sides: tuple[float, ...] = setting((), role="cosmetic")
+    """Their least and greatest side, in pixels."""
+    usual_spacings: tuple[float, ...] = setting((), role="cosmetic")
+    """Their least and greatest pixel size in mm, if all gave one."""
     allow: tuple[Doubt, ...] = setting((), role="cosmetic")
     """The doubts about the data that you have looked into. Each refusal names its own, and then becomes a warning."""
 
@@ -58,6 +69,10 @@ class FileKeys(Source, abstract=True):
         intensity.check_window(self.window)
         if len(self.spacing) not in (0, 1, 3):
             raise UserError("--data.spacing takes one value or three.")
+
+    def at_scale_of(self, shape: Sequence[int], spacing: Sequence[float]) -> Self:
+        """Returns the keys under which an image reaches the network at the scale of training, or raises `BadFile`."""
+        return self
 
     def doubt(self, kind: Doubt, message: str, otherwise: str = "") -> None:
         """Refuses data that may give a wrong result, unless `allow` has `kind`.
@@ -79,6 +94,7 @@ class Survey:
     entry: FileEntry
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
+    position_size: dict[str, float]
     subject: str
     """As the header names it, if it does."""
     id: int
@@ -89,7 +105,7 @@ class Survey:
     """Of the bytes of the input's files, and of those and the mask's."""
     stats: dict[str, Any]
     """What `Reader.measure` gave."""
-    mask: dict[str, Any] | None
+    masks: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -128,6 +144,10 @@ class Reader(Part):
         """Writes a predicted mask to `path`, on the grid of the input file `like`."""
         raise NotImplementedError
 
+    def takes(self, paths: Sequence[Path]) -> bool:
+        """Tells whether files that share one of its `suffixes` are for this reader. It opens few of them."""
+        return True
+
     def walk(self, folder: Path, skip: tuple[str, ...] = ()) -> Iterator[Path]:
         """Yields what `read` can take below `folder`, but not in the folders `skip`."""
         return files.walk(folder, self.suffixes, skip)
@@ -135,6 +155,10 @@ class Reader(Part):
     def files_of(self, path: Path, headers: bool = False) -> list[Path]:
         """Returns the files that hold the values of `path`, and with `headers` all others that it needs."""
         return [path]
+
+    def is_input(self, path: Path) -> bool:
+        """Tells whether something that `walk` gave can be predicted."""
+        return True
 
     def output_suffix_of(self, path: Path) -> str:
         return self.output_suffix
@@ -154,6 +178,10 @@ class Reader(Part):
         values = raster.values.reshape(*raster.values.shape[: self.rank], -1)
         raster = replace(raster, values=values, path=path)
         return self.aligned(raster, like) if like else raster
+
+    def open_mask(self, path: Path, like: Raster) -> Raster:
+        """Returns a mask on the grid of its image."""
+        return self.open(path, like)
 
     def open_all(self, paths: Sequence[Path]) -> Raster:
         """Returns the files of one example's channels as one raster."""
@@ -176,12 +204,13 @@ class Reader(Part):
         """Returns why an example does not fit the decided keys, if it does not."""
         raise NotImplementedError
 
-    def case(self, paths: Sequence[Path]) -> Case:
-        """Reads one example's files as the network takes them, in training and in `predict` alike."""
-        raise NotImplementedError
+    def unlike(self, shape: tuple[int, ...], spacing: tuple[float, ...], stats: dict[str, Any]) -> str | None:
+        """Returns why the trained model would misread a new example, if it would. `measure` gave the `stats`."""
+        return None
 
-    def check(self, paths: Sequence[Path], case: Case) -> None:
-        """Raises `BadFile` for a new input that the trained model would misread."""
+    def case(self, raster: Raster) -> Case:
+        """Prepares what `open_all` gave as the network takes it, in training and in `predict` alike."""
+        raise NotImplementedError
 
     def preparation(self, resizing: Preparation) -> Preparation:
         """Returns what `case` does to a file's values, for an export to repeat. The source gives its `resizing`."""

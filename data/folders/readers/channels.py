@@ -4,9 +4,9 @@
 `{id}_0000`, `{id}/t1`, `t1/{id}`.
 """
 
-import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +54,7 @@ class ChannelFiles:
     def __init__(self, patterns: Sequence[str], suffixes: tuple[str, ...]) -> None:
         self._suffixes = suffixes
         self.patterns = [Pattern(text, suffixes) for text in patterns]
+        self._listed: dict[_CaseKey, list[list[Path]]] = {}
 
     def cases(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
         """Yields one file of each case, and the case's own path. With one channel, any other file is a case too."""
@@ -76,16 +77,23 @@ class ChannelFiles:
         """Returns all the files of the case that `path` is a channel of, in order."""
         if len(self.patterns) < 2 or (member := self._member(path)) is None:
             return [path]
-        found = []
-        for pattern in self.patterns:
-            # Only the fields narrow the search, so that the pattern's own words match in any case.
-            levels = [f"*{glob.escape(self._id(path))}*" if "{id}" in part else "*" for part in pattern.text.split("/")]
-            candidates = (file for file in member.folder.glob("/".join(levels)) if not file.name.startswith("."))
-            matches = [file for file in candidates if _member(file, pattern) == member]
+        found = self._listed.get(member)
+        if not found or any(len(matches) != 1 or not matches[0].exists() for matches in found):
+            self._listed = listed = self._list(member.folder)
+            found = listed[member]
+        for pattern, matches in zip(self.patterns, found, strict=True):
             if len(matches) != 1:
                 raise BadFile(f"{path}: its case has {len(matches) or 'no'} files for the channel {pattern.text}")
-            found += matches
-        return found
+        return [matches[0] for matches in found]
+
+    def _list(self, folder: Path) -> dict[_CaseKey, list[list[Path]]]:
+        """Finds the files of each channel for all the cases of a folder, so that it is searched once."""
+        listed: dict[_CaseKey, list[list[Path]]] = defaultdict(lambda: [[] for _ in self.patterns])
+        for channel, pattern in enumerate(self.patterns):
+            for file in folder.glob("/".join(["[!.]*"] * (1 + pattern.text.count("/")))):
+                if member := _member(file, pattern):
+                    listed[member][channel].append(file)
+        return listed
 
     def _alone(self, path: Path) -> tuple[Path, Path]:
         return path, Path(os.path.abspath(path)).with_name(
@@ -94,9 +102,6 @@ class ChannelFiles:
 
     def _member(self, path: Path) -> _CaseKey | None:
         return next(filter(None, (_member(path, pattern) for pattern in self.patterns)), None)
-
-    def _id(self, path: Path) -> str:
-        return next(fields["id"] for pattern in self.patterns if (fields := _fields(path, pattern)))
 
 
 def _fields(path: Path, pattern: Pattern) -> dict[str, str] | None:

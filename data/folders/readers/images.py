@@ -1,6 +1,5 @@
 """Reads images: decides their bands, window and depth from the whole folder, and turns their values into pixels."""
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,22 +9,22 @@ import numpy as np
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
-from kireji.data import files
+from kireji.common.parts import is_own
+from kireji.data.folders.readers import usual
 from kireji.data.folders.readers import window as windows
 from kireji.data.folders.readers.bands import Bands
 from kireji.data.folders.readers.base import Reader, Survey
-from kireji.data.formats import images
-from kireji.data.formats.images import BadFile, BandLayout, Raster, intensity
+from kireji.data.formats import images, volumes
+from kireji.data.formats.images import BadFile, BandLayout, Raster, geotiff, intensity
 from kireji.data.preparation import FromValues, Preparation
 from kireji.data.source import Case
 
-_UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".svs", ".psd", ".dng", ".cr2", ".nef", ".ppm", ".pgm")
 _DARK = 32
 """Grey levels below this cannot be seen, so masks of such values get a palette."""
 
 
 class ImageReader(Reader, kind="images"):
-    """Reads JPEG, PNG, TIFF, WebP, BMP and GIF. A subclass's `read` gives `[height, width]` or `[..., bands]`.
+    """Reads JPEG, PNG, TIFF, DICOM and their like. A subclass's `read` gives `[height, width]` or `[..., bands]`.
 
     Example:
         >>> class Npy(kireji.ImageReader, kind="npy"):
@@ -38,14 +37,24 @@ class ImageReader(Reader, kind="images"):
     suffixes = images.SUFFIXES
     output_suffix = ".png"
     rank, pixels, noun, size = 2, True, "image", (224, 224)
-    uses = ("window", "white", "bands", "file_bands", "bits", "scale_each_image", "exif")
+    uses = ("window", "white", "bands", "file_bands", "bits", "scale_each_image", "eight_bits", "paper", "exif")
 
     def read(self, path: Path) -> Raster:
         return images.read_raster(path, self.keys.exif)
 
     def write(self, mask: np.ndarray, path: Path, like: Path) -> None:
-        values = self.keys.class_values
-        images.save_mask(mask, path, palette=values is None or (values.ndim == 1 and values.max() < _DARK))
+        images.save_mask(mask, path, palette=self._has_palette)
+
+    def takes(self, paths: Sequence[Path]) -> bool:
+        return self.suffixes != images.SUFFIXES or not volumes.are_volumes(paths, self.keys.target_type.dense)
+
+    def output_suffix_of(self, path: Path) -> str:
+        return ".tif" if self.suffixes == images.SUFFIXES and geotiff.tags_in(path) else self.output_suffix
+
+    def open_all(self, paths: Sequence[Path]) -> Raster:
+        raster = super().open_all(paths)
+        is_a_band = raster.layout.with_alpha in self.keys.bands
+        return raster.on_paper() if self.keys.paper and not is_a_band else raster
 
     def aligned(self, raster: Raster, like: Raster) -> Raster:
         check_size(f"{raster.path}: it", raster.shape, like.shape)
@@ -59,39 +68,63 @@ class ImageReader(Reader, kind="images"):
             "turned": turned,
             "transposed": turned and raster.orientation > 4 and len(set(raster.shape)) > 1,
         }
-        return stats | (windows.measure(shown) if shown.deep else {})
+        stats["no_data"] = raster.no_data is not None
+        return stats | (windows.measure(shown) | {"levels": windows.levels(shown)} if shown.deep else {})
 
     def decide(self, surveys: Sequence[Survey], channel_names: tuple[str, ...]) -> dict[str, Any]:
         self._report_turned(surveys)
+        sizes = {"usual_sides": self.keys.usual_sides, "usual_spacings": self.keys.usual_spacings}
+        if not self.keys.usual_sides:
+            sizes["usual_sides"] = usual.span(survey.shape for survey in surveys)
+            sizes["usual_spacings"] = usual.span(survey.spacing for survey in surveys)
         if self.keys.scale_each_image:
-            return {}
+            return sizes
         layouts = [BandLayout(*survey.stats["layout"]) for survey in surveys]
         bands = self._bands.decided(layouts)
         if fitting := [layout for layout in layouts if bands.indices(layout)]:
             bands.report(fitting)
         decided = {"bands": bands.chosen, "file_bands": bands.in_file, "channels": bands.channels}
-        return decided | self._window(surveys, bands)
+        return decided | sizes | self._window(surveys, bands)
 
     def misfit(self, survey: Survey) -> str | None:
         layout = BandLayout(*survey.stats["layout"])
         return None if self._bands.indices(layout) else self._bands.misfit(layout)
 
-    def case(self, paths: Sequence[Path]) -> Case:
-        pixels = self.to_pixels(self.open_all(paths)) if paths[1:] else self.keys.read_image(paths[0])
-        save = functools.partial(self.write, like=paths[0])
-        return Case(self.keys.prepare(pixels)[None], pixels.shape[:2], save, intensity.viewable(pixels))
-
-    def check(self, paths: Sequence[Path], case: Case) -> None:
-        if not self._ends or "window" in self.keys.allow or np.isin(np.asarray(case.picture), (0, 255)).mean() < 0.99:
-            return
-        raster = self.open_all(paths)
-        values = raster.values[~raster.missing]
-        outside = (values < min(self._ends)) | (values > max(self._ends))
-        if raster.deep and values.size and values.min() < values.max() and outside.mean() > 0.99:
-            raise BadFile(
-                f"{paths[0]}: its values, {values.min():g} to {values.max():g}, lie outside the run's window, "
-                f"{windows.spelled(self._ends)}; give its own as --data.window, or add --data.allow=window"
+    def unlike(self, shape: tuple[int, ...], spacing: tuple[float, ...], stats: dict[str, Any]) -> str | None:
+        keys, indices = self.keys, self._bands.indices(BandLayout(*stats["layout"]))
+        try:
+            keys.at_scale_of(shape, spacing)
+        except BadFile as error:
+            return str(error)
+        if keys.scale_each_image or not (keys.usual_sides and indices):
+            return None
+        if cause := self._of_another_depth(stats.get("dtype")):
+            return cause
+        if "levels" not in stats or "window" in keys.allow:
+            return None
+        if cause := usual.unlike_values(self._levels(stats, self._bands), self._ends, keys.usual_values):
+            return (
+                f"{cause}. If they are in another unit, give their own black and white as --data.window=LOW,HIGH "
+                f"(the run's are {windows.spelled(self._ends)}), and if not, add --data.allow=window"
             )
+        return None
+
+    def case(self, raster: Raster) -> Case:
+        keys, path = self.keys.at_scale_of(raster.shape, raster.spacing), raster.path
+        assert path
+        has_own_reading = is_own(type(keys)) and len(keys.channel_patterns) < 2
+        pixels = keys.read_image(path) if has_own_reading else self.to_pixels(raster)
+
+        def save(mask: np.ndarray, saved: Path) -> None:
+            if raster.georeferenced and saved.suffix == ".tif":
+                valid = None if (no_data := raster.no_data) is None else ~no_data
+                geotiff.save_mask(mask, saved, raster.header, images.PALETTE if self._has_palette else None, valid)
+            else:
+                self.write(mask, saved, path)
+
+        original = raster if raster.shape == pixels.shape[:2] else Raster(pixels, path=path)
+        inputs, picture = keys.prepare(pixels)[None], intensity.viewable(pixels)
+        return Case(inputs, pixels.shape[:2], save, picture, original=original, tiled=keys.windowed)
 
     def preparation(self, resizing: Preparation) -> Preparation:
         keys = self.keys
@@ -109,16 +142,36 @@ class ImageReader(Reader, kind="images"):
             raise BadFile(f"{name}: {self._bands.misfit(raster.layout)}")
         raster = raster.only(indices)
         pixels = raster.values
-        if raster.deep and not self._ends:
-            raise BadFile(
-                f"{name}: it is {pixels.dtype}, but the run's images are 8-bit; give its black and white as "
-                "--data.window=LOW,HIGH, or scale it by its own depth with --data.scale_each_image=true"
-            )
-        if raster.deep:
+        if cause := self._of_another_depth(pixels.dtype.name if raster.deep else None):
+            raise BadFile(f"{name}: {cause}")
+        if raster.deep or self._ends and keys.eight_bits == "values":
             pixels = intensity.windowed(pixels, self._ends, keys.pixel_type, raster.missing)
         if pixels.dtype != keys.pixel_type:
             pixels = pixels * np.uint16(257)
         return intensity.with_channels(pixels, keys.channels)
+
+    def _of_another_depth(self, deep_type: str | None) -> str | None:
+        if deep_type and not self._ends:
+            return (
+                f"it is {deep_type}, but the run's images are 8-bit; give its black and white as "
+                "--data.window=LOW,HIGH, or scale it by its own depth with --data.scale_each_image=true"
+            )
+        if not deep_type and self.keys.eight_bits == "refuse":
+            return (
+                f"it is 8-bit, but the run's images are deeper, with the window {windows.spelled(self._ends)}. If it "
+                "has the same values, add --data.eight_bits=values, and if 0 to 255 stands for that window, "
+                "--data.eight_bits=pixels"
+            )
+        return None
+
+    def _levels(self, stats: dict[str, Any], bands: Bands) -> usual.Levels:
+        indices = bands.indices(BandLayout(*stats["layout"])) or []
+        return [stats["levels"][index] for index in indices] * ((len(bands.chosen) or 3) // len(indices))
+
+    @property
+    def _has_palette(self) -> bool:
+        values = self.keys.class_values
+        return bool(values is None or (values.ndim == 1 and values.max() < _DARK))
 
     @property
     def _bands(self) -> Bands:
@@ -153,10 +206,14 @@ class ImageReader(Reader, kind="images"):
         )
         if gaps := sum(stats["gaps"] for stats in deep):
             log.info("            %d images have no-data or fill values, which do not count towards it", gaps)
-        if plain := len(surveys) - len(deep):
-            log.warning("The window holds for %d deep images. The other %d keep their 8 bits.", len(deep), plain)
+        plain = len(surveys) - len(deep)
+        eight_bits = keys.eight_bits or ("pixels" if plain or window in ((0, 1), (0, 255)) else "refuse")
+        if plain and eight_bits == "pixels":
+            message = "The window holds for %d deep images. The other %d keep their 8 bits; see --data.eight_bits."
+            log.warning(message, len(deep), plain)
         windows.report_fit(window, spreads, keys)
-        return {"window": window, "bits": bits}
+        values = keys.usual_values or usual.values_of([self._levels(stats, bands) for stats in deep], window)
+        return {"window": window, "bits": bits, "eight_bits": eight_bits, "usual_values": values}
 
     def _report_turned(self, surveys: Sequence[Survey]) -> None:
         turned = [survey for survey in surveys if survey.stats["turned"]]
@@ -164,7 +221,7 @@ class ImageReader(Reader, kind="images"):
             return
         what = f"{len(turned)} of the {len(surveys)} images are turned upright by their EXIF orientation"
         # A mask that fits an image whose sides were swapped shows that the labelling tool turned it too.
-        if self.keys.target_type.dense and not any(survey.mask and survey.stats["transposed"] for survey in turned):
+        if self.keys.target_type.dense and not any(survey.masks and survey.stats["transposed"] for survey in turned):
             self.keys.doubt(
                 "exif",
                 f"{what}, such as {turned[0].entry.image}, and the files do not show whether their masks were drawn "
@@ -180,11 +237,3 @@ def check_size(subject: str, size: Sequence[int], wanted: Sequence[int]) -> None
     if tuple(size) != tuple(wanted):
         turned = "; one of them may carry an EXIF rotation" * (tuple(size) == tuple(wanted)[::-1])
         raise BadFile(f"{subject} is {size[1]}×{size[0]}, but its image is {wanted[1]}×{wanted[0]}{turned}")
-
-
-def warn_of_unread(folder: Path, reader: Reader) -> None:
-    """Counts the pictures in formats that the reader leaves out."""
-    unread = tuple(suffix for suffix in _UNREAD if suffix not in reader.suffixes)
-    if found := Counter(path.suffix.lower() for path in files.walk(folder, unread)):
-        counts = ", ".join(f"{count} {suffix}" for suffix, count in found.items())
-        log.warning("Leaving out files in formats that are not read: %s. Convert them to JPEG or PNG.", counts)

@@ -13,10 +13,12 @@ import numpy as np
 from kireji.common.console import log
 from kireji.common.errors import UserError, bullets
 from kireji.data.cache import centre_of
+from kireji.data.folders.readers import usual
 from kireji.data.folders.readers.base import Reader, Survey
 from kireji.data.formats import volumes
 from kireji.data.formats.images import BadFile, Raster
 from kireji.data.formats.resample import resample
+from kireji.data.formats.volumes import dicom_labels
 from kireji.data.preparation import Preparation, Standardized
 from kireji.data.source import Case
 
@@ -28,7 +30,7 @@ _MOST_SAMPLES = 100_000
 
 
 class VolumeReader(Reader, kind="volumes"):
-    """Reads NIfTI, NRRD, MetaImage and DICOM. A subclass's `read` gives `[x, y, z]` or `[..., channels]`.
+    """Reads NIfTI, NRRD, DICOM, TIFF stacks and their like. A subclass's `read` gives `[x, y, z]` or `[..., channels]`.
 
     Example:
         >>> class Npz(kireji.VolumeReader, kind="npz"):
@@ -49,12 +51,19 @@ class VolumeReader(Reader, kind="volumes"):
     at_once = 2
 
     def read(self, path: Path) -> Raster:
-        scan = volumes.open_volume(path)
-        spacing, modalities = tuple(scan.spacing.tolist()), (scan.modality,) * scan.channels
-        return Raster(scan.read(), spacing=spacing, modalities=modalities, subject=scan.subject, header=scan)
+        return volumes.open_volume(path).raster()
 
     def write(self, mask: np.ndarray, path: Path, like: Path) -> None:
-        volumes.open_volume(like).save_labels(mask, path)
+        keys = self.keys
+        values = range(len(keys.classes)) if keys.class_values is None else keys.class_values.tolist()
+        names = {value: name for value, name in zip(values, keys.classes, strict=False) if value}
+        volumes.open_volume(like).save_labels(mask, path, names)
+
+    def takes(self, paths: Sequence[Path]) -> bool:
+        return self.suffixes != volumes.SUFFIXES or volumes.are_volumes(paths, self.keys.target_type.dense)
+
+    def is_input(self, path: Path) -> bool:
+        return not volumes.holds_dicom_labels(path)
 
     def walk(self, folder: Path, skip: tuple[str, ...] = ()) -> Iterator[Path]:
         return volumes.walk(folder, self.suffixes, skip)
@@ -64,6 +73,11 @@ class VolumeReader(Reader, kind="volumes"):
 
     def output_suffix_of(self, path: Path) -> str:
         return volumes.WRITTEN_AS.get(path.suffix.lower(), self.output_suffix)
+
+    def open_mask(self, path: Path, like: Raster) -> Raster:
+        if isinstance(like.header, volumes.Scan) and volumes.holds_dicom_labels(path):
+            return dicom_labels.read(path, like.header)
+        return super().open_mask(path, like)
 
     def open_all(self, paths: Sequence[Path]) -> Raster:
         raster = super().open_all(paths)
@@ -75,13 +89,16 @@ class VolumeReader(Reader, kind="volumes"):
         scan, first = raster.header, like.header
         if isinstance(scan, volumes.Scan) and isinstance(first, volumes.Scan) and not first.same_grid(scan):
             stored_alike = scan.stored_shape[:3] == first.stored_shape[:3]
-            if (stored_alike or raster.shape == like.shape) and not self.keys.ignore_affines:
+            is_placed = scan.has_position and first.has_position
+            if (stored_alike or raster.shape == like.shape) and is_placed and not self.keys.ignore_affines:
                 raise BadFile(
                     f"{raster.path}: its affine differs from its image's {scan.difference(first)}; "
                     "if the two line up voxel for voxel, add --data.ignore_affines=true"
                 )
             if stored_alike:
                 raster = replace(raster, values=first.oriented(scan.as_stored(raster.values)))
+            elif raster.segments is not None and is_placed and raster.shape != like.shape:
+                raster = _placed(raster, scan, first)
         if raster.shape != like.shape:
             raise BadFile(f"{raster.path}: its shape is {raster.shape}, but its image's is {like.shape}")
         return raster
@@ -93,6 +110,8 @@ class VolumeReader(Reader, kind="volumes"):
         return {
             "modalities": raster.modalities or ("",) * voxels.shape[-1],
             "labelled": np.percentile(sample, [5, 95], axis=0).T.tolist() if len(sample) else [],
+            "levels": [usual.levels(channel) for channel in np.moveaxis(voxels, -1, 0)],
+            "passed_over": raster.passed_over,
             "blank": bool((voxels.min((0, 1, 2)) == voxels.max((0, 1, 2))).any()),
         }
 
@@ -123,34 +142,61 @@ class VolumeReader(Reader, kind="volumes"):
         reader = replace(self, keys=replace(keys, **decided))
         reader._report_spacing(surveys, spacings)
         reader._report_channels(surveys)
-        return decided
+        if others := sum(survey.stats["passed_over"] for survey in surveys):
+            log.info(
+                "DICOM:      %d files in the series' folders are no slices: indexes, reports or localizers", others
+            )
+        if not keys.usual_sides:
+            decided["usual_sides"] = usual.span(survey.shape for survey in surveys)
+            decided["usual_spacings"] = usual.span(survey.spacing for survey in surveys)
+            levels = [reader._ct_levels(survey.stats) for survey in surveys if not reader.misfit(survey)]
+            decided["usual_values"] = usual.values_of(levels, decided["window"]) if levels[0] else ()
+        kept = {key: getattr(keys, key) for key in ("usual_sides", "usual_spacings", "usual_values")}
+        return kept | decided
 
     def misfit(self, survey: Survey) -> str | None:
         count = len(survey.stats["modalities"])
         return None if count == self.keys.channels else f"it has {count} channels, not {self.keys.channels}"
 
-    def case(self, paths: Sequence[Path]) -> Case:
-        keys, raster = self.keys, self.open_all(paths)
-        count, spacing = raster.values.shape[-1], raster.spacing or (1, 1, 1)
+    def unlike(self, shape: tuple[int, ...], spacing: tuple[float, ...], stats: dict[str, Any]) -> str | None:
+        keys = self.keys
+        if keys.usual_spacings and not spacing and "spacing" not in keys.allow:
+            return "it gives no voxel size. Save it with one, or if that is the run's, add --data.allow=spacing"
+        if not keys.usual_values or "window" in keys.allow:
+            return None
+        if cause := usual.unlike_values(self._ct_levels(stats), keys.window, keys.usual_values):
+            return (
+                f"{cause}. Convert them to Hounsfield units, or give what stands for {keys.window[0]:g} and "
+                f"{keys.window[1]:g} HU as --data.window=LOW,HIGH. If they are right, add --data.allow=window"
+            )
+        return None
+
+    def _ct_levels(self, stats: dict[str, Any]) -> usual.Levels:
+        """Returns the levels of the channels that are windowed. A z-score makes the others' unit irrelevant."""
+        return [levels for levels, window in zip(stats["levels"], self.windows(), strict=False) if window]
+
+    def case(self, raster: Raster) -> Case:
+        keys, path, count = self.keys, raster.path, raster.values.shape[-1]
+        spacing = raster.spacing or (tuple(np.broadcast_to(keys.spacing, 3)) if keys.usual_spacings else (1, 1, 1))
         if count != keys.channels:
             named = f", whose files are named {', '.join(keys.channel_patterns)}" * (len(keys.channel_patterns) > 1)
-            raise BadFile(f"{paths[0]}: it has {count} channels, not {keys.channels}{named}")
+            raise BadFile(f"{path}: it has {count} channels, not {keys.channels}{named}")
         wanted = np.broadcast_to(keys.spacing or spacing, 3)
         shape = tuple(max(round(n), 1) for n in np.multiply(raster.shape, spacing / wanted))
         resampled = f"from its spacing of {spelled(spacing)} to the run's {spelled(wanted)} it would be {shape}"
         if math.prod(shape) * count > volumes.MAX_VOXELS:
-            raise BadFile(f"{paths[0]}: {resampled}, over the limit of {volumes.MAX_VOXELS:,} voxels")
+            raise BadFile(f"{path}: {resampled}, over the limit of {volumes.MAX_VOXELS:,} voxels")
         if np.divide(wanted, spacing).min() > _WRONG_UNIT and "spacing" not in keys.allow:
-            raise BadFile(f"{paths[0]}: {resampled}; mend the unit in its header, or add --data.allow=spacing")
+            raise BadFile(f"{path}: {resampled}; mend the unit in its header, or add --data.allow=spacing")
 
-        voxels = raster.values.astype(np.float32, copy=False)
+        voxels = raster.values.astype(np.float32)
         if keys.windowed:
             inputs = resample(self.standardize(voxels), shape)
         else:
             empty = np.array([window[0] if window else 0 for window in self.windows()], np.float32)
             inputs = self.standardize(centre_of(resample(voxels, shape, antialias=True) - empty, keys.size) + empty)
-        save = functools.partial(self.write, like=paths[0])
-        return Case(inputs.astype(np.float16, order="C")[None], raster.shape, save)
+        save = functools.partial(self.write, like=path)  # type: ignore[arg-type]
+        return Case(inputs.astype(np.float16, order="C")[None], raster.shape, save, original=raster)
 
     def preparation(self, resizing: Preparation) -> Preparation:
         return Standardized(self.windows())
@@ -211,6 +257,17 @@ class VolumeReader(Reader, kind="volumes"):
                     "Check that the files hold Hounsfield units, or choose another with --data.window=LOW,HIGH.",
                     "If that is meant",
                 )
+
+
+def _placed(mask: Raster, scan: volumes.Scan, image: volumes.Scan) -> Raster:
+    """Lays segments that were saved on a grid of their own, such as one cropped to them, on their image's."""
+    values = image.resampled(mask.values, scan)
+    before, after = (
+        np.count_nonzero(v) * abs(np.linalg.det(s.affine)) for v, s in ((mask.values, scan), (values, image))
+    )
+    if after < before / 2 and scan.unit == image.unit or before and not after:
+        raise BadFile(f"{mask.path}: most of its segments lie outside {image.path}")
+    return replace(mask, values=values)
 
 
 def spelled(spacing: Sequence[float] | np.ndarray) -> str:

@@ -1,13 +1,15 @@
 """Chooses the values that are black and white in a dataset's deep images."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kireji.common.console import log
+from kireji.data.folders.readers import usual
 from kireji.data.folders.readers.base import FileKeys
 from kireji.data.formats.images import Raster
 
@@ -42,14 +44,26 @@ _FAINT = 16  # Values are too faint if they fill less than one part in this many
 
 def measure(raster: Raster) -> dict[str, Any]:
     """Returns a deep image's type, the `Spread` of each band, and whether it has fractions or gaps."""
-    missing, spreads, fractional, gaps = raster.missing, [], False, False
-    for band in range(raster.values.shape[-1]):
-        plane = raster.values[..., band].astype(np.result_type(raster.values.dtype, np.float32))
-        plane[missing[..., band] | np.isin(plane, _FILL_VALUES) | (np.abs(plane) > _HUGE)] = np.nan
+    spreads, fractional, gaps = [], False, False
+    for plane in _planes(raster):
         spreads.append(_spread(plane))
         fractional |= bool((plane > np.floor(plane)).any())
         gaps |= bool(np.isnan(plane).any())
     return {"dtype": raster.values.dtype.name, "spreads": spreads, "fractional": fractional, "gaps": gaps}
+
+
+def levels(raster: Raster) -> list[list[float]]:
+    return [usual.levels(plane) for plane in _planes(raster, math.ceil(math.sqrt(math.prod(raster.shape) / 2**18)))]
+
+
+def _planes(raster: Raster, step: int = 1) -> Iterator[np.ndarray]:
+    """Yields each band as floats, with NaN for no-data and fill values."""
+    raster = replace(raster, values=raster.values[::step, ::step])
+    missing = raster.missing
+    for band in range(raster.values.shape[-1]):
+        plane = raster.values[..., band].astype(np.result_type(raster.values.dtype, np.float32))
+        plane[missing[..., band] | np.isin(plane, _FILL_VALUES) | (np.abs(plane) > _HUGE)] = np.nan
+        yield plane
 
 
 def infer(spreads: Spreads) -> Window:
@@ -93,13 +107,13 @@ def report_fit(window: Window, spreads: Spreads, keys: FileKeys) -> None:
         advice = f"Most images lie outside --data.window. --data.window={spelled(infer(spreads))} would hold them."
         keys.doubt("window", advice, "If that is meant")
         return
-    usual = np.percentile(usual_low[known], 10), np.percentile(usual_high[known], 90)
-    if len(window) == 2 and 0 < (usual[1] - usual[0]) * _FAINT < window[1] - window[0]:
-        widest = list(spreads)[np.nanargmax(np.fmax.reduce(np.fmax(high - usual[1], usual[0] - low), axis=1))]
+    bulk = np.percentile(usual_low[known], 10), np.percentile(usual_high[known], 90)
+    if len(window) == 2 and 0 < (bulk[1] - bulk[0]) * _FAINT < window[1] - window[0]:
+        widest = list(spreads)[np.nanargmax(np.fmax.reduce(np.fmax(high - bulk[1], bulk[0] - low), axis=1))]
         log.warning(
             "Most values fill only %.2g%% of the window, so the images are faint; the furthest values are in %s. "
             "If those do not matter, --data.window=%s gives more contrast.",
-            *(100 * (usual[1] - usual[0]) / (window[1] - window[0]), widest, spelled(_rounded(*usual))),
+            *(100 * (bulk[1] - bulk[0]) / (window[1] - window[0]), widest, spelled(_rounded(*bulk))),
         )
 
 

@@ -1,4 +1,4 @@
-"""JPEG, PNG, WebP, BMP and GIF, through Pillow."""
+"""Reads JPEG, PNG and the other formats of pictures, through Pillow."""
 
 import contextlib
 import io
@@ -19,7 +19,7 @@ from kireji.data.formats.images.raster import (
     too_large,
 )
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "JPEG2000", "PPM", "TGA")
 _COLOUR_SPACES = ("CMYK", "YCbCr", "LAB")
 
 
@@ -33,7 +33,7 @@ def first_frame(file: File, name: str) -> Iterator[Image.Image]:
         except Image.DecompressionBombError as error:
             raise too_large(name) from error
         except Image.UnidentifiedImageError as error:
-            raise BadFile(f"{name}: it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image") from error
+            raise BadFile(f"{name}: it is not a JPEG, PNG, TIFF or other image that is read") from error
         with image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large(name)
@@ -66,16 +66,25 @@ def to_raster(image: Image.Image) -> Raster:
     if image.mode == "1":
         values = values.view(np.uint8) > 0  # Pillow's True is the byte 255, which NumPy does not expect.
     bands = image.getbands()
+    palette = _palette(image) if bands[0] == "P" else None
     return Raster(
         values.astype(values.dtype.newbyteorder("="), copy=False),
         "JPEG" if form == "MPO" else form,
         rgb=bands[0] == "R",
         alpha=bands[-1] == "A",
-        palette=_palette(image) if bands[0] == "P" else None,
+        palette=palette,
+        inverted=palette is not None and is_inverting(palette),
         orientation=orientation,
     )
 
 
 def _palette(image: Image.Image) -> np.ndarray:
-    colours = np.array(image.getpalette() or (), np.uint8).reshape(-1, 3)
+    image.apply_transparency()
+    mode = "RGBA" if image.palette and image.palette.mode == "RGBA" else "RGB"
+    colours = np.array(image.getpalette(mode) or (), np.uint8).reshape(-1, len(mode))
     return np.pad(colours, [(0, 256 - len(colours)), (0, 0)])
+
+
+def is_inverting(palette: np.ndarray) -> bool:
+    """Tells whether a palette runs through every grey from white to black, as ImageJ's inverting table does."""
+    return len(palette) == 256 and bool((np.arange(255, -1, -1) == palette[:, :3].T).all())

@@ -7,11 +7,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from kireji.data.formats.images import intensity, pillow, tiff
+from kireji.data.formats.images import dicom, intensity, pillow, tiff
 from kireji.data.formats.images.raster import BadFile, File, Raster, blamed, name_of, turned
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
-_HEAD = 26  # Bytes, which reach to a PNG's bit depth and colour type.
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".j2k", ".jxl", ".ppm",
+    ".pgm", ".pbm", ".tga", ".dcm", ".dicom",
+)  # fmt: skip
+_HEAD = 132  # Bytes, which reach past DICOM's preamble.
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 
 
 def read_raster(file: File, upright: bool = True, name: str = "") -> Raster:
@@ -21,14 +25,23 @@ def read_raster(file: File, upright: bool = True, name: str = "") -> Raster:
     """
     name = name or name_of(file)
     head = _head(file, name)
-    if head.startswith(tiff.SIGNATURES):
+    if dicom.has_magic(head) and not isinstance(file, bytes):
+        raster = dicom.read(Path(file))
+    elif head.startswith(tiff.SIGNATURES):
         raster = tiff.read(file, name)
+    elif head.startswith(_JPEG_XL):
+        with blamed(name):
+            raster = _by_imagecodecs(file, "jpegxl")
     else:
         with pillow.first_frame(file, name) as image:
-            raster = pillow.to_raster(image)
+            # Pillow keeps only the high byte of deep colours, and stretches 12 bits of JPEG 2000 to 16.
+            raster = _by_imagecodecs(file, "jpeg2k") if image.format == "JPEG2000" else pillow.to_raster(image)
             if _is_deep_png(head) and raster.values.dtype == np.uint8:
-                raster = _with_both_bytes(raster, file)
-    return replace(raster, values=turned(raster.values, raster.orientation)) if upright else raster
+                raster = replace(_by_imagecodecs(file, "png"), orientation=raster.orientation)
+    if not upright:
+        return raster
+    spacing = raster.spacing[::-1] if raster.orientation > 4 else raster.spacing
+    return replace(raster, values=turned(raster.values, raster.orientation), spacing=spacing)
 
 
 def read_image(file: File, channels: int = 3, white: float | None = None) -> np.ndarray:
@@ -71,11 +84,10 @@ def _is_deep_png(head: bytes) -> bool:
     return head.startswith(b"\x89PNG") and head[24:25] == b"\x10"
 
 
-def _with_both_bytes(raster: Raster, file: File) -> Raster:
-    """Decodes a 16-bit PNG with colour or alpha again, since Pillow keeps only its high bytes."""
+def _by_imagecodecs(file: File, codec: str) -> Raster:
     import imagecodecs
 
     logging.getLogger("imagecodecs").disabled = True  # It logs damage without the file's name, and then raises.
-    values = imagecodecs.png_decode(file if isinstance(file, bytes) else Path(file).read_bytes())
-    bands = values.shape[-1]
-    return replace(raster, values=values, rgb=bands > 2, alpha=bands in (2, 4))
+    values = getattr(imagecodecs, f"{codec}_decode")(file if isinstance(file, bytes) else Path(file).read_bytes())
+    bands = np.atleast_3d(values).shape[-1]
+    return Raster(np.atleast_3d(values), codec.upper(), rgb=bands in (3, 4), alpha=bands in (2, 4))

@@ -7,16 +7,18 @@ import struct
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
-from kireji.data.formats.images import pillow
+from kireji.data.formats.images import geotiff, pillow
 from kireji.data.formats.images.raster import (
     MAX_PIXELS,
     BadFile,
     File,
     Raster,
     blamed,
+    millimetres_in,
     several_pages,
     too_large,
     turned,
@@ -42,24 +44,47 @@ def read(file: File, name: str) -> Raster:
         rows, columns = _space(series, name)
         if series.shape[rows] * series.shape[columns] > MAX_PIXELS or math.prod(series.shape) > _MAX_VALUES:
             raise too_large(name)
-        if _lacks_data(series, tiff) or _lacks_tags(page, tiff):
-            raise BadFile(f"{name}: it cannot be read (part of it is missing; it may have been cut short)")
+        check_whole(series, tiff, name)
         orientation = page.tags.valueof(_ORIENTATION, 1)
         orientation = int(orientation) if orientation in range(1, 9) else 1
+        on_map, sides = geotiff.tags_of(page), calibration(tiff)
+        spacing = geotiff.spacing_of(page) if on_map else (sides["Y"], sides["X"]) if {*"XY"} <= sides.keys() else ()
+        placed: dict[str, Any] = {"spacing": spacing, "georeferenced": bool(on_map), "header": on_map}
         if _needs_converting(page):
-            return _converted(file, name, orientation)
+            return replace(_converted(file, name, orientation), **placed)
 
         values = np.moveaxis(series.asarray(maxworkers=1), (rows, columns), (0, 1))
         values = _levels(values.reshape(*values.shape[:2], -1), page)
+        palette = _palette(page) if page.photometric == _PALETTE else None
+        is_inverted = tiff.is_imagej and page.photometric == _MIN_IS_WHITE and values.dtype.kind == "u"
         return Raster(
             values,
             "TIFF",
             rgb=page.photometric in (_RGB, _YCBCR) and values.shape[-1] >= 3,
             alpha=values.shape[-1] > 1 and tuple(page.extrasamples[-1:]) in ((_PREMULTIPLIED,), (_ALPHA,)),
-            palette=_palette(page) if page.photometric == _PALETTE else None,
+            palette=palette,
+            inverted=is_inverted or palette is not None and pillow.is_inverting(palette),
             nodata=_nodata(page, values.dtype),
             orientation=orientation,
+            **placed,
         )
+
+
+def check_whole(series: Any, tiff: Any, name: str) -> None:
+    if _lacks_data(series, tiff) or _lacks_tags(series.keyframe, tiff):
+        raise BadFile(f"{name}: it cannot be read (part of it is missing; it may have been cut short)")
+
+
+def calibration(tiff: Any) -> dict[str, float]:
+    """Returns the step in mm along each of X, Y and Z that an OME or ImageJ file gives. Dots per inch mean nothing."""
+    steps: dict[str, tuple[float, str]] = {}
+    if tiff.is_ome and (pixels := ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")) is not None:
+        steps = {a: (float(pixels.get(f"PhysicalSize{a}", 0)), pixels.get(f"PhysicalSize{a}Unit", "µm")) for a in "XYZ"}
+    elif tiff.is_imagej and (unit := str((about := tiff.imagej_metadata).get("unit", ""))):
+        across, down = (1 / (pixels_a_unit or math.inf) for pixels_a_unit in tiff.pages.first.resolution)
+        sides = {"X": across, "Y": down, "Z": abs(float(about.get("spacing", 1)))}
+        steps = {axis: (side, str(about.get(f"{axis.lower()}unit", unit))) for axis, side in sides.items()}
+    return {axis: side * mm for axis, (side, unit) in steps.items() if side > 0 and (mm := millimetres_in(unit))}
 
 
 def _only_image(tiff: Any, name: str) -> Any:

@@ -36,17 +36,16 @@ class NibabelScan(Scan):
         with _reading(self.path):
             return np.asarray(self.image.dataobj)
 
-    def write(self, labels: np.ndarray, path: Path) -> None:
-        """Writes the labels under this file's header, if it is NIfTI."""
+    def as_nifti(self, values: np.ndarray) -> Any:
+        """Puts the values under this file's header, if it is NIfTI."""
         import nibabel
 
         if not isinstance(self.image, nibabel.Nifti1Image):
-            super().write(labels, path)
-            return
-        image = type(self.image)(labels, self.affine, self.image.header, dtype=labels.dtype)
+            return super().as_nifti(values)
+        image = type(self.image)(values, self.affine, self.image.header, dtype=values.dtype)
         image.header["cal_min"] = image.header["cal_max"] = 0  # The scan's display range would hide the labels.
         image.header["descrip"] = b""
-        nibabel.save(image, path)
+        return image
 
 
 def other_half(path: Path) -> list[Path]:

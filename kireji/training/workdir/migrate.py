@@ -78,9 +78,11 @@ def migrate_data(data: Tree) -> Tree:
     # Folders were split by name alone, and warned of what is refused today.
     data |= {"reader": "volumes" if volumes else "images", "find_subjects": False, "find_copies": False}
     data |= {"allow": list(get_args(Doubt)), "scale_each_image": data.pop("pixel_rules", 2) == 1}
+    data |= {} if volumes else {"paper": False, "eight_bits": "pixels"}
     if data.pop("label_rules", 2) == 1 and labels:
         data["keep_masks"] = True
     if masks:
+        data |= {"masks_as_shown": True, "score_no_data": True}
         pattern = data.get("images") or "{id}_{channel}"
         channels = data.pop("channel_files", [])
         data |= {"predict_values": False, "channel_patterns": list(patterns_from(pattern, channels, SUFFIXES))}

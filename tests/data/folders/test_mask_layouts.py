@@ -300,5 +300,6 @@ def test_a_lone_training_folder_is_no_wrapper(tmp_path):
 
 
 def test_a_second_mask_beside_its_image_is_no_empty_image(tmp_path):
-    save(mask(0), write(tmp_path, "{i}.png", "{i}_mask.png") / "3_mask_1.png")
-    assert "3_mask_1.png: it is a further mask" in message("unetr_folder", tmp_path, missing_is_empty=True)
+    save(np.zeros_like(mask(0)), write(tmp_path, "{i}.png", "{i}_mask.png") / "3_mask_1.png")
+    _, found = assert_masks(tmp_path, mask, missing_is_empty=True)
+    assert not any("mask" in name for split in found.values() for name in split)

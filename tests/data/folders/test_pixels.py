@@ -216,7 +216,7 @@ def test_a_stored_decision_holds_for_other_files(tmp_path):
     data = decided(write_pairs(tmp_path / "first", twelve_bit(4)))
     others = write_pairs(tmp_path / "second", lambda number: twelve_bit(4)(number) // 8 + 5000)
     assert decided_from(replace(data, allow=("window",)), others).window == data.window
-    with pytest.raises(BadFile, match="0.tif: its values, 5.* lie outside the run's window"):
+    with pytest.raises(BadFile, match="0.tif: its values, 5.* lie outside its window"):
         data.read_case(others[0])
     case = replace(data, allow=("window",)).read_case(others[0])
     assert (case.inputs == 65535).all() and case.picture.dtype == np.uint8 and case.picture.shape[-1] == 3

@@ -323,7 +323,7 @@ def test_predictions_have_the_name_the_format_and_the_values_of_the_labels(tmp_p
     )
     for _ in range(2):
         ok("predict", f"--workdir={tmp_path}/run", f"--input={root}/imagesTr", f"--output={tmp_path}/out")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [f"c{i}.nrrd" for i in range(8)]
+    assert sorted(path.name for path in tmp_path.glob("out/c*")) == [f"c{i}.nrrd" for i in range(8)]
     guess = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(tmp_path / "out/c0.nrrd")).T
     assert set(np.unique(guess)) == {0, 500} and (guess[box(0)[1] == 1] == 500).mean() > 0.5
     assert "could overwrite" in refused(
