@@ -28,7 +28,7 @@ from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.layout import Workdir, local_path
 from kireji.training.workdir.manifest import Manifest
 
-_DECIDED_LATER = ("train.mirror", "task.largest_component", "task.try_largest_component")
+_DECIDED_LATER = ("train.mirror", "task.largest_component", "task.try_largest_component", "task.temperature")
 """The keys that may change how a model predicts after it has trained."""
 _OPTIONAL_FILES = {
     "safetensors": r"member_\d+/|examples\.npz$",

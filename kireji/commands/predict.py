@@ -1,5 +1,6 @@
 """Runs a trained model on a file or a folder. It goes on past a bad file, and then exits with 2."""
 
+import heapq
 import itertools
 import os
 from collections.abc import Iterator
@@ -11,13 +12,15 @@ from kireji.common.console import log, progress
 from kireji.common.errors import UserError, bullets
 from kireji.common.outputs import Output, Replacing
 from kireji.data import files
+from kireji.data.formats import images, unread, volumes
 from kireji.data.formats.images import BadFile
 from kireji.data.source import Source
 from kireji.training.hardware import runtime
 from kireji.training.inference.exports import trial
-from kireji.training.tasks import writing
-from kireji.training.tasks.base import Task
+from kireji.training.inference.results import Results, Wanted
 from kireji.training.workdir.layout import local_path
+
+_LEAST_CONFIDENT = 5
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,10 @@ class Options:
     """The folder for the predictions."""
 
 
-OPTIONS, TAKES = (Chosen, Options, Replacing), "keys"
+OPTIONS, TAKES = (Chosen, Options, Wanted, Replacing), "keys"
 
 
-def main(chosen: Chosen, options: Options, replacing: Replacing, keys: dict[str, str]) -> None:
+def main(chosen: Chosen, options: Options, wanted: Wanted, replacing: Replacing, keys: dict[str, str]) -> None:
     given, folder = local_path(options.input, "input"), local_path(options.output, "output")
     if not given.exists():
         raise UserError(f"--input: there is no {given}.")
@@ -41,34 +44,63 @@ def main(chosen: Chosen, options: Options, replacing: Replacing, keys: dict[str,
     root = given if given.is_dir() else given.parent
 
     skip = () if folder.resolve() == root.resolve() else (os.path.realpath(folder),)
-    if not (inputs := list(_distinct(source.list_inputs(given, skip), source))):
-        raise UserError(f"--input: {given} holds no file that ends in {', '.join(source.suffixes)}.")
+    inputs = list(_distinct(source.list_inputs(given, skip), source))
+    problems = _passed_over(given, skip, [path for path, _ in inputs], source) if given.is_dir() else []
+    if not inputs:
+        raise UserError(f"--input: {given} holds no file that ends in {', '.join(source.suffixes)}.{bullets(problems)}")
     if task.file_each and folder.resolve() == given.resolve():  # The next command would read the predictions too.
         raise UserError(f"Predictions could overwrite the inputs in {given}. Choose another --output.")
+    results = Results(trained, wanted)
     output = Output(folder, "predict", replacing.overwrite, [path for path, _ in inputs])
-    output.check(folder / name for name in dict.fromkeys(n for _, saved in inputs for n in _names(saved, task, source)))
-    for path, saved in inputs:
-        if task.file_each and saved.parts[0] == writing.OVERLAYS and saved.suffix == ".png":
-            raise UserError(f"{path} is in a folder called overlays, a name that the output needs. Rename it.")
+    output.check(folder / name for name in itertools.chain(results.tables, *(results.files(*pair) for pair in inputs)))
+    results.check(inputs)
     log.info("Predicting with the %s.", trained.origin)
-    problems, sample = [], trial.kept_sample(chosen.workdirs)
-    with output.draft() as draft, task.writer(draft, source) as write:
+
+    sample, done = trial.kept_sample(chosen.workdirs), 0
+    doubtful: list[tuple[float, str]] = []
+    with output.draft() as draft, results.writer(draft) as write:
         for path, saved in progress(inputs, "Predicting", len(inputs)):
             try:
                 case = source.read_case(path)
+                if sample is not None and sample.dtype.kind == "f" and case.inputs.dtype.kind != "f":
+                    raise UserError(
+                        f"This run trained on floats, but {source.kind} data reads a file as whole numbers. "
+                        "Give the source a `prepare` method that makes the floats that its `load` gives."
+                    )
+                confidence = write(case, name := path.relative_to(root) if path != root else Path(path.name), saved)
             except BadFile as error:
                 problems.append(str(error))
                 continue
-            if sample is not None and sample.dtype.kind == "f" and case.inputs.dtype.kind != "f":
-                raise UserError(
-                    f"This run trained on floats, but {source.kind} data reads a file as whole numbers. "
-                    "Give the source a `prepare` method that makes the floats that its `load` gives."
-                )
-            write(case, trained.infer(case), path.relative_to(root), saved)
-            output.publish(draft, set(_names(saved, task, source)) - {writing.TABLE})
-    log.info("Wrote predictions for %d of %d files to %s.", len(inputs) - len(problems), len(inputs), folder)
+            output.publish(draft, results.files(path, saved))
+            done += 1
+            if confidence >= 0:
+                doubtful = heapq.nsmallest(_LEAST_CONFIDENT, [*doubtful, (confidence, name.as_posix())])
+            if case.original and case.original.passed_over:
+                log.info("%s: %d files are no slices of it, such as localizers.", path, case.original.passed_over)
+    log.info("Wrote predictions for %d of %d files to %s.", done, done + len(problems), folder)
+    if len(doubtful) > 1:
+        log.info("Check these first, as the least confident:%s", bullets([f"{c:.3f}  {name}" for c, name in doubtful]))
     if problems:
-        raise UserError(f"These files could not be read ({len(problems)}):{bullets(problems, len(problems))}")
+        raise UserError(f"These files were not predicted ({len(problems)}):{bullets(problems, len(problems))}")
+
+
+def _passed_over(folder: Path, skip: tuple[str, ...], inputs: list[Path], source: Source) -> list[str]:
+    """Names the files that are part of no input. Returns a line for each that seems to be an image or a volume."""
+    used = {os.path.abspath(file) for path in inputs for file in source.files_of_input(path)}
+    problems, others = [], []
+    for path in (path for path in files.walk(folder, ("",), skip) if os.path.abspath(path) not in used):
+        name = path.name.lower()
+        if name.endswith(source.suffixes) or source.rank == 3 and name.endswith(images.SUFFIXES):
+            others.append(str(path))  # Labels or localizers in DICOM, the masks beside channels, or previews.
+        elif form := unread.FORMATS.get(path.suffix.lower()):
+            problems.append(f"{path}: its format, {form}, is not read")
+        elif name.endswith((*images.SUFFIXES, *volumes.SUFFIXES)):
+            problems.append(f"{path}: this run does not read files of its format")
+        else:
+            others.append(str(path))
+    if others:
+        log.info("These files are no inputs (%d):%s", len(others), bullets(others))
+    return problems
 
 
 def _distinct(named: Iterator[tuple[Path, Path]], source: Source) -> Iterator[tuple[Path, Path]]:
@@ -83,12 +115,3 @@ def _distinct(named: Iterator[tuple[Path, Path]], source: Source) -> Iterator[tu
         stem = next(stem for stem in stems if files.folded(stem) not in names)
         names.add(files.folded(stem))
         yield path, wanted.with_name(stem + suffix)
-
-
-def _names(saved: Path, task: Task, source: Source) -> list[Path]:
-    """Lists the files that one input's prediction may go to. Others, from a user's writer, are checked at the end."""
-    if not (task.file_each and source.target_type.dense):
-        return [writing.TABLE]
-    if not source.has_classes:
-        return [saved, writing.array_name(saved)]
-    return [saved, writing.overlay_name(saved)] if source.rank == 2 else [saved]

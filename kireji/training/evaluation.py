@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kireji.common.console import progress
@@ -22,10 +23,11 @@ from kireji.training.hardware.devices import Devices
 from kireji.training.hardware.prefetch import prefetch
 from kireji.training.inference.predictor import Predictor
 from kireji.training.network import Weights, by_example, logged
+from kireji.training.tasks import calibration
 from kireji.training.tasks.base import Picture, Stats, Task, assert_row_each
 
 EVAL_TRAIN_BATCHES = 16
-_LOGGED = "model output: "
+_LOGGED, _CALIBRATION = "model output: ", "calibration tally"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Scores:
     worst: list[Picture] = field(default_factory=list)
     album: dict[int, Picture] = field(default_factory=dict)
     """These three are only in a `thorough` scoring. The album goes by the example's row."""
+    calibration: np.ndarray | None = None
+    """The sum of `calibration.tally`, from a `thorough` scoring of the validation split."""
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
@@ -63,6 +67,8 @@ class _Measured:
     predictions: Any
     outputs: Outputs = field(default_factory=dict)
     fetch: Callable[[Any], Any] = lambda tree: tree
+    sample: Any = None
+    """Some logits and their labels."""
 
 
 class Interrupted(Exception):
@@ -79,10 +85,12 @@ class Evaluator:
         self._measure = self.devices.pmap(self._measure_on_device)
 
     def with_task(self, task: Task) -> "Evaluator":
-        """Swaps in a task that differs only in what it does to a whole prediction. Nothing is compiled again."""
+        """Swaps in a task that differs only in what it makes of the outputs. The network is not built again."""
         changed = copy.copy(self)
         changed.task, changed._predictor = task, copy.copy(self._predictor)
+        changed.experiment = replace(self.experiment, task=task)
         changed._predictor.task = task
+        changed._measure = self.devices.pmap(changed._measure_on_device)
         return changed
 
     def __call__(self, weights: Weights, split: str, *, limited: bool = True, thorough: bool = False) -> Scores:
@@ -93,7 +101,8 @@ class Evaluator:
         limit = self._limit(split) if limited else None
         plan = self.dataset.eval_plan(split, limit)
         tally, gallery = _Tally(), Gallery(len(plan), len(plan.indices), has_album=split == "valid")
-        with contextlib.closing(self._measured(weights, split, limit)) as results:
+        calibrates = thorough and split == "valid" and self.task.wants_temperature
+        with contextlib.closing(self._measured(weights, split, limit, calibrates)) as results:
             for number, measured in enumerate(progress(results, f"Scoring {split}", len(plan))):
                 if self.devices.anywhere(self._should_stop()):
                     raise Interrupted
@@ -101,17 +110,21 @@ class Evaluator:
                     continue
                 indices, draw = measured.batch["index"][real], functools.partial(self._pictures, measured, split)
                 rows, sums = self.task.condense({k: v[real] for k, v in measured.fetch(measured.stats).items()})
+                if calibrates and measured.sample is not None:
+                    sums = sums | {_CALIBRATION: calibration.tally(*(x[real] for x in measured.fetch(measured.sample)))}
                 tally.add(indices, rows, sums)
                 gallery.see(number, real, draw)
                 if thorough:
                     each = self.task.by_example(rows, self.source)
                     shortfall = np.broadcast_to(self.task.shortfall(each), real.shape)
                     gallery.study(real, np.searchsorted(plan.indices, indices), each, shortfall, draw)
-        scores = self._scores(split, *tally.gathered(self.devices), gallery.fixed)
+        rows, sums, examples = tally.gathered(self.devices)
+        by_temperature = sums.pop(_CALIBRATION).sum(0) if _CALIBRATION in sums else None
+        scores = self._scores(split, rows, sums, examples, gallery.fixed)
         if not thorough:
             return scores
         evidence = self._evidence(split, plan.indices, scores.stats)
-        return replace(scores, evidence=evidence, worst=gallery.worst, album=gallery.album)
+        return replace(scores, evidence=evidence, worst=gallery.worst, album=gallery.album, calibration=by_temperature)
 
     def sample(self, weights: Weights, batches: int) -> None:
         """Does the work of some validation batches, for it to be timed."""
@@ -119,9 +132,10 @@ class Evaluator:
             for measured in results:
                 measured.fetch(measured.stats)
 
-    def _measured(self, weights: Weights, split: str, limit: int | None) -> Generator[_Measured]:
+    def _measured(self, weights: Weights, split: str, limit: int | None, sample: bool = False) -> Generator[_Measured]:
         with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
-            yield from (self._whole if self.experiment.scored_whole else self._batched)(weights, batches)
+            is_whole = self.experiment.scored_whole
+            yield from self._whole(weights, batches, sample) if is_whole else self._batched(weights, batches)
 
     def rehearse(self, weights: Weights) -> None:
         """Traces the first validation batch, so that whatever would be refused is refused now."""
@@ -132,7 +146,7 @@ class Evaluator:
     def _limit(self, split: str) -> int | None:
         return self.most_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
 
-    def _measure_on_device(self, weights: Weights, batch: Batch) -> tuple[Any, jax.Array, Outputs]:
+    def _measure_on_device(self, weights: Weights, batch: Batch) -> tuple[Any, jax.Array, Outputs, Any]:
         outputs = by_example(self._predictor.outputs(weights, batch["inputs"], rows=batch["index"]))
         as_in_training = batch | {"inputs": network_inputs(batch["inputs"], self.source), "outputs": outputs}
         stats = self.task.measure(outputs["main"], as_in_training, self.source)
@@ -140,26 +154,30 @@ class Evaluator:
         stats = dict(stats) | {_LOGGED + name: values for name, values in logged(outputs).items()}
         main = outputs.pop("main")
         arrays = {name: value for name, value in outputs.items() if getattr(value, "shape", ())[:1] == main.shape[:1]}
-        return stats, self.task.decide(main), arrays
+        can_sample = self.task.wants_temperature and main.shape[:-1] == jnp.shape(batch["targets"])
+        sample = calibration.sample_of(main, batch["targets"]) if can_sample else None
+        return stats, self.task.decide(main), arrays, sample
 
     def _batched(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
         """Measures batches on the devices, with the next one under way while the host reads the last."""
         previous = None
         for batch in batches:
-            stats, predictions, outputs = self._measure(weights, self.devices.shard(batch))
+            stats, predictions, outputs, sample = self._measure(weights, self.devices.shard(batch))
             if previous:
                 yield previous
-            previous = _Measured(batch, stats, predictions, outputs, self.devices.rows)
+            previous = _Measured(batch, stats, predictions, outputs, self.devices.rows, sample)
         if previous:
             yield previous
 
-    def _whole(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
+    def _whole(self, weights: Weights, batches: Iterator[Batch], sample: bool) -> Iterator[_Measured]:
         local = self._predictor.placed(self.devices.first(weights))
         for batch in batches:
             example = {key: column[0] for key, column in batch.items()}
-            prediction = self._predictor.whole(local, batch["inputs"], example["targets"].shape)
+            sampler = calibration.Sampler(example["inputs"].shape[:-1]) if sample else None
+            prediction = self._predictor.whole(local, batch["inputs"], example["targets"].shape, sampler)
             stats = self.task.measure_example(prediction, example, self.source)
-            yield _Measured(batch, {name: value[None] for name, value in stats.items()}, [prediction])
+            rows = {name: value[None] for name, value in stats.items()}
+            yield _Measured(batch, rows, [prediction], sample=sampler.sample(example["targets"]) if sampler else None)
 
     def _pictures(self, measured: _Measured, split: str, rows: np.ndarray) -> list[Picture]:
         predictions, outputs = measured.fetch((measured.predictions, measured.outputs))

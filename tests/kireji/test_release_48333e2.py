@@ -83,7 +83,7 @@ def from_python(model, file):
 
 def from_command(workdir, file, output):
     ok("predict", f"--workdir={workdir}", f"--input={file}", f"--output={output}")
-    (written,) = (path for path in output.iterdir() if path.is_file())
+    (written,) = (path for path in output.iterdir() if path.is_file() and path.stem != "measurements")
     if written.suffix == ".csv":
         (row,) = csv.DictReader(written.read_text().splitlines())
         return {"file": written.name, "label": row["label"]}

@@ -25,6 +25,7 @@ def test_masks_keep_their_inputs_names_and_displayed_size_and_a_bad_file_stops_n
     message = refused("predict", f"--workdir={segmenter}", f"--input={tmp_path}/in", f"--output={tmp_path}/in/out")
     assert "3 of 4" in message and "bad.jpg" in message
     sizes = {"A.png": (22, 21), "a.jpg.png": (30, 50), "sub/b.v2.png": (48, 40)}
+    (tmp_path / "in/out/measurements.csv").unlink()
     written = {str(name): Image.open(tmp_path / "in/out" / name) for name in contents(tmp_path / "in/out")}
     assert {name: image.size for name, image in written.items()} == sizes | {
         f"overlays/{name}": size for name, size in sizes.items()

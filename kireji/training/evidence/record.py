@@ -17,7 +17,7 @@ from kireji.common.cache import digest
 from kireji.common.console import log
 from kireji.common.errors import brief
 from kireji.common.files import write_atomically
-from kireji.common.text import csv_text
+from kireji.common.text import csv_cell
 from kireji.data.source import Source
 from kireji.training.evidence import bootstrap
 from kireji.training.evidence.bootstrap import Bootstrap
@@ -93,7 +93,7 @@ class Evidence:
 
     def write_table(self, path: Path, rows: Sequence[int] | None = None) -> None:
         text = io.StringIO()
-        csv.writer(text).writerows([map(_cell, line) for line in self.table(rows)])
+        csv.writer(text).writerows([map(csv_cell, line) for line in self.table(rows)])
         write_atomically(path, text.getvalue().encode(errors="surrogateescape"))
 
     def write(self, path: Path, metrics: dict[str, float | None]) -> None:
@@ -143,7 +143,3 @@ def _class_counts(stats: Stats, metric: str, examples: int) -> Any:
 
 def _one_hot(indices: np.ndarray) -> Any:
     return sparse.csr_array((np.ones(len(indices)), (np.arange(len(indices)), indices)))
-
-
-def _cell(value: Any) -> Any:
-    return csv_text(value) if isinstance(value, str) else f"{value:.7g}" if isinstance(value, float) else value

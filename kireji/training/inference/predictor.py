@@ -12,7 +12,7 @@ from kireji.models.base import Outputs
 from kireji.models.encoder import Features
 from kireji.models.mode import Mode
 from kireji.training.hardware.devices import Devices
-from kireji.training.inference.windows import BatchedForward
+from kireji.training.inference.windows import BatchedForward, Observer
 from kireji.training.network import Network, Weights
 
 
@@ -50,9 +50,11 @@ class Predictor:
             return self.devices.everywhere(weights)
         return jax.device_put(weights, self.devices.local[0])
 
-    def whole(self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    def whole(
+        self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...], observe: Observer | None = None
+    ) -> np.ndarray:
         """Predicts one whole example on a grid of `shape`: resized to it, or window by window."""
-        forward = BatchedForward(functools.partial(self._alike, weights), self.devices)
+        forward = BatchedForward(functools.partial(self._alike, weights), self.devices, observe)
         return self.task.infer(forward, inputs, shape, self.source)
 
     def _with_the_same_noise(self, weights: Weights, inputs: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,20 @@ from kireji.data.augment.encoding import network_inputs, normalize
 from kireji.data.source import Case
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
+from kireji.training.inference.certainty import Certainty
 from kireji.training.inference.predictor import Predictor
 from kireji.training.network import Network, Weights
+from kireji.training.tasks import sizes
 
 _FAR_OUTSIDE = 10
 """A float this many times beyond the range of normalised pixels has not been normalised."""
+
+
+class Prediction(NamedTuple):
+    values: np.ndarray
+    """As the task's `infer` gives them, so a mask holds class numbers."""
+    certainty: Certainty | None
+    confidence: float
 
 
 @dataclass(frozen=True)
@@ -92,14 +101,51 @@ class Trained:
             else normalize(pixels / np.iinfo(data.pixel_type).max, data)
         )
 
-    def predict(self, file: str | Path) -> np.ndarray:
-        """Predicts one file's class probabilities, mask or reconstruction."""
-        data = self.experiment.data
-        return data.in_own_values(self.infer(data.read_case(Path(file))))
+    def predict(self, file: str | Path, *, probabilities: bool = False) -> np.ndarray:
+        """Predicts one file's class probabilities, mask or reconstruction. A file unlike the run's is refused.
 
-    def infer(self, case: Case) -> np.ndarray:
+        Args:
+            file: An image, a volume, or the folder of a DICOM series.
+            probabilities: In place of a mask, return `[*space, classes]` on the file's grid.
+        """
+        data = self.experiment.data
+        case = data.read_case(Path(file))
+        if not (probabilities and data.target_type.dense):
+            return data.in_own_values(self.infer(case))
+        certainty = self.assess(case, probabilities=True).certainty
+        assert certainty
+        return np.concatenate(list(certainty.probabilities(case.shape)))
+
+    def measure(self, file: str | Path) -> list[dict[str, Any]]:
+        """Segments a file, and returns its rows of `measurements.csv`: each class's size, intensity and confidence."""
+        data = self.experiment.data
+        if self.experiment.task.served_as != "mask":
+            raise UserError(f"The {self.experiment.task.kind} task predicts no masks, so there is nothing to measure.")
+        mask, certainty, _ = self.assess(case := data.read_case(Path(file)))
+        return sizes.measurements(mask, case.original, certainty, data.classes)
+
+    def infer(self, case: Case, observe: Certainty | None = None) -> np.ndarray:
         self.require_head()
-        return case.restore(self.predictor.whole(self._placed, case.inputs, case.shape))
+        task, data = self.experiment.task, self.experiment.data
+        model = self._tiling if case.tiled and not data.windowed else self
+        prediction = case.restore(model.predictor.whole(model._placed, case.inputs, case.shape, observe))
+        if task.served_as == "mask" and case.original and (no_data := case.original.no_data) is not None:
+            return np.where(no_data, np.uint8(max(task.background_of(data), 0)), prediction)
+        return prediction
+
+    def assess(self, case: Case, probabilities: bool = False) -> Prediction:
+        """Does `infer`, and says how certain that is. With `probabilities`, a mask's certainty can give those."""
+        task, data = self.experiment.task, self.experiment.data
+        values = self.infer(case, certainty := task.certainty(data, keep=probabilities))
+        if certainty and certainty.shape != case.inputs.shape[1:-1]:  # A user's `infer` has gone its own way.
+            certainty = None
+        if probabilities and data.target_type.dense and not certainty:
+            raise UserError(f"--probabilities: the {task.kind} task gives none.")
+        return Prediction(values, certainty, task.confidence(values, certainty, data))
+
+    @functools.cached_property
+    def _tiling(self) -> "Trained":
+        return self.changed({"data.tiles": True})
 
     def require_head(self) -> None:
         if not self.has_head:

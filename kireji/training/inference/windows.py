@@ -24,6 +24,8 @@ _CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**16, 2**21
 """The pixels or voxels in one device's batch. A CPU gains nothing from more than its caches hold."""
 _MOST_PADDING = 1 / 8
 
+Observer = Callable[[np.ndarray], None]
+"""Takes `[*space, classes]` on the network's grid, as successive slabs along the first axis."""
 WindowOutputs = tuple[jax.Array, int]
 """One window's outputs: a batch on the device, and the row in it."""
 
@@ -34,6 +36,8 @@ class BatchedForward:
 
     run: Callable[[Any], jax.Array]
     devices: Devices
+    observe: Observer | None = None
+    """It is to be given a dense prediction's logits."""
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         """Computes the outputs for a batch of inputs as the source gives them."""

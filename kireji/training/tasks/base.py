@@ -1,6 +1,7 @@
 """What the loop asks of a task."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from kireji.data.examples import Batch
 from kireji.data.formats.images.intensity import viewable
 from kireji.data.source import Source, Splits
 from kireji.data.targets import Target, target_of
+from kireji.training.inference.certainty import Certainty
 from kireji.training.tasks import writing
 from kireji.training.tasks.writing import Write
 
@@ -113,6 +115,11 @@ class Task(Part):
         """Whether its scores need each example's whole prediction on the host, whatever the source."""
         return False
 
+    @property
+    def wants_temperature(self) -> bool:
+        """Whether the end of a run should fit its `temperature`."""
+        return False
+
     def outputs(self, source: Source) -> int:
         return len(source.classes)
 
@@ -185,6 +192,14 @@ class Task(Part):
         if source.windowed:
             raise UserError(f"The {self.kind} task cannot predict by sliding window: it has no `infer` method.")
         return np.asarray(self.decide(jnp.asarray(forward(inputs))))[0]
+
+    def certainty(self, source: Source, keep: bool) -> Certainty | None:
+        """Returns an observer of one dense prediction's logits, if those give its confidence."""
+        return None
+
+    def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
+        """Rates one prediction from 0 to 1, so that `predict` can name those to check. NaN gives no rating."""
+        return math.nan
 
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
         """Names what an export gives for a batch. By default the outputs, and the `prediction` if it differs."""

@@ -4,17 +4,18 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kireji.common.config import Amount
+from kireji.common.config import Amount, Range, setting
 from kireji.common.errors import UserError
 from kireji.data.augment import encode
 from kireji.data.examples import Batch
 from kireji.data.source import Source, Splits
+from kireji.training.inference.certainty import Certainty
 from kireji.training.tasks import writing
 from kireji.training.tasks.base import Loss, Picture, Stats, Task, displayed
 from kireji.training.tasks.losses import CrossEntropy, Dice, Jaccard
@@ -33,6 +34,15 @@ class ClassTask(Task, abstract=True):
     """One weight a class, for cross-entropy and focal loss."""
     balance_classes: bool = False
     """Without class weights, take them as the inverse of each class's frequency in training."""
+    temperature: Annotated[float, Range(0.01)] | None = setting(None, role="cosmetic", kw_only=True)
+    """Divides the logits before they become probabilities. By default it is fitted on validation, if that helps."""
+
+    @property
+    def wants_temperature(self) -> bool:
+        return self.temperature is None and self.target in ("label", "mask")
+
+    def probabilities(self, outputs: jax.Array) -> jax.Array:
+        return self.target_type.probabilities(outputs / self.temperature if self.temperature else outputs)
 
     def resolve(self, splits: Splits) -> Self:
         classes, counts = len(splits.classes), splits.counts
@@ -72,7 +82,7 @@ class Classification(ClassTask, kind="classification"):
     def measure(self, outputs: jax.Array, batch: Batch, source: Source) -> dict[str, jax.Array]:
         labels, (_, top) = batch["targets"], jax.lax.top_k(outputs, min(5, outputs.shape[-1]))
         loss = self.loss(outputs, batch | {"targets": encode(labels, source)})["loss"]
-        probabilities = self.target_type.probabilities(outputs)
+        probabilities = self.probabilities(outputs)
         guesses = {"prediction": probabilities.argmax(-1), "in_top5": (top == labels[:, None]).any(-1)}
         return {"label": labels, **guesses, "confidence": probabilities.max(-1), "loss": loss}
 
@@ -109,7 +119,10 @@ class Classification(ClassTask, kind="classification"):
         return np.where(scores["accuracy"], -scores["confidence"], scores["confidence"])
 
     def decide(self, outputs: jax.Array) -> jax.Array:
-        return self.target_type.probabilities(outputs)
+        return self.probabilities(outputs)
+
+    def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
+        return float(prediction.max())
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         names = source.class_names()
@@ -119,7 +132,7 @@ class Classification(ClassTask, kind="classification"):
         return Picture(displayed(example["inputs"]), caption)
 
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
-        return {"probabilities": self.target_type.probabilities(outputs)}
+        return {"probabilities": self.probabilities(outputs)}
 
     def writer(self, output: Path, source: Source) -> contextlib.AbstractContextManager[Write]:
         names = source.class_names()

@@ -13,6 +13,7 @@ import optax
 from kireji.common.config import Fraction
 from kireji.data.examples import Batch
 from kireji.data.source import Source
+from kireji.training.inference.certainty import Certainty
 from kireji.training.tasks import writing
 from kireji.training.tasks.base import Loss, Picture, Stats, Task
 from kireji.training.tasks.metrics import mean_of_present, ratio
@@ -80,6 +81,10 @@ class MultiLabelClassification(Task, kind="multi_label_classification"):
 
     def decide(self, outputs: jax.Array) -> jax.Array:
         return jax.nn.sigmoid(jnp.asarray(outputs))
+
+    def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
+        """Gives the probability of the least certain decision."""
+        return float(np.where(prediction >= self.threshold, prediction, 1 - prediction).min())
 
     def picture(self, example: Batch, prediction: np.ndarray | None, source: Source) -> Picture:
         """Captions each label that is true or predicted, the mistakes first."""

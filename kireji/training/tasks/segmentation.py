@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 
 from kireji.common.config import Amount, Natural, Range
 from kireji.common.console import log
@@ -18,10 +17,12 @@ from kireji.common.parts import is_own
 from kireji.data.augment import encode
 from kireji.data.examples import IGNORE, Batch
 from kireji.data.formats import images
-from kireji.data.formats.resample import best_class
+from kireji.data.formats.resample import best_class, resample
 from kireji.data.source import Case, Source, Splits
+from kireji.data.targets import Target
+from kireji.training.inference.certainty import Certainty
 from kireji.training.inference.windows import sliding_window
-from kireji.training.tasks import writing
+from kireji.training.tasks import overlays, sizes, writing
 from kireji.training.tasks.base import Forward, Loss, Picture, Stats, displayed, fullest_slice
 from kireji.training.tasks.classification import ClassTask
 from kireji.training.tasks.losses import CrossEntropy, Jaccard
@@ -86,7 +87,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         )
         counts = jax.vmap(lambda cell: jnp.bincount(cell.ravel(), length=classes**2))(cells)
         loss = self.loss(outputs, batch | {"targets": encode(targets, source)})["loss"]
-        return {"confusion": counts.reshape(-1, classes, classes), "loss": loss}
+        return {"confusion": counts.reshape(-1, classes, classes), "loss": loss} | sizes.of_positions(batch)
 
     def measure_whole(self, prediction: np.ndarray, targets: np.ndarray, source: Source) -> Stats:
         classes = len(source.classes)
@@ -96,7 +97,7 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     def measure_example(self, prediction: np.ndarray, example: Batch, source: Source) -> Stats:
         targets = example["targets"]
-        stats = self.measure_whole(prediction, targets, source)
+        stats = self.measure_whole(prediction, targets, source) | sizes.of_positions(example)
         if self.try_largest_component:
             tidied = self._keep_largest(prediction, self.try_largest_component, source)
             stats["tidied"] = margins(Segmentation.measure_whole(self, tidied, targets, source)["confusion"])
@@ -155,6 +156,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         for score, values in {"iou": overall["iou"], **by_case}.items():
             labels = range(len(source.classes)) if score in ("iou", "dice") else self._foreground(source)
             metrics |= {f"{score}/{source.classes[label]}": values[label] for label in labels}
+        metrics |= sizes.errors(by_example, stats, self.foreground_names(source))
         return {name: float(value) for name, value in metrics.items()}
 
     def by_example(self, stats: Stats, source: Source) -> Stats:
@@ -170,7 +172,8 @@ class Segmentation(ClassTask, kind="segmentation"):
         averages["mean_iou"] = mean_of_present(by_class["iou"], 1)
         averages["pixel_accuracy"] = ratio(counts[:, 0].sum(1), counts[:, 1].sum(1))
         each = {f"{s}/{name}": values[:, i] for s, values in by_class.items() for i, name in enumerate(source.classes)}
-        return averages | super().by_example(stats, source) | each
+        others = {name: column for name, column in super().by_example(stats, source).items() if name not in sizes.NAMES}
+        return averages | others | each | sizes.by_example(counts, stats, self.foreground_names(source))
 
     def shortfall(self, scores: Stats) -> np.ndarray | float:
         return 1 - scores["dice"] if "dice" in scores else super().shortfall(scores)
@@ -178,6 +181,9 @@ class Segmentation(ClassTask, kind="segmentation"):
     def _foreground(self, source: Source) -> list[int]:
         background = self.background_of(source)
         return [label for label in range(len(source.classes)) if label != background]
+
+    def foreground_names(self, source: Source) -> dict[int, str]:
+        return {label: source.classes[label] for label in self._foreground(source)}
 
     def background_of(self, source: Source) -> int:
         """Returns the class that the mean Dice leaves out, or −1."""
@@ -206,11 +212,26 @@ class Segmentation(ClassTask, kind="segmentation"):
         return self._keep_largest(self._labels(forward, inputs, shape, source), self.largest_component, source)
 
     def _labels(self, forward: Forward, inputs: np.ndarray, shape: tuple[int, ...], source: Source) -> np.ndarray:
+        observe = getattr(forward, "observe", None)
         if not source.windowed:
-            return self.target_type.decide_at(forward(inputs)[0], shape)
-        slabs = sliding_window(forward, inputs[0], source.size, self.overlap, self.target_type.decide)
-        labels = np.concatenate(list(slabs))
+            logits = forward(inputs)[0]
+            if observe:
+                observe(resample(logits, inputs.shape[1:-1]))
+            return self.target_type.decide_at(logits, shape)
+        decide = _WithLogits(self.target_type) if observe else self.target_type.decide
+        slabs = []
+        for slab in sliding_window(forward, inputs[0], source.size, self.overlap, decide):
+            slabs.append(slab[..., 0].astype(np.uint8) if observe else slab)
+            if observe and len(slab):
+                observe(slab[..., 1:])
+        labels = np.concatenate(slabs)
         return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
+
+    def certainty(self, source: Source, keep: bool) -> Certainty | None:
+        return Certainty(len(source.classes), self.temperature or 1, keep) if self.target == "mask" else None
+
+    def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
+        return certainty.overall(self._foreground(source)) if certainty else np.nan
 
     def _keep_largest(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
         for label in labels:
@@ -223,11 +244,21 @@ class Segmentation(ClassTask, kind="segmentation"):
 
         def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
             write_mask(case, mask, name, saved)
-            if case.picture is not None:
-                overlay = Image.fromarray(images.overlay(case.picture, mask))
-                overlay.save(writing.placed(output / writing.overlay_name(saved)))
+            if (overlay := overlays.of(case, mask, self.background_of(source))) is not None:
+                overlay.save(writing.placed(output / writing.overlay_name(saved)), compress_level=1)
 
         yield write
+
+
+@dataclass(frozen=True)
+class _WithLogits:
+    """Decides on the device, and appends the logits in half precision. The highest is made 0, where that is finest."""
+
+    target: Target
+
+    def __call__(self, logits: jax.Array) -> jax.Array:
+        relative = jnp.maximum(logits - logits.max(-1, keepdims=True), -1e4)
+        return jnp.concatenate([self.target.decide(logits)[..., None], relative], -1).astype(jnp.float16)
 
 
 def _margins(stats: Stats) -> np.ndarray:

@@ -2,18 +2,23 @@
 
 import contextlib
 import csv
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from kireji.common.text import csv_text
+from kireji.common.text import csv_cell, csv_text
+from kireji.data.files import stem
 from kireji.data.formats import images
 from kireji.data.source import Case, Source
 
 Write = Callable[[Case, np.ndarray, Path, Path], None]
 """Saves a prediction, given the input's relative name and the output's."""
-TABLE, OVERLAYS = Path("predictions.csv"), "overlays"
+TABLE, MEASUREMENTS, ALL_PROBABILITIES = Path("predictions.csv"), Path("measurements.csv"), Path("probabilities.csv")
+OVERLAYS, PROBABILITIES = "overlays", "probabilities"
 
 
 def placed(path: Path) -> Path:
@@ -22,8 +27,12 @@ def placed(path: Path) -> Path:
     return path
 
 
+def renamed(saved: Path, suffix: str) -> Path:
+    return saved.with_name(stem(saved, (".nii.gz",)) + suffix)
+
+
 def overlay_name(saved: Path) -> Path:
-    return OVERLAYS / saved.with_suffix(".png")
+    return OVERLAYS / renamed(saved, ".png")
 
 
 def array_name(saved: Path) -> Path:
@@ -47,6 +56,26 @@ def table(output: Path, header: Sequence[str] | None, cells: Callable[[np.ndarra
         if header:
             add("file", *header)
         yield write
+
+
+@contextlib.contextmanager
+def rows(path: Path) -> Iterator[Callable[[Mapping[str, object]], None]]:
+    """Yields a writer of named cells. The columns are all that any row has, and with no row there is no file."""
+    columns: list[str] = []
+    with tempfile.TemporaryFile("w+") as waiting:
+
+        def add(row: Mapping[str, object]) -> None:
+            for before, name in itertools.pairwise([None, *row]):
+                if name not in columns:
+                    columns.insert(columns.index(before) + 1 if before else 0, str(name))
+            print(json.dumps(row), file=waiting)
+
+        yield add
+        waiting.seek(0)
+        if columns:
+            with placed(path).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+                lines = ([row.get(name) for name in columns] for row in map(json.loads, waiting))
+                csv.writer(file).writerows(map(csv_cell, line) for line in itertools.chain([columns], lines))
 
 
 def files(output: Path, source: Source) -> Write:
