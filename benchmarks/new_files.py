@@ -53,7 +53,7 @@ def ranking(run: Path) -> None:
     trained, found = kireji.load(run), []
     task, source = trained.experiment.task, trained.experiment.data
     splits = set_up(trained.experiment, stored=True, seen=seen_by([Workdir(run)])).splits
-    foreground = list(task.foreground_names(source))
+    foreground = list(task.scored(source))
     for batch in Dataset(splits, 1, 1).evaluation("test"):
         targets = batch["targets"][0]
         mask, certainty, confidence = trained.assess(Case(batch["inputs"], targets.shape, save=None))

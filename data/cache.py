@@ -134,7 +134,7 @@ class Store:
             def save(index: int) -> dict[str, Any]:
                 case = decode(items[index])
                 entry = {"hash": case.pop("hash").item().decode()}
-                case |= _spots(case["mask"]) if "mask" in case else {}
+                case |= _spots(case["mask"].astype(np.uint8, copy=False)) if "mask" in case else {}
                 if index == 0:
                     announce(folder, len(items) * sum(value.nbytes for value in case.values()), exact=False)
                 for column, value in case.items():
@@ -211,9 +211,9 @@ def _cut(array: np.ndarray, corner: np.ndarray, size: tuple[int, ...], fill: int
 
 
 def count_classes(mask: np.ndarray) -> np.ndarray:
-    """Counts each of the 256 values of a uint8 array."""
+    """Counts each of the 256 values of a mask's low byte, which is its class."""
     chunks = np.array_split(mask.ravel("K"), 1 + mask.size // 2**22)  # `bincount` widens its input to 64 bits.
-    return np.sum([np.bincount(chunk, minlength=256) for chunk in chunks], axis=0)
+    return np.sum([np.bincount(chunk.astype(np.uint8), minlength=256) for chunk in chunks], axis=0)
 
 
 def _spots(mask: np.ndarray) -> dict[str, np.ndarray]:

@@ -49,6 +49,26 @@ def draw(
     return {"inputs": (255 * image.clip(0, 1)).astype(np.uint8), "targets": targets}
 
 
+def balls(
+    rng: np.random.Generator, shape: tuple[int, ...], channels: int, classes: int, spacing: Sequence[float] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draws discs or spheres that press against each other, darker at their rims, and their mask of objects."""
+    steps = np.array(spacing or [1] * len(shape), float)
+    grid = np.meshgrid(*(np.arange(n) * step for n, step in zip(shape, steps, strict=True)), indexing="ij", sparse=True)
+    mask, nearest = np.zeros(shape, np.int32), np.ones(shape)
+    centres: list[np.ndarray] = []
+    extent = steps * shape
+    for centre in rng.uniform(0, extent, (2 + int(np.prod(extent / 14)), len(shape))):
+        if all(np.linalg.norm(centre - other) > 9 for other in centres):
+            centres.append(centre)
+            reach = np.sqrt(sum((axis - at) ** 2 for axis, at in zip(grid, centre, strict=True))) / rng.uniform(5, 7)
+            mask[reach < nearest] = len(centres) << 8 | rng.integers(1, classes)
+            nearest = np.minimum(nearest, reach)
+    tint = 1 - 0.6 * (np.arange(channels) == (mask[..., None] & 255) - 2)
+    image = np.where(mask > 0, 0.9 - 0.45 * nearest**2, 0.1)[..., None] * tint + rng.normal(0, 0.04, (*shape, channels))
+    return (255 * image.clip(0, 1)).astype(np.uint8), mask
+
+
 def in_splits(
     make: Callable[[np.random.Generator, int, np.random.Generator | None], Batch],
     sizes: dict[str, int] = SIZES,

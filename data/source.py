@@ -52,6 +52,9 @@ class Splits:
     """`data.labelled` fills in these two: the training examples that lost their labels, and the splits before it."""
     can_be_divided: bool = False
     """Whether the source divides its examples itself, and would follow a run's `StoredSplit`."""
+    regions: tuple[str, ...] = ()
+    regions_class_order: tuple[int, ...] = ()
+    """The defaults of the task's keys of these two names, where the dataset's labels overlap."""
 
     def present(self) -> dict[str, Examples]:
         return {name: split for name in ("train", "valid", "test") if (split := getattr(self, name))}

@@ -51,6 +51,10 @@ class Target:
         """Turns a batch of stored targets into what a loss gets. An ignored position becomes a row of zeros."""
         return jax.nn.one_hot(targets, classes) if self.has_classes else targets
 
+    def decoded(self, encoded: np.ndarray) -> np.ndarray:
+        """Undoes `encode` for a picture of a training batch."""
+        return np.where(encoded.sum(-1) > 0, encoded.argmax(-1), IGNORE) if self.has_classes else encoded
+
     def warped(self, values: jax.Array, turn: Turn) -> jax.Array:
         """Corrects one example's stored values after a warp. Dense ones are in their new places already."""
         return values

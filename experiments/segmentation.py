@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kireji.data.augment import Augment
-from kireji.data.folders.masks import MaskFolder
+from kireji.data.folders.masks import MaskFolder, ObjectFolder
 from kireji.data.sources.fake import FakeMasks
 from kireji.data.sources.pets import Pets
 from kireji.models.encoder import Encoder
@@ -11,6 +11,8 @@ from kireji.models.stem_unetr import StemUNETR
 from kireji.models.unetr import UNETR
 from kireji.training.experiment import Experiment, Plan, Train
 from kireji.training.optimizer import Optimizer
+from kireji.training.planning.segmenter import ObjectPlanner
+from kireji.training.tasks.instances import Instances
 from kireji.training.tasks.losses import CrossEntropy, DeepSupervision
 from kireji.training.tasks.segmentation import Segmentation
 
@@ -79,4 +81,15 @@ def unetr_auto() -> Experiment:
         optimizer=Optimizer(name="muon", schedule="linear", weight_decay=0.05, clip=1, beta2=0.99),
         train=Train(best_metric="dice", log_every=50),
         plan=Plan(auto=True),
+    )
+
+
+def unetr_instances() -> Experiment:
+    """Your own images or volumes with masks of objects, to count and outline them. It is planned like unetr_auto."""
+    return replace(
+        unetr_auto(),
+        data=ObjectFolder(),
+        task=Instances(losses=(CrossEntropy(), DeepSupervision())),
+        train=Train(log_every=50),
+        plan=Plan(auto=True, planner=ObjectPlanner()),
     )

@@ -15,7 +15,7 @@ from kireji.data.augment.sample import Sample
 from kireji.data.dataset import Dataset
 from kireji.data.examples import Computed, InMemory
 from kireji.data.folders.labels import LabelFolder, MultiLabelFolder, ValueFolder
-from kireji.data.folders.masks import Decathlon, MaskFolder
+from kireji.data.folders.masks import Decathlon, MaskFolder, ObjectFolder
 from kireji.data.folders.readers import ImageReader, Reader, VolumeReader
 from kireji.data.formats.images import Raster
 from kireji.data.source import Source, Splits
@@ -57,12 +57,13 @@ from kireji.training.objectives.supervised import Supervised
 from kireji.training.optimizer import Optimizer
 from kireji.training.planning.fingerprint import Fingerprint
 from kireji.training.planning.planner import ComputeBudget, Draft, Planner
-from kireji.training.planning.segmenter import SegmentationPlanner
+from kireji.training.planning.segmenter import ObjectPlanner, SegmentationPlanner
 from kireji.training.resolve import planned, set_up
 from kireji.training.run import Run
 from kireji.training.tasks.autoencoding import Autoencoding
 from kireji.training.tasks.base import Loss, Picture, Task
 from kireji.training.tasks.classification import Classification
+from kireji.training.tasks.instances import Instances
 from kireji.training.tasks.losses import BatchDice, CrossEntropy, DeepSupervision, Dice, Focal, Jaccard
 from kireji.training.tasks.multi_label import MultiLabelClassification, SigmoidCrossEntropy
 from kireji.training.tasks.reconstruction import L1, SSIM, Reconstruction
@@ -86,6 +87,7 @@ __all__ = [
     "SelfTraining", "Distillation", "Masked", "MaskedAutoencoder", "Autoencoding",
     "UnlabelledImages", "UnlabelledVolumes", "Arrays", "Reader", "ImageReader", "VolumeReader", "Raster",
     "Plan", "Planner", "SegmentationPlanner", "Draft", "Fingerprint", "ComputeBudget",
+    "ObjectFolder", "Instances", "ObjectPlanner",
 ]  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kireji.common.errors import UserError, bullets
+from kireji.common.errors import UserError
 from kireji.data import files
 from kireji.data.folders.naming import ALIASES
 
@@ -54,6 +54,10 @@ class Description:
     """Empty where the folders give the cases, as is usual for nnU-Net."""
     count: int | None
     """The number of training cases that the file claims."""
+    regions: tuple[str, ...] = ()
+    """Its labels in the form of `task.regions`, if any is a list of values."""
+    painted: tuple[int, ...] = ()
+    """Its `regions_class_order`."""
 
 
 def describe(root: Path) -> Description | None:
@@ -64,13 +68,21 @@ def describe(root: Path) -> Description | None:
         fields = _read_json(path)
         if not (isinstance(fields, dict) and (isinstance(fields.get("labels"), dict) or fields.keys() & _OWN_KEYS)):
             return None  # It is some other file of that name, such as COCO's.
-        labels, ignore = _labels(fields.get("labels"))
+        given, regions = _without_regions(_typed(fields.get("labels"), dict, '"labels"'))
+        labels, ignore = _labels(given)
+        painted = tuple(map(_value, _typed(fields.get("regions_class_order") or [], list, '"regions_class_order"')))
+        if regions and painted and (len(painted) != len(regions) or not set(painted) <= labels.keys()):
+            raise ValueError(
+                f'"regions_class_order" must give one of the labels\' values for each of {len(regions)} regions'
+            )
         return Description(
             channels=_channels(fields),
             labels=labels,
             ignore=ignore,
             cases=_cases(fields),
             count=_whole(fields.get("numTraining")),
+            regions=regions,
+            painted=painted if regions else (),
         )
     except ValueError as error:
         raise UserError(f"{path} cannot be used: {error}. {_FORMS}") from error
@@ -152,18 +164,29 @@ def _channels(fields: dict[str, Any]) -> tuple[str, ...]:
     return tuple(_word(_typed(name, str, "a channel's name")) or "unknown" for _, name in in_order)
 
 
-def _labels(given: Any) -> tuple[dict[int, str], tuple[int, ...]]:
+def _value(given: Any) -> int:
+    if (number := _whole(given)) is None:
+        raise ValueError(f"the value {given!r} is no whole number")
+    return number
+
+
+def _without_regions(given: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Returns a label for each value, and the regions. Where one label is a list of values, all are regions."""
+    if not any(isinstance(item, list) and len(item) > 1 for item in given.values()):
+        return given, ()
+    values = {name: [*map(_value, item if isinstance(item, list) else [item])] for name, item in given.items()}
+    own = {found[0]: name for name, found in values.items() if len(found) == 1}
+    labels = {own.get(value, f"label_{value}"): value for found in values.values() for value in found}
+    regions = {name: found for name, found in values.items() if found != [0] and _word(name).lower() != "ignore"}
+    return labels, tuple(f"{name}={'+'.join(map(str, found))}" for name, found in regions.items())
+
+
+def _labels(given: dict[str, Any]) -> tuple[dict[int, str], tuple[int, ...]]:
     """Takes the Decathlon's value-to-name, or nnU-Net's name-to-value."""
-    given = _typed(given, dict, '"labels"')
-    if regions := [name for name, value in given.items() if isinstance(value, list) and len(value) != 1]:
-        raise ValueError(
-            f"these labels are regions, which overlap and are not supported:{bullets(regions)}\n"
-            "Give each value in the masks a name of its own"
-        )
     by_value = any(_whole(key) is not None and isinstance(name, str) for key, name in given.items())
     names: dict[int, str] = {}
     for key, item in given.items():
-        value, name = (key, item) if by_value else (item[0] if isinstance(item, list) else item, key)
+        value, name = (key, item) if by_value else (item[0] if isinstance(item, list) and item else item, key)
         if (number := _whole(value)) is None:
             raise ValueError(f"the label {name!r} has the value {value!r}, which is no whole number")
         if number in names:

@@ -1,6 +1,6 @@
 """Packs named regions into a raster's bands, and flattens those into one mask."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +8,10 @@ import numpy as np
 
 from kireji.data.formats.images import BadFile, Raster
 from kireji.data.formats.images.raster import Segment
+
+OVER = "\0"
+"""Parts the names of segments that overlap."""
+_WHITE = 255
 
 
 def layered(regions: Iterable[tuple[str, np.ndarray]], shape: tuple[int, ...], path: Path) -> Raster:
@@ -22,8 +26,8 @@ def layered(regions: Iterable[tuple[str, np.ndarray]], shape: tuple[int, ...], p
     return Raster(np.stack(bands, -1), segments=tuple(segments), path=path)
 
 
-def flattened(raster: Raster, is_drawn: Callable[[str], bool] = lambda name: True) -> Raster:
-    """Returns a mask with one band. Where segments overlap the smaller wins, as a tumour does over its organ."""
+def flattened(raster: Raster) -> Raster:
+    """Returns a mask with one band. Each overlap gets a value, named after its segments from the smallest up."""
     if raster.segments is None:
         return raster
     bands = raster.values.shape[-1]
@@ -33,11 +37,15 @@ def flattened(raster: Raster, is_drawn: Callable[[str], bool] = lambda name: Tru
         return raster
     are_distinct = len({segment.value for segment in raster.segments}) == len(raster.segments)
     values = {segment: segment.value if are_distinct else at for at, segment in enumerate(raster.segments, 1)}
+    names, mask = {value: segment.name for segment, value in values.items()}, np.zeros((*raster.shape, 1), np.uint16)
 
     def region(segment: Segment) -> np.ndarray:
         return raster.values[..., segment.band] == segment.value
 
-    mask = np.zeros((*raster.shape, 1), np.min_scalar_type(max(values.values(), default=0)))
-    for segment in sorted((s for s in values if is_drawn(s.name)), key=lambda s: -np.count_nonzero(region(s))):
-        mask[region(segment)] = values[segment]
-    return replace(raster, values=mask, segments=tuple(Segment(s.name, 0, value) for s, value in values.items()))
+    for segment in sorted(values, key=lambda segment: -np.count_nonzero(region(segment))):
+        below, table = mask[inside := region(segment)], np.full(2**16, values[segment], np.uint16)
+        for value in np.unique(below[below > 0]).tolist():
+            table[value] = new = max(*names, _WHITE) + 1
+            names[new] = segment.name + OVER + names[value]
+        mask[inside] = table[below]
+    return replace(raster, values=mask, segments=tuple(Segment(name, 0, value) for value, name in names.items()))

@@ -28,8 +28,8 @@ from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.layout import Workdir, local_path
 from kireji.training.workdir.manifest import Manifest
 
-_DECIDED_LATER = ("train.mirror", "task.largest_component", "task.try_largest_component", "task.temperature")
-"""The keys that may change how a model predicts after it has trained."""
+_DECIDED_LATER = ("train.mirror", "task.")
+"""The starts of the keys that may change how a model predicts after it has trained."""
 _OPTIONAL_FILES = {
     "safetensors": r"member_\d+/|examples\.npz$",
     "saved_model": r"variables/variables\.",
@@ -117,7 +117,7 @@ def write_model(trained: Trained, run: Workdir, export: Workdir) -> None:
     now = flatten(to_dict(trained.experiment))
     manifest = Manifest.read(run)
     stored = manifest.resolved()
-    predicting = override(stored, {key: now[key] for key in _DECIDED_LATER if key in now})
+    predicting = override(stored, {key: now[key] for key in now if key.startswith(_DECIDED_LATER)})
     if predicting != stored:
         manifest = replace(manifest, experiment=to_dict(predicting))
     export.path.mkdir(exist_ok=True)

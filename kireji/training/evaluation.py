@@ -27,7 +27,7 @@ from kireji.training.tasks import calibration
 from kireji.training.tasks.base import Picture, Stats, Task, assert_row_each
 
 EVAL_TRAIN_BATCHES = 16
-_LOGGED, _CALIBRATION = "model output: ", "calibration tally"
+_LOGGED, _TALLY = "model output: ", "tally of candidates"
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Scores:
     worst: list[Picture] = field(default_factory=list)
     album: dict[int, Picture] = field(default_factory=dict)
     """These three are only in a `thorough` scoring. The album goes by the example's row."""
-    calibration: np.ndarray | None = None
-    """The sum of `calibration.tally`, from a `thorough` scoring of the validation split."""
+    tally: np.ndarray | None = None
+    """The sum of `Task.tally`, from a `thorough` scoring of the validation split."""
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
@@ -101,8 +101,8 @@ class Evaluator:
         limit = self._limit(split) if limited else None
         plan = self.dataset.eval_plan(split, limit)
         tally, gallery = _Tally(), Gallery(len(plan), len(plan.indices), has_album=split == "valid")
-        calibrates = thorough and split == "valid" and self.task.wants_temperature
-        with contextlib.closing(self._measured(weights, split, limit, calibrates)) as results:
+        tunes = thorough and split == "valid" and self.task.is_tuned
+        with contextlib.closing(self._measured(weights, split, limit, tunes)) as results:
             for number, measured in enumerate(progress(results, f"Scoring {split}", len(plan))):
                 if self.devices.anywhere(self._should_stop()):
                     raise Interrupted
@@ -110,8 +110,9 @@ class Evaluator:
                     continue
                 indices, draw = measured.batch["index"][real], functools.partial(self._pictures, measured, split)
                 rows, sums = self.task.condense({k: v[real] for k, v in measured.fetch(measured.stats).items()})
-                if calibrates and measured.sample is not None:
-                    sums = sums | {_CALIBRATION: calibration.tally(*(x[real] for x in measured.fetch(measured.sample)))}
+                if tunes and measured.sample is not None:
+                    outputs, targets = measured.fetch(measured.sample)
+                    sums = sums | {_TALLY: self.task.tally(outputs[real], targets[real], self.source)}
                 tally.add(indices, rows, sums)
                 gallery.see(number, real, draw)
                 if thorough:
@@ -119,12 +120,12 @@ class Evaluator:
                     shortfall = np.broadcast_to(self.task.shortfall(each), real.shape)
                     gallery.study(real, np.searchsorted(plan.indices, indices), each, shortfall, draw)
         rows, sums, examples = tally.gathered(self.devices)
-        by_temperature = sums.pop(_CALIBRATION).sum(0) if _CALIBRATION in sums else None
+        by_candidate = sums.pop(_TALLY).sum(0) if _TALLY in sums else None
         scores = self._scores(split, rows, sums, examples, gallery.fixed)
         if not thorough:
             return scores
         evidence = self._evidence(split, plan.indices, scores.stats)
-        return replace(scores, evidence=evidence, worst=gallery.worst, album=gallery.album, calibration=by_temperature)
+        return replace(scores, evidence=evidence, worst=gallery.worst, album=gallery.album, tally=by_candidate)
 
     def sample(self, weights: Weights, batches: int) -> None:
         """Does the work of some validation batches, for it to be timed."""
@@ -154,7 +155,7 @@ class Evaluator:
         stats = dict(stats) | {_LOGGED + name: values for name, values in logged(outputs).items()}
         main = outputs.pop("main")
         arrays = {name: value for name, value in outputs.items() if getattr(value, "shape", ())[:1] == main.shape[:1]}
-        can_sample = self.task.wants_temperature and main.shape[:-1] == jnp.shape(batch["targets"])
+        can_sample = self.task.is_tuned and main.shape[:-1] == jnp.shape(batch["targets"])
         sample = calibration.sample_of(main, batch["targets"]) if can_sample else None
         return stats, self.task.decide(main), arrays, sample
 
@@ -173,7 +174,7 @@ class Evaluator:
         local = self._predictor.placed(self.devices.first(weights))
         for batch in batches:
             example = {key: column[0] for key, column in batch.items()}
-            sampler = calibration.Sampler(example["inputs"].shape[:-1]) if sample else None
+            sampler = self.task.sampler(example["inputs"].shape[:-1]) if sample else None
             prediction = self._predictor.whole(local, batch["inputs"], example["targets"].shape, sampler)
             stats = self.task.measure_example(prediction, example, self.source)
             rows = {name: value[None] for name, value in stats.items()}

@@ -84,7 +84,7 @@ class Network:
         except AssertionError:
             found = outputs["main"].shape
             raise UserError(f"The {model.kind} model gives the shape {found}, but the task needs {wanted}.") from None
-        return outputs
+        return task.completed(outputs, data)
 
     @functools.cached_property
     def spec(self) -> Weights:
@@ -113,7 +113,7 @@ class Network:
         """Finds our classes in a pretrained head, by code if possible, since names such as ImageNet's repeat."""
         ours, theirs = self.experiment.data.classes, pretrained.classes
         if ours and set(ours) <= set(theirs):
-            return [theirs.index(code) for code in ours]
+            return [theirs.index(code) for code in ours] if self.outputs == len(ours) else []
         return self.experiment.data.head_rows(pretrained.class_names)
 
 

@@ -170,7 +170,8 @@ def set_up(
     if pretrained:
         data = data.named_by(pretrained.class_names)
     _check_resolved(data)
-    task = experiment.task.resolve(replace(splits, classes=data.classes)) if read else experiment.task
+    facts = replace(splits, classes=data.classes, regions=() if stored else splits.regions)
+    task = experiment.task.resolve(facts) if read else experiment.task
     train = replace(experiment.train, ema=experiment.train.ema or experiment.objective.ema_decay)
     experiment = replace(experiment, data=data, task=task, train=train)
     experiment = loading.with_precision(experiment) if devices else experiment

@@ -28,7 +28,6 @@ from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
 from kireji.training.state import State
 from kireji.training.step import Step
-from kireji.training.tasks import calibration
 from kireji.training.workdir import own_code, resume
 from kireji.training.workdir.history import History, Row
 from kireji.training.workdir.keeper import Keeper
@@ -200,12 +199,9 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
         valid = evaluator(best, "valid", limited=False, thorough=True)
     summary: Row = {"best_step": origin.step, "steps": last.step, "weights": "ema" if origin.ema else "plain"}
     tuned = setup.experiment.task.tuned(valid.stats, setup.experiment.data)
-    changes_scores = bool(tuned)
-    if valid.calibration is not None and (temperature := calibration.fitted(valid.calibration)):
-        tuned, changes_scores = tuned | {"temperature": temperature}, changes_scores or "confidence" in valid.stats
-    if tuned:
+    if tuned := tuned | ({} if valid.tally is None else setup.experiment.task.fitted(valid.tally)):
         summary["tuned"] = {f"task.{name}": value for name, value in tuned.items()}
-    if changes_scores:
+    if tuned.keys() - {"temperature"} or tuned and "confidence" in valid.stats:
         evaluator = evaluator.with_task(override(setup.experiment.task, tuned))
         valid = evaluator(best, "valid", limited=False, thorough=True)
     scores = [valid, evaluator(best, "test", limited=False, thorough=True)] if setup.splits.test else [valid]

@@ -104,6 +104,8 @@ def _left_out_of_the_encoder(report: TransferReport) -> list[str]:
 def _with_head(source: Tree, rows: Sequence[int] | None) -> Tree:
     """Cuts the last layer down to these classes. A head without classes has no rows, and stays whole."""
     last_layers = [module for module in source if rows and _is_head(module) and not module.endswith("pre_head")]
+    if any(max(rows or ()) >= leaf.shape[-1] for module in last_layers for leaf in source[module].values()):
+        return source  # Its outputs are not its classes.
     cut = {module: {name: leaf[..., rows] for name, leaf in source[module].items()} for module in last_layers}
     return source | cut
 

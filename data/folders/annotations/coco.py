@@ -40,7 +40,8 @@ def read(file: Path, content: dict[str, Any]) -> tuple[list[Drawing], list[str]]
                 raise ValueError(f"annotation {annotation.get('id')} is of an image or a category that is not listed")
             drawing = drawings[annotation["image_id"]]
             if segmentation := annotation.get("segmentation"):
-                drawing.shapes.append(Shape(names[annotation["category_id"]], _region(segmentation, drawing)))
+                name, is_crowd = names[annotation["category_id"]], bool(annotation.get("iscrowd"))
+                drawing.shapes.append(Shape(name, _region(segmentation, drawing), is_crowd=is_crowd))
             else:
                 left, top, width, height = annotation["bbox"]
                 drawing.shapes.insert(0, Shape(UNKNOWN, box(left, top, left + width, top + height)))

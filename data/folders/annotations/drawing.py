@@ -91,6 +91,10 @@ class CompressedRuns:
 class Shape:
     label: str
     region: Region
+    group: object = None
+    """Shapes of one label and group are one object."""
+    is_crowd: bool = False
+    """Whether it covers several objects, which are not told apart."""
 
 
 @dataclass(frozen=True)

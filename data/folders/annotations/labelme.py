@@ -22,7 +22,7 @@ def is_labelme(content: Any) -> bool:
 
 def read(file: Path, content: dict[str, Any]) -> Drawing:
     with blamed_on(file, "it is not a valid LabelMe file"):
-        shapes = [Shape(str(shape["label"]).strip(), _region(shape)) for shape in content["shapes"]]
+        shapes = [Shape(str(s["label"]).strip(), _region(s), s.get("group_id")) for s in content["shapes"]]
         height, width = content.get("imageHeight"), content.get("imageWidth")
         size = (int(height), int(width)) if height and width else None
         return Drawing(file, str(content.get("imagePath") or file.stem), shapes, size)

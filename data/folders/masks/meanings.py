@@ -10,7 +10,6 @@ from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.data import files
 from kireji.data.examples import IGNORE
-from kireji.data.folders.annotations.drawing import UNKNOWN
 from kireji.data.folders.masks import legend as legends
 from kireji.data.folders.masks.codes import COLOUR, WHITE, parse, spell
 from kireji.data.folders.masks.finding import MaskKeys
@@ -34,13 +33,14 @@ class MaskClasses:
     problems: Sequence[str] = ()
     is_guessed: bool = False
     """Whether nothing but the masks' values gave the order of the classes."""
+    by_id: bool = False
+    """Whether each value is an object."""
+    regions: tuple[str, ...] = ()
+    """Where masks overlap, each label as a union of classes, in the form of `task.regions`."""
 
     @property
     def background(self) -> int:
         return _background_in(self.classes) or 0
-
-    def draws(self, label: str) -> bool:
-        return label in self.labels or label == UNKNOWN or not self.labels
 
 
 def of_files(keys: MaskKeys, masks: Masks, maps: Sequence[LabelMap]) -> MaskClasses:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from kireji.data import files
-from kireji.data.folders.masks import codes, stats
+from kireji.data.folders.masks import codes
 from kireji.data.folders.masks.finding import MaskKeys
+from kireji.data.folders.masks.stats import MaskStats
 from kireji.data.folders.naming import FileEntry
 from kireji.data.formats import segments
 from kireji.data.formats.images import Raster
@@ -21,27 +22,27 @@ def list_beside(mask: Path) -> Path:
     return mask.with_name("label_names.txt")
 
 
-def opened(
-    keys: MaskKeys, entry: FileEntry, like: Raster, is_drawn: Callable[[str], bool] = lambda name: True
-) -> Iterator[Raster]:
+def opened(keys: MaskKeys, entry: FileEntry, like: Raster) -> Iterator[Raster]:
     """Yields each part of the mask on the grid of `like`. The files of several classes together are one part."""
     parts = (_as_stored(keys.file_reader.open_mask(path, like), keys) for path in entry.mask_files)
     if entry.mask and entry.mask_classes:
         regions = zip(entry.mask_classes, map(marked, parts), strict=True)
-        yield segments.flattened(segments.layered(regions, like.shape, entry.mask), is_drawn)
+        yield segments.flattened(segments.layered(regions, like.shape, entry.mask))
     else:
-        yield from (segments.flattened(_named_by_list(part), is_drawn) for part in parts)
+        yield from (segments.flattened(_named_by_list(part)) for part in parts)
 
 
-def measure(keys: MaskKeys, entry: FileEntry, like: Raster) -> tuple[list[dict[str, Any]], Raster]:
+def measure(
+    keys: MaskKeys, stats_of: Callable[[Raster], MaskStats], entry: FileEntry, like: Raster
+) -> tuple[list[dict[str, Any]], Raster]:
     """Returns the `MaskStats` of each part, and the first part."""
     parts = opened(keys, entry, like)
-    found = [stats.measure(first := next(parts))]
+    found = [stats_of(first := next(parts))]
     covered = marked(first) if entry.masks and not entry.mask_classes else None
     for part in parts:
         region = marked(part)
         both, either = np.count_nonzero(region & covered), np.count_nonzero(covered := region | covered)
-        found.append(replace(stats.measure(part), overlap=float(both / (either or 1))))
+        found.append(replace(stats_of(part), overlap=float(both / (either or 1))))
     return list(map(asdict, found)), first
 
 

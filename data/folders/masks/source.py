@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
@@ -12,13 +12,14 @@ from kireji.common.cache import digest
 from kireji.common.config import Count, Fraction, Range, setting
 from kireji.common.console import log
 from kireji.common.errors import bullets
-from kireji.data import files
 from kireji.data.cache import Patches, Store, count_classes, decode_once, hashed, stamps
 from kireji.data.examples import IGNORE, Batch, Examples, InMemory, Threaded
 from kireji.data.folders import proposals
 from kireji.data.folders.annotations import run_lengths
+from kireji.data.folders.annotations.drawing import Drawing
 from kireji.data.folders.masks import codes, finding, layouts, meanings, named, opening, scales, stats
 from kireji.data.folders.masks.finding import FoundLayout
+from kireji.data.folders.masks.legend import Masks
 from kireji.data.folders.masks.meanings import MaskClasses
 from kireji.data.folders.naming import FileEntry
 from kireji.data.folders.readers import Survey, VolumeReader
@@ -26,9 +27,11 @@ from kireji.data.folders.readers.images import check_size
 from kireji.data.folders.readers.volumes import SOFT_TISSUE
 from kireji.data.formats.images import BadFile, Raster, resize_mask
 from kireji.data.source import Splits
+from kireji.data.targets import Target
 
 _ABOUT_VALUES = """If the values are meant, list them in class order with --data.mask_values; smear then snaps to them.
---data.ignore_values names values with no class, and --data.nonzero_is_foreground=true makes all but 0 one class."""
+--data.ignore_values names values with no class, and --data.nonzero_is_foreground=true makes all but 0 one class.
+To count and outline objects that each have an id, use --experiment=unetr_instances."""
 _ABOUT_MISSING = "If an example without a mask has nothing to mark, give --data.missing_is_empty=true."
 _SAMPLED, _SAME_REGION = 50, 0.5
 _MANY = 0.2
@@ -65,7 +68,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
     original_masks: bool = False
     """Score against the masks at their own size, one image at a time, where images are resized."""
 
-    target: ClassVar = "mask"
+    target: ClassVar[str | Target] = "mask"
 
     @property
     def windowed(self) -> bool:
@@ -100,7 +103,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
 
     def stamps(self, entries: Sequence[FileEntry]) -> object:
         lists = dict.fromkeys(opening.list_beside(entry.mask) for entry in entries if entry.mask)
-        return super().stamps(entries), stamps(lists), self.masks_as_shown
+        return super().stamps(entries), stamps(lists), self.masks_as_shown, self.target_type.name
 
     def load_files(self) -> Splits:
         found = finding.find(self.folder(finding.EXPECTED), self)
@@ -108,15 +111,15 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         entries = self.ordered(entries)
         finding.report(found, entries, self)
 
-        surveys, unreadable = self.survey(entries, None if found.drawings else functools.partial(opening.measure, self))
-        meaning = self._meaning(found, surveys)
+        measure_masks = functools.partial(opening.measure, self, self.mask_stats)
+        surveys, unreadable = self.survey(entries, None if found.drawings else measure_masks)
+        meaning = self.meaning(found, self._masks(surveys))
         problems += [*meaning.problems, *_misdrawn(found, surveys)]
         decided, surveys = self.decide(surveys, unreadable, problems, self._hint(found, meaning), found.channel_names)
         decided |= {
             "layout": found.layout.name or self.layout,
             "channel_patterns": self.channel_patterns or found.channel_patterns,
-            "mask_values": meaning.mask_values,
-            "ignore_values": meaning.ignore_values,
+            **self.keys_of(meaning),
             "run_order": self._run_order(found, surveys),
             "tiles": self._tiles(surveys),
         }
@@ -140,9 +143,18 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         """Hashes the examples for the run's fingerprint."""
         return digest([survey.hash for survey in surveys], sizes.tolist())
 
-    def _meaning(self, found: FoundLayout, surveys: Sequence[Survey]) -> MaskClasses:
+    def keys_of(self, meaning: MaskClasses) -> dict[str, object]:
+        return {"mask_values": meaning.mask_values, "ignore_values": meaning.ignore_values}
+
+    def mask_stats(self, mask: Raster) -> stats.MaskStats:
+        return stats.measure(mask)
+
+    def meaning(self, found: FoundLayout, masks: Masks) -> MaskClasses:
         if found.drawings:
             return meanings.of_drawings(self, found.annotations.all_labels())
+        return named.classes_of(self, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
+
+    def _masks(self, surveys: Sequence[Survey]) -> Masks:
         parts = (part for survey in surveys for part in zip(survey.entry.mask_files, survey.masks, strict=False))
         masks = {path: stats.MaskStats(**found) for path, found in parts}
         if again := [str(path) for path, found in masks.items() if found.overlap > _SAME_REGION]:
@@ -152,7 +164,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
                 "Choose one of each with --data.masks=PATTERN.",
                 "To take their union",
             )
-        return named.classes_of(self, masks, found.label_maps(is_settled=bool(self.classes and self.mask_values)))
+        return masks
 
     def _hint(self, found: FoundLayout, meaning: MaskClasses) -> str:
         hints = [_ABOUT_MISSING] if found.pairing.unmasked and not self.missing_is_empty else []
@@ -184,27 +196,43 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
             image = self.file_reader.open_all(entry.files)
         if drawing := found.drawings.get(entry.name):
             drawing = run_lengths.along_rows(drawing) if self.run_order == "rows" and found.has_run_lengths else drawing
-            mask = drawing.paint(survey.shape, meaning.labels, meaning.background)
+            mask = self.painted(drawing, survey.shape, meaning)
         else:
-            mask = np.full(survey.shape, meaning.background, np.uint8)
-            like = image or Raster(mask[..., None])
-            for part in opening.opened(self, entry, like, lambda name: meaning.draws(files.folded(name))):
-                classes = named.read(part, meaning) if meaning.labels else meaning.legend.read(part)
-                mask = np.where(classes == meaning.background, mask, classes) if entry.masks else classes
+            like = image or Raster(np.broadcast_to(np.uint8(0), (*survey.shape, 1)))
+            mask = self.joined(opening.opened(self, entry, like), entry, survey.shape, meaning)
         no_data = image.no_data if image and has_gaps else None
         return mask if no_data is None else np.where(no_data, np.uint8(IGNORE), mask)
+
+    def painted(self, drawing: Drawing, shape: tuple[int, ...], meaning: MaskClasses) -> np.ndarray:
+        return drawing.paint(shape, meaning.labels, meaning.background)
+
+    def joined(
+        self, parts: Iterable[Raster], entry: FileEntry, shape: tuple[int, ...], meaning: MaskClasses
+    ) -> np.ndarray:
+        mask = np.full(shape, meaning.background, np.uint8)
+        for classes in (named.read(part, meaning) for part in parts):
+            mask = np.where(classes == meaning.background, mask, classes) if entry.masks else classes
+        return mask
+
+    def for_training(self, mask: np.ndarray) -> np.ndarray:
+        """Turns a mask on the network's grid into the targets that patches are cut from."""
+        return mask
 
     def _decode(self, found: FoundLayout, meaning: MaskClasses, surveys: Sequence[Survey]) -> _Decoded:
         """Decodes the examples into the cache: resized, or whole for crops to be cut from."""
         entries, reader = [survey.entry for survey in surveys], self.file_reader
         names = [entry.case or entry.name for entry in entries]
         reading = (self.run_order, self.encoding, self.score_no_data, found.annotations.labels)
-        key = (self.stamps(entries), self.input_keys, (meaning.legend, meaning.labels, meaning.background, reading))
+        key = (
+            self.stamps(entries),
+            self.input_keys,
+            (meaning.legend, meaning.labels, meaning.background, meaning.by_id, reading),
+        )
 
         def example(survey: Survey) -> Batch:
             image = reader.open_all(survey.entry.files)
             inputs, own = reader.case(image).inputs[0], self.read_mask(found, meaning, survey, image)
-            mask = resize_mask(own, inputs.shape[:-1])
+            mask = self.for_training(resize_mask(own, inputs.shape[:-1]))
             original = {"targets": own} if self.windowed and mask is not own else {}
             counts = {"sizes": count_classes(own), "kept": count_classes(mask)}
             return {"inputs": inputs, "mask": mask, "hash": hashed(), **original, **counts}
@@ -281,7 +309,12 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
                 )
         rest = {"content": self.content(surveys, decoded.sizes), "counts": decoded.sizes[train].sum(0)}
         splits = self.divided(surveys, assignment, decoded.training, decoded.scored, classes=meaning.classes, **rest)
-        return replace(splits, eval_train=decoded.scored.select(train))
+        about = found.description
+        regions = {
+            "regions": meaning.regions or (about.regions if about else ()),
+            "regions_class_order": about.painted if about else (),
+        }
+        return replace(splits, eval_train=decoded.scored.select(train), **regions)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

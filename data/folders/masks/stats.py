@@ -44,6 +44,8 @@ class MaskStats:
     """What the mask's own file calls each of its values."""
     overlap: float = 0
     """Its IoU with the earlier masks of the same image."""
+    pieces: int = 0
+    """The connected areas of one value other than 0, where objects are wanted."""
 
     @property
     def speckled(self) -> bool:

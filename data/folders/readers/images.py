@@ -116,9 +116,10 @@ class ImageReader(Reader, kind="images"):
         pixels = keys.read_image(path) if has_own_reading else self.to_pixels(raster)
 
         def save(mask: np.ndarray, saved: Path) -> None:
-            if raster.georeferenced and saved.suffix == ".tif":
+            if saved.suffix == ".tif" != self.output_suffix:
                 valid = None if (no_data := raster.no_data) is None else ~no_data
-                geotiff.save_mask(mask, saved, raster.header, images.PALETTE if self._has_palette else None, valid)
+                palette = images.PALETTE if self._has_palette and mask.dtype == np.uint8 else None
+                geotiff.save_mask(mask, saved, raster.header if raster.georeferenced else (), palette, valid)
             else:
                 self.write(mask, saved, path)
 

@@ -56,7 +56,9 @@ class VolumeReader(Reader, kind="volumes"):
     def write(self, mask: np.ndarray, path: Path, like: Path) -> None:
         keys = self.keys
         values = range(len(keys.classes)) if keys.class_values is None else keys.class_values.tolist()
-        names = {value: name for value, name in zip(values, keys.classes, strict=False) if value}
+        names = {
+            value: name for value, name in zip(values, keys.classes, strict=False) if value and keys.target == "mask"
+        }
         volumes.open_volume(like).save_labels(mask, path, names)
 
     def takes(self, paths: Sequence[Path]) -> bool:

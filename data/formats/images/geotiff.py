@@ -17,7 +17,8 @@ _SCALE, _TIEPOINTS, _MATRIX, _RATIONAL_POLYNOMIALS, _GDAL_METADATA = 33550, 3392
 _KEYS = (34735, 34736, 34737)
 _METRES = {9001: 1.0, 9002: 0.3048, 9003: 1200 / 3937}  # By EPSG's codes for metres, feet and US survey feet.
 _OWN_SYSTEM, _GEOGRAPHIC, _WGS_84 = 32767, 2, 4326
-_TILE = 256
+_MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC_SYSTEM, _PROJECTED_SYSTEM, _LINEAR_UNIT = 1024, 1025, 2048, 3072, 3076
+_PIXEL_IS_POINT, _TILE = 2, 256
 
 
 def tags_of(page: Any) -> Tags:
@@ -41,23 +42,41 @@ def tags_in(path: Path) -> Tags:
         return ()
 
 
+def grid_of(tags: Any) -> np.ndarray | None:
+    """Returns the `[2, 3]` matrix from a pixel's corner, as column and row, to the map."""
+    values = {code: np.ravel(value) for code, _, _, value in tags}
+    if _MATRIX in values:
+        grid = values[_MATRIX].reshape(4, 4)[:2, [0, 1, 3]]
+    elif _SCALE in values and _TIEPOINTS in values:
+        (across, down, *_), (column, row, _, x, y, *_) = values[_SCALE], values[_TIEPOINTS]
+        grid = np.array([[across, 0, x - column * across], [0, -down, y + row * down]])
+    else:
+        return None
+    shift = -0.5 * (_key(tags, _RASTER_TYPE) == _PIXEL_IS_POINT)
+    return grid @ [[1, 0, shift], [0, 1, shift], [0, 0, 1]]
+
+
+def epsg_of(tags: Any) -> int | None:
+    code = _key(tags, _GEOGRAPHIC_SYSTEM if _key(tags, _MODEL_TYPE) == _GEOGRAPHIC else _PROJECTED_SYSTEM)
+    return None if code == _OWN_SYSTEM else code
+
+
+def _key(tags: Any, key: int) -> int | None:
+    directory = next((value for code, _, _, value in tags if code == _KEYS[0]), ())
+    return next((int(value) for found, _, _, value in np.reshape(directory, (-1, 4))[1:] if found == key), None)
+
+
 def spacing_of(page: Any) -> tuple[float, ...]:
     """Returns the sides of the central pixel on the ground, in mm, or none if the coordinate system is unknown."""
-    keys, tags = page.geotiff_tags or {}, page.tags
-    if _MATRIX in tags:
-        to_map = np.reshape(tags[_MATRIX].value, (4, 4))[:2, [0, 1, 3]]
-    elif _SCALE in tags and _TIEPOINTS in tags:
-        (across, down, *_), (column, row, _, x, y, *_) = tags[_SCALE].value, np.ravel(tags[_TIEPOINTS].value)
-        to_map = np.array([[across, 0, x - column * across], [0, -down, y + row * down]])
-    else:
+    tags = tags_of(page)
+    if (to_map := grid_of(tags)) is None:
         return ()
     column, row = page.imagewidth / 2, page.imagelength / 2
     points = to_map @ np.array([[column, row, 1], [column, row + 1, 1], [column + 1, row, 1]]).T
     on_map = np.linalg.norm(points[:, 1:] - points[:, :1], axis=0)
 
-    is_geographic = keys.get("GTModelTypeGeoKey") == _GEOGRAPHIC
-    code = _WGS_84 if is_geographic else int(keys.get("ProjectedCSTypeGeoKey", _OWN_SYSTEM))
-    metres = on_map * _METRES.get(keys.get("ProjLinearUnitsGeoKey", 0), np.nan)
+    code = _WGS_84 if _key(tags, _MODEL_TYPE) == _GEOGRAPHIC else epsg_of(tags) or _OWN_SYSTEM
+    metres = on_map * _METRES.get(_key(tags, _LINEAR_UNIT) or 0, np.nan)
     if system := _system(code):
         crs, to_degrees = system
         longitudes, latitudes = to_degrees.transform(*points)

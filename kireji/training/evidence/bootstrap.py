@@ -12,7 +12,8 @@ from kireji.training.tasks.base import Stats
 
 MIN_GROUPS, TOO_FEW = 6, "too few groups"
 """The effective groups that a test needs, and an interval of a score between 0 and 1."""
-_UNBOUNDED = {"psnr": (10, 0), "r2": (20, -7), "mae": (20, 7), "mse": (20, 7), "hd95": (200, 7), "loss": (200, 20)}
+_UNBOUNDED = {"psnr": (10, 0), "r2": (20, -7), "hd95": (200, 7), "loss": (200, 20)}
+_UNBOUNDED |= dict.fromkeys(("mae", "mse", "count_error"), (20, 7))
 """By the end of a metric's name, the groups that its interval needs and the side and length of its tail."""
 _REPLICATES, _FOR_LARGE_SPLITS = 1000, 200
 _LARGE = 500_000

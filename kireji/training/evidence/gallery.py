@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from kireji.data.examples import IGNORE
-from kireji.data.formats.images import resize_mask
+from kireji.data.formats.images import resize, resize_mask
 from kireji.training.tasks.base import Picture, Stats
 
 PICTURES = 8
@@ -72,4 +72,6 @@ def _shrunk(picture: Picture) -> Picture:
     image = Image.fromarray(picture.image)
     image.thumbnail((3 * _ALBUM_SIDE, _ALBUM_SIDE))
     masks = {name: resize_mask(np.asarray(mask), image.size[::-1]) for name, mask in picture.masks.items()}
-    return Picture(np.asarray(image), picture.caption, masks)
+    drawings = {name: array for name, array in picture.maps.items() if array.shape == picture.image.shape}
+    maps = {name: resize(array, image.size[::-1]) for name, array in drawings.items() if array.dtype == np.uint8}
+    return Picture(np.asarray(image), picture.caption, masks, maps)

@@ -23,7 +23,8 @@ class Certainty:
         """The grid of the logits so far."""
 
     def __call__(self, logits: np.ndarray) -> None:
-        """Takes the next rows of `[*space, classes]`."""
+        """Takes the next rows of `[*space, outputs]`, of which the first are the classes'."""
+        logits = logits[..., : len(self._mass)]
         self.shape = (sum(self.shape[:1]) + len(logits), *logits.shape[1:-1])
         for block in np.array_split(logits, min(1 + logits.size // _BLOCK, len(logits))):
             flat = block.reshape(-1, block.shape[-1]).T.astype(np.float32, order="C")

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from kireji.common.errors import UserError
 from kireji.data.formats import dicom_seg, probabilities, volumes
 from kireji.data.formats.images import Raster
 from kireji.data.source import Case
 from kireji.training.inference.trained import Trained
-from kireji.training.tasks import sizes, writing
+from kireji.training.tasks import writing
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Results:
     def __init__(self, trained: Trained, wanted: Wanted) -> None:
         self._trained, self._wanted = trained, wanted
         self._task, self._source = trained.experiment.task, trained.experiment.data
-        self._has_masks = self._task.served_as == "mask"
+        self._has_masks = self._task.served_as in ("mask", "maps")
         self._file_each = self._task.file_each and self._source.target_type.dense
         self._lists_probabilities = wanted.probabilities and self._task.served_as == "label"
 
@@ -33,7 +35,7 @@ class Results:
     def tables(self) -> list[Path]:
         """The files that hold a row for each input. Others, from a user's writer, are checked at the end."""
         if self._file_each:
-            return [writing.MEASUREMENTS] * self._has_masks
+            return [*[writing.MEASUREMENTS] * self._has_masks, *map(Path, self._task.tables)]
         return [writing.TABLE, *[writing.ALL_PROBABILITIES] * self._lists_probabilities]
 
     def files(self, path: Path, saved: Path) -> list[Path]:
@@ -43,6 +45,7 @@ class Results:
         if not self._source.has_classes:
             return [saved, writing.array_name(saved)]
         names = [saved, writing.overlay_name(saved), *[self._probabilities_name(saved)] * self._wanted.probabilities]
+        names += [writing.renamed(saved, suffix) for suffix in self._task.beside_masks]
         return names + ([_seg_name(saved)] if self._wanted.dicom_seg and volumes.is_dicom(path) else [])
 
     def check(self, inputs: Sequence[tuple[Path, Path]]) -> None:
@@ -70,12 +73,12 @@ class Results:
                 if self._wanted.dicom_seg and like and like.path and volumes.is_dicom(like.path):
                     names = dict(enumerate(source.classes))
                     names.pop(self._task.background_of(source), None)
-                    dicom_seg.save(values, names, writing.placed(folder / _seg_name(saved)), like)
+                    dicom_seg.save(values.astype(np.uint8), names, writing.placed(folder / _seg_name(saved)), like)
                 write_own(case, values, name, saved)
                 if certainty and self._wanted.probabilities:
                     path, blocks = folder / self._probabilities_name(saved), certainty.probabilities(case.shape)
                     probabilities.save(blocks, source.classes, writing.placed(path), like or Raster(values[..., None]))
-                for row in sizes.measurements(values, like, certainty, source.classes) if self._has_masks else ():
+                for row in self._task.measurements(values, case, certainty, source):
                     add_row({"file": name.as_posix()} | row)
                 if self._lists_probabilities:
                     columns = (f"probability_{label}" for label in source.class_names())

@@ -13,13 +13,14 @@ import numpy as np
 from kireji.common.config import override
 from kireji.common.errors import UserError
 from kireji.data.augment.encoding import network_inputs, normalize
+from kireji.data.objects import Objects
 from kireji.data.source import Case
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference.certainty import Certainty
 from kireji.training.inference.predictor import Predictor
 from kireji.training.network import Network, Weights
-from kireji.training.tasks import sizes
+from kireji.training.tasks import object_table
 
 _FAR_OUTSIDE = 10
 """A float this many times beyond the range of normalised pixels has not been normalised."""
@@ -118,18 +119,26 @@ class Trained:
 
     def measure(self, file: str | Path) -> list[dict[str, Any]]:
         """Segments a file, and returns its rows of `measurements.csv`: each class's size, intensity and confidence."""
-        data = self.experiment.data
-        if self.experiment.task.served_as != "mask":
-            raise UserError(f"The {self.experiment.task.kind} task predicts no masks, so there is nothing to measure.")
+        task, data = self.experiment.task, self.experiment.data
         mask, certainty, _ = self.assess(case := data.read_case(Path(file)))
-        return sizes.measurements(mask, case.original, certainty, data.classes)
+        if not (rows := task.measurements(mask, case, certainty, data)):
+            raise UserError(f"The {task.kind} task predicts no masks, so there is nothing to measure.")
+        return rows
+
+    def objects(self, file: str | Path) -> list[dict[str, Any]]:
+        """Finds a file's objects, and returns their rows of `objects.csv`. `predict` gives the same ids."""
+        data = self.experiment.data
+        if not isinstance(data.target_type, Objects):
+            raise UserError("This run does not tell objects apart. Train --experiment=unetr_instances.")
+        case = data.read_case(Path(file))
+        return list(object_table.rows(self.infer(case), case.original, data.classes))
 
     def infer(self, case: Case, observe: Certainty | None = None) -> np.ndarray:
         self.require_head()
         task, data = self.experiment.task, self.experiment.data
         model = self._tiling if case.tiled and not data.windowed else self
         prediction = case.restore(model.predictor.whole(model._placed, case.inputs, case.shape, observe))
-        if task.served_as == "mask" and case.original and (no_data := case.original.no_data) is not None:
+        if task.served_as in ("mask", "maps") and case.original and (no_data := case.original.no_data) is not None:
             return np.where(no_data, np.uint8(max(task.background_of(data), 0)), prediction)
         return prediction
 

@@ -13,9 +13,10 @@ from scipy import ndimage
 from kireji.common.console import quiet
 from kireji.data.dataset import Dataset
 from kireji.data.examples import IGNORE
-from kireji.data.folders.masks import MaskFolder
+from kireji.data.folders.masks import MaskFolder, ObjectFolder
 from kireji.data.folders.readers import VolumeReader
 from kireji.data.formats.images import resize_mask
+from kireji.data.objects import Objects
 from kireji.data.source import Source, Splits, splits_of
 from kireji.data.unlabelled.pool import with_few_labels
 
@@ -61,6 +62,9 @@ class Fingerprint:
     """The axes along which the masks show that no class keeps to one side."""
     ct_range: tuple[float, float] | None = None
     """Where the foreground lies in a CT channel, in Hounsfield units."""
+    object_radius: float | None = None
+    """In pixels, the lower quartile over the images of their objects' median radius."""
+    has_regions: bool = False
 
     @property
     def rank(self) -> int:
@@ -69,6 +73,8 @@ class Fingerprint:
     @property
     def thickness(self) -> float:
         """The harmonic mean over the foreground, since a misplaced outline costs a class 1 / its thickness."""
+        if self.object_radius:
+            return self.object_radius
         foreground = [shape.thickness for label, shape in self.classes.items() if label != self.background]
         return len(foreground) / sum(1 / thickness for thickness in foreground)
 
@@ -84,7 +90,9 @@ def thick_axis_of(spacing: tuple[float, ...]) -> int | None:
 
 def first_look(source: Source) -> tuple[Source, Splits]:
     """Returns the source in the form that is cheapest to measure, and its splits."""
-    if isinstance(source, MaskFolder) and source.pixels and not source.fake:
+    if isinstance(source, ObjectFolder) and source.pixels:
+        source = replace(source, scale=1)  # Most plans keep that scale, and so this cache.
+    elif isinstance(source, MaskFolder) and source.pixels and not source.fake:
         source = replace(source, size=_THUMBNAIL, tiles=False, original_masks=True)
     elif isinstance(source, MaskFolder) and not source.fake:
         source = replace(source, window=_ALL_OF_CT)
@@ -97,7 +105,7 @@ def take(source: Source, splits: Splits, background: int) -> Fingerprint:
     """Measures the fingerprint of the `source` and `splits` that `first_look` returned."""
     spacing = tuple(np.resize(getattr(source, "spacing", ()) or 1.0, source.rank).tolist())
     train, valid, test = (len(split or ()) for split in (splits.train, splits.valid, splits.test))
-    data = Fingerprint(source.size, spacing, train, valid, test, {}, background)
+    data = Fingerprint(source.size, spacing, train, valid, test, {}, background, has_regions=bool(splits.regions))
     if source.has_classes and source.target_type.dense:
         return _with_masks(data, source, splits)
     dataset = Dataset(splits, 1, 1)
@@ -114,10 +122,11 @@ def _with_masks(data: Fingerprint, source: Source, splits: Splits) -> Fingerprin
     expected = range(len(source.classes)) if splits.counts is None else np.flatnonzero(splits.counts).tolist()
     in_plane = [axis for axis in range(data.rank) if axis != data.thick_axis]
     shapes, centres, hounsfield = list[tuple[int, ...]](), list[dict[int, np.ndarray]](), []
-    positions, searched = 0, Counter[int]()
+    positions, searched, radii = 0, Counter[int](), []
     by_class: dict[int, list[ClassStats]] = defaultdict(list)
     for read, example in enumerate(shuffled.evaluation("eval_train")):
-        inputs, mask = example["inputs"][0], np.asarray(example["targets"][0])
+        inputs, codes = example["inputs"][0], np.asarray(example["targets"][0])
+        mask = codes.astype(np.uint8, copy=False)
         wanted = list(range(IGNORE))
         if read >= _MOST_EXAMPLES or positions > _MOST_POSITIONS:
             wanted = [label for label in expected if len(by_class[label]) < _MASKS_A_CLASS]
@@ -128,7 +137,9 @@ def _with_masks(data: Fingerprint, source: Source, splits: Splits) -> Fingerprin
             continue
         positions += mask.size
         if source.rank == 3:  # Volumes are trained on at `spacing`, whatever their own.
-            mask = resize_mask(mask, inputs.shape[:-1])
+            mask, codes = (resize_mask(each, inputs.shape[:-1]) for each in (mask, codes))
+        if isinstance(source.target_type, Objects) and codes.max() > IGNORE:
+            radii.append(_median_radius(codes >> 8, in_plane))
         shapes.append(mask.shape)
         centres.append({})
         for label, region, centre in _regions(mask):
@@ -142,6 +153,7 @@ def _with_masks(data: Fingerprint, source: Source, splits: Splits) -> Fingerprin
         shape=_median(shapes),
         classes={label: _pooled(found, searched[label]) for label, found in sorted(by_class.items()) if found},
         symmetric_axes=tuple(axis for axis in range(data.rank) if not _has_sides(centres, axis)),
+        object_radius=float(np.percentile(radii, 25)) if radii else None,
         ct_range=tuple(np.percentile(pooled, [0.5, 99.5]).round().tolist()) if len(pooled) else None,
     )
 
@@ -167,6 +179,12 @@ def _stats_of(region: np.ndarray, positions: int, axes: list[int]) -> ClassStats
     largest = np.bincount(pieces[region]).max()
     # A slanted outline crosses more pixel borders than its length, by 4/π on average.
     return ClassStats(area / positions, 2 * area / (crossings * math.pi / 4), float(largest > 0.98 * area))
+
+
+def _median_radius(ids: np.ndarray, axes: list[int]) -> float:
+    boxes = [(number, box) for number, box in enumerate(ndimage.find_objects(ids), 1) if box]
+    sample = boxes[:: 1 + len(boxes) // _MOST_EXAMPLES]
+    return float(np.median([_stats_of(ids[box] == number, 1, axes).thickness for number, box in sample]))
 
 
 def _pooled(shapes: list[ClassStats], masks: int) -> ClassStats:
@@ -206,6 +224,8 @@ def described(data: Fingerprint, names: tuple[str, ...]) -> list[str]:
     """Words a fingerprint for the terminal."""
     spacing = f" of {'×'.join(f'{side:.3g}' for side in data.spacing)} mm" if data.rank == 3 else ""
     lines = [f"Measured:   {data.train:,} training examples, at the median {'×'.join(map(str, data.shape))}{spacing}"]
+    if data.object_radius:
+        return [*lines, f"  in a quarter of them, the objects are up to {2 * data.object_radius:.0f} pixels across"]
     for label, stats in data.classes.items():
         if stats.thickness > 0:
             lines.append(f"  {names[label]}: {100 * stats.share:.2g}% of all, {stats.thickness:.1f} pixels thick")

@@ -67,7 +67,9 @@ class Draft:
         return key in self._given
 
     def can_set(self, key: str) -> bool:
-        """Tells whether a choice can take effect: sources differ in their keys, and generated data takes none."""
+        """Tells whether a choice can take effect: parts differ in their keys, and generated data takes none."""
+        if key.startswith("task."):
+            return hasattr(self.experiment.task, key.split(".")[1])
         return not key.startswith("data.") or (key in self._source_keys and not self.experiment.data.fake)
 
     def choose(self, keys: Mapping[str, Any], reason: str) -> None:
@@ -78,6 +80,11 @@ class Draft:
         if keys:
             flags = " ".join(shlex.quote(f"--{key}={spelled(value)}") for key, value in keys.items())
             self.lines += [f"  {flags}", f"      {reason}"]
+
+    def settle(self, keys: Mapping[str, Any], reason: str) -> None:
+        """Does `choose`, and keeps later choices from changing these keys."""
+        self.choose(keys, reason)
+        self._given |= keys.keys()
 
 
 @dataclass(frozen=True)

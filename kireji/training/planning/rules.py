@@ -120,6 +120,13 @@ def scale(data: Fingerprint, cost: CostModel, budget: ComputeBudget, axes: int) 
     return round(enough, 2) or 0.01, f"classes {data.thickness:.0f} pixels thick lose little by shrinking"
 
 
+def object_scale(radius: float) -> Choice:
+    """Resizes only if the smaller objects are too small to part, or so large that their pixels waste the time."""
+    factor = float(f"{min(max(radius, _THIN), _ENOUGH_THICKNESS) / radius:.2g}")
+    scale = 1.0 if 0.8 < factor < 1.25 else min(max(factor, 0.01), 4.0)
+    return Choice({"data.scale": scale}, f"the smaller objects are then {2 * radius * scale:.0f} pixels across")
+
+
 def whole_image(shape: Size, side: int) -> Size:
     """Keeps the image's aspect, at about `side`² pixels. A small image is enlarged, since a token covers 16."""
     factor = min(side / math.sqrt(math.prod(shape)), max(_SIDES[0] / max(shape), 1))
@@ -165,8 +172,11 @@ def levels(size: Size, delays: Sequence[int], is_pretrained: bool) -> Choice:
 
 
 def takes_slices(data: Fingerprint) -> bool:
-    """Tells whether to train in 2-D: thick slices say little of their neighbours, and few leave nothing to halve."""
-    return data.thick_axis is not None and data.shape[data.thick_axis] < 24
+    """Tells whether to train in 2-D: thick slices say little of their neighbours, and few leave nothing to halve.
+
+    Objects are the exception, since they also touch across slices.
+    """
+    return not data.object_radius and data.thick_axis is not None and data.shape[data.thick_axis] < 24
 
 
 def examples_seen(size: Size, cost: CostModel, budget: ComputeBudget) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from kireji.common.errors import UserError
 from kireji.models.stem_unetr import StemUNETR
@@ -9,6 +10,7 @@ from kireji.training.planning import rules
 from kireji.training.planning.fingerprint import Fingerprint
 from kireji.training.planning.planner import ComputeBudget, Draft, Planner
 from kireji.training.planning.rules import CostModel, Size
+from kireji.training.tasks.instances import Instances
 from kireji.training.tasks.segmentation import Segmentation
 
 _BLOCKS = 12
@@ -22,8 +24,10 @@ class SegmentationPlanner(Planner, kind="segmentation"):
         >>> kireji.Plan(auto=True, planner=kireji.SegmentationPlanner())
     """
 
+    plans: ClassVar[type] = Segmentation
+
     def check(self, draft: Draft) -> None:
-        if not (isinstance(draft.experiment.model, StemUNETR) and isinstance(draft.experiment.task, Segmentation)):
+        if not (isinstance(draft.experiment.model, StemUNETR) and isinstance(draft.experiment.task, self.plans)):
             raise UserError(
                 "--plan.auto plans a stem_unetr for segmentation. "
                 "For other parts, give --plan.auto=false or another --plan.planner.kind."
@@ -63,9 +67,27 @@ class SegmentationPlanner(Planner, kind="segmentation"):
 
         tiled = sum(1 < side < length for side, length in zip(size, shape, strict=True)) if is_windowed else 0
         draft.choose(*rules.scoring(data, math.prod(shape), cost, budget, len(draft["augment.flip"]), tiled))
-        draft.choose(*rules.components(data))
+        if not getattr(draft.experiment.task, "regions", ()) and not data.has_regions:
+            draft.choose(*rules.components(data))
         if data.rank == 3:
             draft.choose({"task.surface": True}, "volumes have a physical size, so distances are scored too")
+
+
+@dataclass(frozen=True)
+class ObjectPlanner(SegmentationPlanner, kind="objects"):
+    """Plans a `stem_unetr` for objects, whose size decides the scale.
+
+    Example:
+        >>> kireji.Plan(auto=True, planner=kireji.ObjectPlanner())
+    """
+
+    plans: ClassVar[type] = Instances
+
+    def __call__(self, draft: Draft, data: Fingerprint, budget: ComputeBudget) -> None:
+        draft.settle({"data.tiles": True}, "objects keep their size in pixels, whatever the image's")
+        if data.rank == 2 and data.object_radius:
+            draft.settle(*rules.object_scale(data.object_radius))
+        super().__call__(draft, data, budget)
 
 
 def _is_pretrained(draft: Draft) -> bool:

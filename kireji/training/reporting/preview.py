@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from kireji.data.augment.encoding import are_pixels, denormalize
-from kireji.data.examples import IGNORE, Batch
+from kireji.data.examples import Batch
 from kireji.training.reporting.pictures import save_sheet
 from kireji.training.resolve import Setup
 
@@ -21,7 +21,7 @@ def draw_batch(setup: Setup, path: Path, size: int = 12) -> None:
     if are_pixels(plain["inputs"], source):
         batch["inputs"] = np.rint(255 * np.clip(denormalize(batch["inputs"], source), 0, 1)).astype(np.uint8)
     if source.has_classes:
-        batch["targets"] = np.where(batch["targets"].sum(-1) > 0, batch["targets"].argmax(-1), IGNORE)
+        batch["targets"] = source.target_type.decoded(batch["targets"])
     pictures = []
     for row, name in enumerate(names):
         example: Batch = {key: column[row] for key, column in batch.items()} | {"outputs": {}}

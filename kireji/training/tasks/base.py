@@ -15,10 +15,10 @@ from kireji.common.config import Amount, Part
 from kireji.common.errors import UserError
 from kireji.data.examples import Batch
 from kireji.data.formats.images.intensity import viewable
-from kireji.data.source import Source, Splits
+from kireji.data.source import Case, Source, Splits
 from kireji.data.targets import Target, target_of
 from kireji.training.inference.certainty import Certainty
-from kireji.training.tasks import writing
+from kireji.training.tasks import calibration, writing
 from kireji.training.tasks.writing import Write
 
 Stats = dict[str, np.ndarray]
@@ -103,8 +103,11 @@ class Task(Part):
     lower_is_better: ClassVar[tuple[str, ...]] = ("loss",)
     file_each: ClassVar[bool] = True
     """Whether `predict` writes a file for each input."""
-    served_as: ClassVar[Literal["outputs", "label", "mask"]] = "outputs"
-    """What an export makes of `exported`: nothing more, the likeliest class's name, or a mask at the input's size."""
+    served_as: ClassVar[Literal["outputs", "label", "mask", "maps"]] = "outputs"
+    """What an export makes of `exported`: nothing, the likeliest class's name, or a mask or maps at full size."""
+    tables: ClassVar[tuple[str, ...]] = ()
+    beside_masks: ClassVar[tuple[str, ...]] = ()
+    """The further tables that a dense task's `writer` writes, and the suffixes of its further files."""
 
     @property
     def target_type(self) -> Target:
@@ -116,9 +119,21 @@ class Task(Part):
         return False
 
     @property
-    def wants_temperature(self) -> bool:
-        """Whether the end of a run should fit its `temperature`."""
+    def is_tuned(self) -> bool:
+        """Whether the end of a run fits keys to the validation outputs, by `tally` and `fitted`."""
         return False
+
+    def sampler(self, shape: tuple[int, ...]) -> calibration.Sampler:
+        """Returns the observer that keeps what `tally` needs of a whole example's outputs, which have this shape."""
+        return calibration.Sampler(shape)
+
+    def tally(self, outputs: np.ndarray, targets: np.ndarray, source: Source) -> np.ndarray:
+        """Scores each candidate for those keys on a sample of a batch. The results are summed over the split."""
+        return calibration.tally(outputs, targets)
+
+    def fitted(self, sums: np.ndarray) -> dict[str, Any]:
+        """Chooses the keys from that sum."""
+        return {"temperature": temperature} if (temperature := calibration.fitted(sums)) else {}
 
     def outputs(self, source: Source) -> int:
         return len(source.classes)
@@ -134,6 +149,10 @@ class Task(Part):
     def resolve(self, splits: Splits) -> Self:
         """Fills in what the data decides."""
         return self
+
+    def completed(self, outputs: dict[str, Any], source: Source) -> dict[str, Any]:
+        """Derives what the task needs from all that the model gave."""
+        return outputs
 
     def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
         """Computes `loss` and each of its terms, for each example."""
@@ -200,6 +219,12 @@ class Task(Part):
     def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
         """Rates one prediction from 0 to 1, so that `predict` can name those to check. NaN gives no rating."""
         return math.nan
+
+    def measurements(
+        self, prediction: np.ndarray, case: Case, certainty: Certainty | None, source: Source
+    ) -> list[dict]:
+        """Returns one input's rows of `measurements.csv`."""
+        return []
 
     def exported(self, outputs: jax.Array, source: Source) -> dict[str, jax.Array]:
         """Names what an export gives for a batch. By default the outputs, and the `prediction` if it differs."""

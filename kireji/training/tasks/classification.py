@@ -38,7 +38,7 @@ class ClassTask(Task, abstract=True):
     """Divides the logits before they become probabilities. By default it is fitted on validation, if that helps."""
 
     @property
-    def wants_temperature(self) -> bool:
+    def is_tuned(self) -> bool:
         return self.temperature is None and self.target in ("label", "mask")
 
     def probabilities(self, outputs: jax.Array) -> jax.Array:

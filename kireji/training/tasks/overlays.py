@@ -1,5 +1,7 @@
 """Draws a predicted mask over its image, or over three planes through its volume."""
 
+from collections.abc import Callable
+
 import numpy as np
 from PIL import Image
 
@@ -10,9 +12,9 @@ from kireji.training.tasks.base import displayed
 _SIDE, _GAP = 384, 4
 
 
-def of(case: Case, mask: np.ndarray, background: int) -> Image.Image | None:
+def of(case: Case, mask: np.ndarray, background: int, draw: Callable = images.overlay) -> Image.Image | None:
     if case.picture is not None:
-        return Image.fromarray(images.overlay(case.picture, mask))
+        return Image.fromarray(draw(case.picture, mask))
     if case.original is None or mask.ndim != 3:
         return None
     marked, lengths = mask != background, np.multiply(mask.shape, case.original.spacing or 1)
@@ -24,7 +26,7 @@ def of(case: Case, mask: np.ndarray, background: int) -> Image.Image | None:
         # The network's input is windowed as the run has it.
         inputs = case.inputs[0].take((2 * at + 1) * case.inputs.shape[1 + axis] // (2 * len(counts)), axis)
         image = images.resize(displayed(inputs[..., :1]), shape)
-        for row, panel in enumerate([image, images.overlay(image, images.resize_mask(mask.take(at, axis), shape))]):
+        for row, panel in enumerate([image, draw(image, images.resize_mask(mask.take(at, axis), shape))]):
             corner = np.array([column, row]) * (_SIDE + _GAP) + (_SIDE - np.array(shape)) // 2
             sheet.paste(Image.fromarray(np.rot90(panel)), tuple(corner.tolist()))
     return sheet

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
@@ -22,7 +22,7 @@ from kireji.data.source import Case, Source, Splits
 from kireji.data.targets import Target
 from kireji.training.inference.certainty import Certainty
 from kireji.training.inference.windows import sliding_window
-from kireji.training.tasks import overlays, sizes, writing
+from kireji.training.tasks import overlays, regions, sizes, writing
 from kireji.training.tasks.base import Forward, Loss, Picture, Stats, displayed, fullest_slice
 from kireji.training.tasks.classification import ClassTask
 from kireji.training.tasks.losses import CrossEntropy, Jaccard
@@ -53,10 +53,20 @@ class Segmentation(ClassTask, kind="segmentation"):
     """Also score surface Dice and HD95, in mm for volumes and in pixels for images."""
     surface_tolerance: Amount = field(default=2.0, kw_only=True)
     """The distance up to which surface Dice counts a point as right."""
+    regions: tuple[str, ...] = field(default=(), kw_only=True)
+    """Named unions of mask values or classes, such as heart=1+2+3,left=2+3, to learn and score in their place."""
+    regions_class_order: tuple[int, ...] = field(default=(), kw_only=True)
+    """The mask value that each region paints, where it holds several that no other region tells apart."""
+    region_classes: tuple[str, ...] = field(default=(), kw_only=True)
+    """Each region's class numbers, and then those of that order. It is filled in."""
 
     target: ClassVar = "mask"
     scores: ClassVar = ("mean_iou", "dice", "pixel_accuracy", "balanced_accuracy", "loss")
     served_as: ClassVar = "mask"
+
+    def __post_init__(self) -> None:
+        if self.regions and (self.class_weights or self.balance_classes):
+            raise UserError("Regions are learned one by one, so they take no class weights.")
 
     @property
     def scored_whole(self) -> bool:
@@ -72,7 +82,33 @@ class Segmentation(ClassTask, kind="segmentation"):
             if (label := np.max(getattr(self, key) or 0)) >= len(splits.classes):
                 names = ", ".join(f"{number} is {name}" for number, name in enumerate(splits.classes[:20]))
                 raise UserError(f"--task.{key}={label} is not a class: {names}.")
-        return super().resolve(splits)
+        if splits.regions and not self.regions:
+            log.info("Regions:    %s; --task.regions sets them", ", ".join(splits.regions))
+            return replace(self, regions=splits.regions, regions_class_order=splits.regions_class_order).resolve(splits)
+        values: Any = (splits.inferred or {}).get("mask_values", ())
+        order = "+".join(
+            str(regions.class_of(str(value), splits.classes, values)) for value in self.regions_class_order
+        )
+        found = (*regions.classes_in(self.regions, splits.classes, values), order) if self.regions else ()
+        return replace(super().resolve(splits), region_classes=found)
+
+    def outputs(self, source: Source) -> int:
+        return len(self.regions or source.classes)
+
+    def _members(self, classes: int) -> np.ndarray:
+        return regions.membership(self.region_classes[:-1], classes)
+
+    def completed(self, outputs: dict[str, Any], source: Source) -> dict[str, Any]:
+        if not self.region_classes:
+            return outputs
+        preferred = [max(self.background_of(source), 0), *map(int, filter(None, self.region_classes[-1].split("+")))]
+        logits = regions.class_logits(outputs["main"], self._members(len(source.classes)), preferred)
+        return outputs | {"main": logits, "regions": outputs["main"]}
+
+    def loss(self, outputs: jax.Array, batch: Batch) -> dict[str, jax.Array]:
+        if not self.regions:
+            return super().loss(outputs, batch)
+        return regions.mean_loss(super().loss, batch, self._members(outputs.shape[-1]))
 
     def idle_keys(self, source: Source) -> dict[str, str]:
         windows = {} if source.windowed else {"overlap": "this data is not predicted by sliding window"}
@@ -86,6 +122,11 @@ class Segmentation(ClassTask, kind="segmentation"):
             targets == IGNORE, classes**2, targets.astype(int) * classes + self.target_type.decide(outputs)
         )
         counts = jax.vmap(lambda cell: jnp.bincount(cell.ravel(), length=classes**2))(cells)
+        if self.regions:
+            on_grid = jax.image.resize(
+                batch["outputs"]["regions"], (*targets.shape, len(self.regions)), "linear", False
+            )
+            batch = batch | {"outputs": batch["outputs"] | {"regions": on_grid}}
         loss = self.loss(outputs, batch | {"targets": encode(targets, source)})["loss"]
         return {"confusion": counts.reshape(-1, classes, classes), "loss": loss} | sizes.of_positions(batch)
 
@@ -108,16 +149,20 @@ class Segmentation(ClassTask, kind="segmentation"):
     def _surface_scores(self, prediction: np.ndarray, example: Batch, source: Source) -> np.ndarray:
         """Returns each class's surface Dice and HD95, with NaN for the background."""
         targets, spacing = example["targets"], example.get("spacing", np.ones(source.rank))
-        scores, counted = np.full((len(source.classes), 2), np.nan), targets != IGNORE
-        for label in self._foreground(source):
-            pair = (prediction == label) & counted, targets == label
+        classes = len(source.classes)
+        scores, counted = np.full((classes + len(self.regions), 2), np.nan), targets != IGNORE
+        for label in self.scored(source):
+            members = np.flatnonzero(self._members(classes)[:, label - classes]) if self.regions else [label]
+            pair = np.isin(prediction, members) & counted, np.isin(targets, members)
             scores[label] = surface_scores(*pair, spacing, self.surface_tolerance)
         return scores
 
     def tuned(self, stats: Stats, source: Source) -> dict[str, Any]:
         if not (self.try_largest_component and "tidied" in stats):
             return {}
-        before, after = (mean_of_present(scores_from(m)["dice"], axis=0) for m in (_margins(stats), stats["tidied"]))
+        before, after = (
+            mean_of_present(scores_from(m)["dice"], axis=0) for m in (self._margins(stats), stats["tidied"])
+        )
         gaining = [label for label in self.try_largest_component if after[label] > before[label] + _LEAST_GAIN]
         for label in self.try_largest_component:
             verdict = "so it is kept alone" if label in gaining else "so all components stay"
@@ -135,45 +180,51 @@ class Segmentation(ClassTask, kind="segmentation"):
             return stats, {}
         rows = dict(stats)
         matrices = rows.pop("confusion")
-        return rows | {"margins": margins(matrices)}, {"confusion": matrices.sum(0, np.int64)}
+        return rows | {"margins": self._margins(stats)}, {"confusion": matrices.sum(0, np.int64)}
 
     def confusion(self, stats: Stats, source: Source) -> np.ndarray:
         return stats["confusion"].sum(0, np.int64)
 
+    def _margins(self, stats: Stats) -> np.ndarray:
+        """Returns `[examples, 3, classes and then regions]`."""
+        if "margins" in stats:
+            return stats["margins"]
+        matrices = stats["confusion"]
+        of_regions = [regions.margins(matrices, self._members(matrices.shape[-1]))] if self.regions else []
+        return np.concatenate([margins(matrices), *of_regions], -1)
+
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
-        by_example = _margins(stats)
+        by_example, scored, listed = self._margins(stats), self.scored(source), self._listed(source)
         totals = by_example.sum(0, np.int64)
-        (right, true, _), overall = totals, scores_from(totals)
+        (right, true, _), overall = totals[:, : len(source.classes)], scores_from(totals)
         by_case = {"dice": mean_of_present(scores_from(by_example)["dice"], axis=0)}
         if "surface" in stats:
             by_case["surface_dice"], by_case["hd95"] = mean_of_present(stats["surface"], axis=0).T
         metrics = {
-            "mean_iou": mean_of_present(overall["iou"]),
-            **{score: mean_of_present(values[self._foreground(source)]) for score, values in by_case.items()},
+            "mean_iou": mean_of_present(overall["iou"][list(listed)]),
+            **{score: mean_of_present(values[list(scored)]) for score, values in by_case.items()},
             "pixel_accuracy": ratio(right.sum(), true.sum()),
-            "balanced_accuracy": mean_of_present(overall["recall"]),
+            "balanced_accuracy": mean_of_present(overall["recall"][list(listed)]),
         }
         for score, values in {"iou": overall["iou"], **by_case}.items():
-            labels = range(len(source.classes)) if score in ("iou", "dice") else self._foreground(source)
-            metrics |= {f"{score}/{source.classes[label]}": values[label] for label in labels}
-        metrics |= sizes.errors(by_example, stats, self.foreground_names(source))
+            names = listed if score in ("iou", "dice") else scored
+            metrics |= {f"{score}/{name}": values[label] for label, name in names.items()}
+        metrics |= sizes.errors(by_example, stats, scored)
         return {name: float(value) for name, value in metrics.items()}
 
     def by_example(self, stats: Stats, source: Source) -> Stats:
         if not stats.keys() & {"margins", "confusion"}:  # A subclass measures something else.
             return super().by_example(stats, source)
-        counts, foreground = _margins(stats), self._foreground(source)
+        counts, scored, listed = self._margins(stats), self.scored(source), self._listed(source)
         by_class = {score: scores_from(counts)[score] for score in ("dice", "iou")}
         if "surface" in stats:
             by_class["surface_dice"], by_class["hd95"] = np.moveaxis(stats["surface"], -1, 0)
-        averages = {
-            score: mean_of_present(values[:, foreground], 1) for score, values in by_class.items() if score != "iou"
-        }
-        averages["mean_iou"] = mean_of_present(by_class["iou"], 1)
-        averages["pixel_accuracy"] = ratio(counts[:, 0].sum(1), counts[:, 1].sum(1))
-        each = {f"{s}/{name}": values[:, i] for s, values in by_class.items() for i, name in enumerate(source.classes)}
+        averages = {s: mean_of_present(values[:, list(scored)], 1) for s, values in by_class.items() if s != "iou"}
+        averages["mean_iou"] = mean_of_present(by_class["iou"][:, list(listed)], 1)
+        averages["pixel_accuracy"] = ratio(*counts[:, :2, : len(source.classes)].sum(-1).T)
+        each = {f"{s}/{name}": values[:, i] for s, values in by_class.items() for i, name in listed.items()}
         others = {name: column for name, column in super().by_example(stats, source).items() if name not in sizes.NAMES}
-        return averages | others | each | sizes.by_example(counts, stats, self.foreground_names(source))
+        return averages | others | each | sizes.by_example(counts, stats, scored)
 
     def shortfall(self, scores: Stats) -> np.ndarray | float:
         return 1 - scores["dice"] if "dice" in scores else super().shortfall(scores)
@@ -182,8 +233,15 @@ class Segmentation(ClassTask, kind="segmentation"):
         background = self.background_of(source)
         return [label for label in range(len(source.classes)) if label != background]
 
-    def foreground_names(self, source: Source) -> dict[int, str]:
-        return {label: source.classes[label] for label in self._foreground(source)}
+    def scored(self, source: Source) -> dict[int, str]:
+        """Names what the mean Dice is over, by its column of the margins: the regions, or the foreground's classes."""
+        named = enumerate(map(regions.name_of, self.regions), len(source.classes))
+        return dict(named) or {label: source.classes[label] for label in self._foreground(source)}
+
+    def _listed(self, source: Source) -> dict[int, str]:
+        """Adds the background to those."""
+        background = {label: name for label, name in enumerate(source.classes) if label == self.background_of(source)}
+        return dict(sorted((background | self.scored(source)).items()))
 
     def background_of(self, source: Source) -> int:
         """Returns the class that the mean Dice leaves out, or −1."""
@@ -233,6 +291,20 @@ class Segmentation(ClassTask, kind="segmentation"):
     def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
         return certainty.overall(self._foreground(source)) if certainty else np.nan
 
+    def measurements(
+        self, prediction: np.ndarray, case: Case, certainty: Certainty | None, source: Source
+    ) -> list[dict]:
+        rows, members = sizes.measurements(prediction, case.original, certainty, source.classes), []
+        if self.regions:
+            members = [
+                [row for row, is_in in zip(rows, column, strict=True) if is_in] for column in self._members(len(rows)).T
+            ]
+        unions = {
+            name: sizes.union(found, name)
+            for name, found in zip(map(regions.name_of, self.regions), members, strict=True)
+        }
+        return [*(row for row in rows if row["class"] not in unions), *unions.values()]
+
     def _keep_largest(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
         for label in labels:
             mask = np.where(strays(mask == label), np.uint8(max(self.background_of(source), 0)), mask)
@@ -259,7 +331,3 @@ class _WithLogits:
     def __call__(self, logits: jax.Array) -> jax.Array:
         relative = jnp.maximum(logits - logits.max(-1, keepdims=True), -1e4)
         return jnp.concatenate([self.target.decide(logits)[..., None], relative], -1).astype(jnp.float16)
-
-
-def _margins(stats: Stats) -> np.ndarray:
-    return stats["margins"] if "margins" in stats else margins(stats["confusion"])

@@ -42,9 +42,10 @@ def measurements(
     mask: np.ndarray, original: Raster | None, certainty: Certainty | None, classes: tuple[str, ...]
 ) -> list[dict[str, Any]]:
     """Returns a row for each class. What is not known is None, and positions with no data do not count."""
+    mask = mask.astype(np.uint8, copy=False)
     if original is not None and (no_data := original.no_data) is not None:
         mask = np.where(no_data, np.uint8(len(classes)), mask)
-    counts = count_classes(mask.astype(np.uint8, copy=False))[: len(classes)]
+    counts = count_classes(mask)[: len(classes)]
     size, unknown = original.position_size if original else {}, np.full(len(classes), np.nan)
     columns = {"pixels": counts} | {unit: counts * size.get(unit, np.nan) for unit in UNITS.get(mask.ndim, ())}
     means = mean_intensities(mask, original, len(classes)) if original else unknown[None]
@@ -52,6 +53,17 @@ def measurements(
     columns["confidence"] = certainty.confidence if certainty else unknown
     columns["expected_dice"] = certainty.expected_dice if certainty else unknown
     return rows_of({"class": np.array(classes)} | columns)
+
+
+def union(rows: list[dict[str, Any]], name: str) -> dict[str, Any]:
+    """Joins the rows of a region's classes. Their confidences do not carry over to it."""
+    pixels, joined = sum(row["pixels"] for row in rows), dict.fromkeys(rows[0]) | {"class": name}
+    for key in rows[0]:
+        if key in ("pixels", *NAMES) and rows[0][key] is not None:
+            joined[key] = sum(row[key] for row in rows)
+        elif key.startswith("mean_intensity") and pixels:
+            joined[key] = sum((row[key] or 0) * row["pixels"] for row in rows) / pixels
+    return joined
 
 
 def intensity_columns(means: np.ndarray) -> Columns:

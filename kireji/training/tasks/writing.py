@@ -59,9 +59,9 @@ def table(output: Path, header: Sequence[str] | None, cells: Callable[[np.ndarra
 
 
 @contextlib.contextmanager
-def rows(path: Path) -> Iterator[Callable[[Mapping[str, object]], None]]:
-    """Yields a writer of named cells. The columns are all that any row has, and with no row there is no file."""
-    columns: list[str] = []
+def rows(path: Path, first: Sequence[str] = ()) -> Iterator[Callable[[Mapping[str, object]], None]]:
+    """Yields a writer of named cells. The columns are `first` and all that any row has. With none there is no file."""
+    columns = list(first)
     with tempfile.TemporaryFile("w+") as waiting:
 
         def add(row: Mapping[str, object]) -> None:

@@ -63,7 +63,7 @@ def test_segments_outside_their_image_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("classes", [(), ("background", "body")])
-def test_the_smaller_of_two_layers_wins_unless_it_is_no_class(classes, tmp_path):
+def test_the_inner_of_two_layers_wins_unless_it_is_no_class(classes, tmp_path):
     for i in range(N):
         image, label = volume(i)
         layers = {"liver": label == 1, "BODY" if i == 4 else "body": image > -500}

@@ -78,7 +78,7 @@ def test_the_folds_of_nnunet_are_followed_exactly(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"labels": {"background": 0, "whole": [1, 2], "core": 2}}, "regions, which overlap.*\n  whole\n"),
+        ({"labels": {"whole": [1, 2], "core": 2}, "regions_class_order": [1]}, "for each of 2 regions"),
         ({"labels": {"background": 0, "a": 1, "b": 1}}, "'a' and 'b' both have the value 1"),
         ({"labels": {"background": 0, "a": 1.5}}, "no whole number"),
         ({"labels": None}, '"labels" is missing'),

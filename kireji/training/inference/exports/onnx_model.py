@@ -19,7 +19,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from kireji.common.console import log
 from kireji.common.errors import UserError, brief
-from kireji.data.formats.resample import best_class
+from kireji.data.formats.resample import best_class, resample
 from kireji.data.preparation import AsGiven
 from kireji.data.source import Source
 from kireji.training.hardware.devices import Devices
@@ -87,6 +87,8 @@ def write(trained: Trained, folder: Path) -> None:
             "mask": steps.in_own_values(graph, graph.ArgMax(logits, axis=-1, keepdims=0), source),
             "logits": logits,
         }
+    elif task.served_as == "maps":
+        results, metadata["thresholds"] = {"logits": results["outputs"]}, getattr(task, "thresholds", {})
     save(graph, results, folder / MODEL, metadata | {"window": source.size, "overlap": getattr(task, "overlap", 0.5)})
     if source.preparation() not in (AsGiven(), AsGiven(in_python=True)):
         graph = Graph()
@@ -170,6 +172,8 @@ def _run(folder: Path, raw: np.ndarray) -> dict[str, np.ndarray]:
         return model.run(["logits"], {"inputs": windows})[0]
 
     slabs = sliding_window(logits, through(PREPARE, raw)[0], metadata["window"], metadata["overlap"])
+    if "mask" not in names:
+        return {"logits": resample(np.concatenate(list(slabs)), raw.shape[1:-1])[None]}
     labels = np.concatenate(list(slabs)).argmax(-1)
     mask = best_class((labels == label for label in range(labels.max() + 1)), raw.shape[1:-1])
     return {"mask": through(FINISH, mask[None])}

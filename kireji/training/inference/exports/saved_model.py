@@ -81,6 +81,9 @@ def write(trained: Trained, folder: Path) -> None:
     )
     module = tf.Module()
     module.weights = [tf.Variable(leaf, trainable=False) for leaf in flat.values()]
+    module.thresholds = {
+        key: tf.Variable(value, trainable=False) for key, value in getattr(task, "thresholds", {}).items()
+    }
     module.class_names = tf.Variable(source.class_names(), dtype=tf.string, trainable=False)
 
     def network(inputs: Value) -> Results:
@@ -88,11 +91,11 @@ def write(trained: Trained, folder: Path) -> None:
         return converted(list(module.weights), ops.cast(inputs, steps.network_dtype(source)))
 
     def in_windows(inputs: Value) -> Results:
-        overlap, classes = getattr(task, "overlap", 0.5), task.outputs(source)
+        overlap, classes = getattr(task, "overlap", 0.5), len(source.classes) + (task.served_as == "maps")
         return {"outputs": _sliding_window(ops, network, inputs, source.size, overlap, classes)}
 
     def serve(inputs: Value) -> Results:
-        is_tiled = source.windowed and task.served_as == "mask"
+        is_tiled = source.windowed and task.served_as in ("mask", "maps")
         return steps.served(ops, inputs, in_windows if is_tiled else network, source, task)
 
     dtype, channels = steps.raw_format(source)
@@ -125,7 +128,7 @@ def _sliding_window(
     overlap: float,
     classes: int,
 ) -> Value:
-    """Sums the windows' weighted outputs. Its argmax needs no division."""
+    """Blends the windows' outputs by their weights, which are summed in a further channel."""
     tf, rank = tensorflow(), len(window)
     x, unpad = ops.centred(x, window)
     batch, shape = tf.shape(x)[0], tf.shape(x)[1:-1]
@@ -134,9 +137,10 @@ def _sliding_window(
     offsets = np.moveaxis(np.indices(window, np.int32), 0, -1)
 
     def add(total: Value, corner: Value) -> Value:
-        outputs = network(ops.cropped(x, ops.cast(corner, np.int64), window))["outputs"] * window_weight(window)
+        outputs = network(ops.cropped(x, ops.cast(corner, np.int64), window))["outputs"]
+        outputs = tf.concat([outputs, tf.ones_like(outputs[..., :1])], -1) * window_weight(window)
         return tf.tensor_scatter_nd_add(total, offsets + corner, tf.transpose(outputs, space_first))
 
-    zeros = tf.zeros(tf.concat([shape, [batch, classes]], 0))
+    zeros = tf.zeros(tf.concat([shape, [batch, classes + 1]], 0))
     total = tf.foldl(add, _corners(shape, window, overlap), zeros, parallel_iterations=1)
-    return unpad(tf.transpose(total, batch_first))
+    return unpad(tf.transpose(total[..., :-1] / total[..., -1:], batch_first))

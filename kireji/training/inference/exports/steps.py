@@ -93,6 +93,8 @@ def served(ops: Ops, raw: Value, network: Callable[[Value], Results], source: So
     if task.served_as == "label":
         likeliest = ops.ArgMax(results["probabilities"], axis=-1, keepdims=0)
         return results | {"label": ops.Gather(np.array(source.class_names(), object), likeliest)}
+    if task.served_as == "maps":
+        return {"logits": ops.resized(results["outputs"], ops.sides(raw), source.rank)}
     if task.served_as != "mask":
         return results
     scores = results["outputs"]

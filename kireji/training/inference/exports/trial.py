@@ -15,6 +15,7 @@ from kireji.common.files import write_atomically
 from kireji.data.dataset import Dataset
 from kireji.data.examples import IGNORE
 from kireji.data.formats import images
+from kireji.data.formats.resample import resample
 from kireji.data.preparation import AsGiven, FromValues, Resized, Slices, Standardized
 from kireji.data.source import Source
 from kireji.training.inference.trained import Trained
@@ -81,6 +82,10 @@ def check_served(trained: Trained, sample: np.ndarray, run: Callable[[np.ndarray
         expected = {
             "mask": source.in_own_values(trained.predictor.whole(trained.weights, example.inputs[None], shape))[None]
         }
+    elif task.served_as == "maps":
+        slabs: list[np.ndarray] = []
+        trained.predictor.whole(trained.weights, example.inputs[None], example.inputs.shape[:-1], slabs.append)
+        expected = {"logits": resample(np.concatenate(slabs), example.raw.shape[:-1])[None]}
     else:
         outputs = trained.predictor.compiled(trained.weights, example.inputs[None])
         expected = {name: np.asarray(value) for name, value in task.exported(outputs, source).items()}
