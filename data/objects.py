@@ -120,14 +120,16 @@ def separated(maps: Maps, foreground: float = 0.5, seed: float = 0.5, smallest: 
 
     # The seeds are numbered over the whole image, so an object that crosses blocks stays one.
     block, halo = _BLOCK[ids.ndim], _HALO[ids.ndim]
-    starts = [range(0, length, block) for length in inside.shape]
-    for corner in itertools.product(*starts):
+    corners = list(itertools.product(*(range(0, length, block) for length in inside.shape)))
+    for corner in corners:
         wide = tuple(slice(max(at - halo, 0), at + block + halo) for at in corner)
         own = tuple(slice(at - side.start, at - side.start + block) for at, side in zip(corner, wide, strict=True))
         open_ = inside[wide] & (ids[wide] == 0)
         near = inside[wide] & ndimage.maximum_filter(open_, 3)  # Only the rim of a seed has anywhere to grow.
         grown = watershed(-maps.depth[wide].astype(np.int16), ids[wide] * near, ids.ndim, mask=near)
         ids[wide][own] += (grown * open_)[own]
+        if (open_ & (grown == 0))[own].any():  # Its seed lies beyond the halo, so it waits for the other blocks.
+            corners.append(corner)
     return _numbered(ids, count, maps.labels, smallest)
 
 

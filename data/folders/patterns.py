@@ -174,10 +174,27 @@ def _classes(masks: Pattern, labels: dict[str, Fields], by_image: Collection[lis
     if not wildcard or all(len(found) < 2 for found in by_image):
         return {}
     named = Pattern(f"{masks.text[: wildcard[0].start()]}{{class}}{masks.text[wildcard[0].end() :]}", masks.suffixes)
-    classes = {name: fields["class"].strip(" _-") for name, fields in named.matches(labels).items()}
+    matches = named.matches(labels).items()
+    classes = {name: fields["class"].removeprefix(fields["id"]).strip(" _-") for name, fields in matches}
     words = {re.sub(r"[\W\d_]", "", files.folded(name)) for name in classes.values()}
     are_names = len(classes) == len(labels) and "" not in words and 1 < len(words) <= len(labels) / 2
-    return classes if are_names else {}
+    return _without_counters(classes, by_image) if are_names else {}
+
+
+def _without_counters(classes: dict[str, str], by_image: Collection[list[str]]) -> dict[str, str]:
+    """Makes `cell_1` and `cell_2` one class, if each image counts its own from the start. `rib_5` stays."""
+    words = {name: label.rstrip("0123456789").rstrip(" _-") for name, label in classes.items()}
+    numbers: dict[str, list[list[int]]] = defaultdict(list)
+    for found in by_image:
+        for word in {words[name] for name in found}:
+            ends = (classes[name].removeprefix(word).strip(" _-") for name in found if words[name] == word)
+            numbers[word].append(sorted(int(end or 0) for end in ends))
+    counted = {
+        word
+        for word, lists in numbers.items()
+        if len(set(map(len, lists))) > 1 and all(n[0] <= 1 and n[-1] - n[0] == len(n) - 1 for n in lists)
+    }
+    return {name: words[name] if words[name] in counted else label for name, label in classes.items()}
 
 
 def _key(fields: Fields, names: Iterable[str]) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Packs named regions into a raster's bands, and flattens those into one mask."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from kireji.data.formats.images.raster import Segment
 OVER = "\0"
 """Parts the names of segments that overlap."""
 _WHITE = 255
+"""Values up to this one may have a meaning already, so those of overlaps start above it."""
 
 
 def layered(regions: Iterable[tuple[str, np.ndarray]], shape: tuple[int, ...], path: Path) -> Raster:
@@ -24,6 +25,20 @@ def layered(regions: Iterable[tuple[str, np.ndarray]], shape: tuple[int, ...], p
         bands[band][region] = value
         segments.append(Segment(name.strip(), band, value))
     return Raster(np.stack(bands, -1), segments=tuple(segments), path=path)
+
+
+def regions_of(raster: Raster) -> Iterator[tuple[str, np.ndarray]]:
+    flat = flattened(raster)
+    return ((name, flat.values[..., 0] == value) for name, _, value in flat.segments or ())
+
+
+def together(rasters: Sequence[Raster]) -> Sequence[Raster]:
+    """Layers several files into one, if each names segments that no other has."""
+    names = [{segment.name.casefold() for segment in raster.segments or ()} for raster in rasters]
+    if len(rasters) == 1 or not all(names) or sum(map(len, names)) > len(set().union(*names)):
+        return rasters
+    regions = (region for raster in rasters for region in regions_of(raster))
+    return [layered(regions, rasters[0].shape, rasters[0].path or Path())]
 
 
 def flattened(raster: Raster) -> Raster:

@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 from skimage import draw
 from skimage.segmentation import relabel_sequential
 
@@ -170,3 +171,50 @@ def test_the_semantic_planner_names_the_experiment_for_ids(tmp_path):
         save(pixels, tmp_path / f"images/{i}.png")
         save(relabel_sequential(mask >> 8)[0].astype(np.uint16), tmp_path / f"masks/{i}.png")
     assert "--experiment=unetr_instances" in refused("show", "--experiment=unetr_auto", f"--data.dir={tmp_path}")
+
+
+def test_ids_that_are_reused_part_the_objects_of_sparse_masks_too(tmp_path):
+    ids = np.kron(np.arange(1, 37).reshape(6, 6), np.pad(np.ones((6, 6), int), 2))
+    for i, most in enumerate((36, 36, 36, 3, 3)):
+        save(photo(i, 60, 60), tmp_path / f"images/{i}.png")
+        save(np.where((ids > 0) & (ids <= most), 1 + ids % 2, 0).astype(np.uint8), tmp_path / f"masks/{i}.png")
+    assert {mask.max() >> 8 for mask in masks_of(tmp_path, ids=True)[1]} == {3, 36}
+
+
+def test_black_is_the_background_wherever_a_palette_has_it(tmp_path):
+    for i in range(5):
+        save(photo(i, 96, 96), tmp_path / f"images/{i}.png")
+        mask = Image.fromarray(((awkward() + i) % 9).astype(np.uint8))
+        mask.putpalette(np.roll(np.arange(9)[:, None] * [28, 9, 3], i, 0).ravel().tolist())
+        mask.save(exported.made(tmp_path / f"masks/{i}.png"))
+    assert all(same_objects(awkward(), mask) and mask[0, 0] == 0 for mask in masks_of(tmp_path)[1])
+
+
+def test_files_of_classes_hold_ids(tmp_path):
+    ids = awkward()
+    for i in range(5):
+        save(photo(i, 96, 96), tmp_path / f"images/{i}.png")
+        for name, is_in in (("cell", ids < 5), ("dust", ids >= 5)):
+            save((ids * is_in * 40).astype(np.uint16), tmp_path / f"masks/{name}/{i}.png")
+    classes, masks = masks_of(tmp_path, images="images/{id}.png", masks="masks/{class}/{id}.png")
+    assert classes == ("background", "cell", "dust") and all(same_objects(ids, mask) for mask in masks)
+    np.testing.assert_array_equal(masks[0] & 255, np.digitize(ids, [1, 5]))
+
+
+def test_numbered_files_are_objects_of_the_class_that_they_name(tmp_path):
+    ids = awkward()
+    for i in range(6):
+        save(photo(i, 96, 96), tmp_path / f"{i}/images/{i}.png")
+        for number in range(1, 8 + i % 2):
+            save(ids == number, tmp_path / f"{i}/masks/{f'cell_{number}' if number < 5 else f'dust_{number - 4}'}.png")
+        save(ids == 8, tmp_path / f"{i}/masks/{'dust_4' if i % 2 else 'cell_5'}.png")
+    classes, masks = masks_of(tmp_path)
+    assert classes == ("background", "cell", "dust") and all(same_objects(ids, mask) for mask in masks)
+
+
+def test_an_object_grows_from_a_seed_that_is_many_blocks_away(monkeypatch):
+    monkeypatch.setattr(objects, "_BLOCK", {2: 16})
+    monkeypatch.setattr(objects, "_HALO", {2: 4})
+    foreground, depth = np.full((2, 8, 100), -100, np.int8)
+    foreground[2:5], depth[3, 95] = 100, 100
+    np.testing.assert_array_equal(objects.separated(objects.Maps(foreground, depth, None)) >> 8, foreground > 0)

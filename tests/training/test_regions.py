@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import kireji
-from kireji.training.tasks import regions
+from kireji.training.inference.certainty import Certainty
+from kireji.training.tasks import regions, sizes
 from tests import exported
 from tests.helpers import EXACT, TINY, everything, ok, refused, source
 from tests.medical import describe, write_nifti
@@ -89,12 +90,12 @@ def test_nnunets_regions_need_no_flag(tmp_path):
     files = [tmp_path / f"data/imagesTr/{name}_0000.nii.gz" for name in names]
     masks, true = np.stack(list(map(run.predict, files))), np.stack([tumour(int(name[1]))[1] for name in names])
     assert set(np.unique(masks)) == {0, 1, 2, 4}
-    sizes = {row["class"]: row["pixels"] for row in run.measure(files[0])}
+    measured = {row["class"]: row["pixels"] for row in run.measure(files[0])}
     for region, values in list(labels.items())[1:]:
         ours, theirs = (np.isin(each, values).reshape(len(names), -1) for each in (masks, true))
         dice = np.mean(2 * (ours & theirs).sum(1) / (ours.sum(1) + theirs.sum(1)))
         assert summary[f"test/dice/{region}"] == pytest.approx(dice)
-        assert dice > 0.7 and sizes[region] == ours[0].sum()
+        assert dice > 0.7 and measured[region] == ours[0].sum()
     assert summary["test/dice"] == pytest.approx(np.mean([summary[f"test/dice/{r}"] for r in list(labels)[1:]]))
     ok("export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/onnx", "--format=onnx")
     assert "no class weights" in refused(
@@ -117,3 +118,32 @@ def test_layers_that_overlap_become_regions(tmp_path):
     for found in (splits, replace(data, classes=splits.classes, **splits.inferred).load()):
         for _, mask in everything(found, "valid", 1).values():
             np.testing.assert_array_equal(regions.membership(task.region_classes[:-1], 5)[mask], layers[::-1, ::-1])
+    assert not replace(data, regions=False).load().regions
+
+
+@pytest.mark.parametrize("files", ["ab", "12"])
+def test_label_files_that_overlap_become_regions(files, tmp_path):
+    layers = np.zeros((2, 24, 24, 20), np.uint8)
+    layers[0, 2:16, 2:16] = layers[1, 4:8, 4:8] = 1
+    for i in range(6):
+        exported.nrrd(exported.volume(i)[0], tmp_path / f"{i}/image.nrrd")
+        for file, (name, layer) in zip(
+            files[:: 1 if i % 2 else -1], zip(("liver", "lesion"), layers, strict=True), strict=True
+        ):
+            exported.nrrd(layer, tmp_path / f"{i}/labels/{i}{file}.nrrd", **exported.segments((name, 1, 0)))
+    splits = source("unetr_msd", dir=tmp_path, images="{id}/image.nrrd", masks="{id}/labels/*.nrrd").load()
+    assert splits.classes == ("background", "lesion", "liver") and splits.regions == ("lesion=#1", "liver=#1+#2")
+    for _, mask in everything(splits, "valid", 1).values():
+        assert np.bincount(mask.ravel())[1:].tolist() == [4 * 4 * 20, (14 * 14 - 4 * 4) * 20]
+
+
+def test_regions_are_measured_and_rated_and_classes_that_they_merge_are_not():
+    logits = np.random.default_rng(0).normal(0, 2, (9, 9, 4)).astype(np.float32)
+    mask, members = logits.argmax(-1), np.array([[0, 0], [1, 0], [1, 0], [1, 1]])
+    (certainty := Certainty(4, 1, False, members))(logits)
+    rows = sizes.with_regions(sizes.measurements(mask, None, certainty, CLASSES), ["all", "core"], members, certainty)
+    assert [row["class"] for row in rows] == ["background", "c", "all", "core"]
+    chance = np.asarray(jax.nn.softmax(logits))[..., 1:].sum(-1)
+    assert rows[2]["pixels"] == (mask > 0).sum() and rows[2]["confidence"] == pytest.approx(chance[mask > 0].mean())
+    assert rows[2]["expected_dice"] == pytest.approx(2 * chance[mask > 0].sum() / ((mask > 0).sum() + chance.sum()))
+    assert rows[3] | {"class": "c"} == pytest.approx(rows[1])

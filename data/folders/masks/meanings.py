@@ -35,6 +35,8 @@ class MaskClasses:
     """Whether nothing but the masks' values gave the order of the classes."""
     by_id: bool = False
     """Whether each value is an object."""
+    reuses_ids: bool = False
+    """Whether those values only tell neighbours apart, so that each piece of one is an object."""
     regions: tuple[str, ...] = ()
     """Where masks overlap, each label as a union of classes, in the form of `task.regions`."""
 

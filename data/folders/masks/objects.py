@@ -1,6 +1,6 @@
 """Loads a folder whose masks tell objects apart: by ids, by a file or a shape for each, or by gaps between them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -9,19 +9,22 @@ import numpy as np
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
-from kireji.data import objects, shapes
+from kireji.data import files, objects, shapes
 from kireji.data.examples import IGNORE, Batch
 from kireji.data.folders.annotations.drawing import UNKNOWN, Drawing, blamed_on
-from kireji.data.folders.masks import codes, named, stats
+from kireji.data.folders.masks import codes, named, opening, overlapping, stats
 from kireji.data.folders.masks.finding import FoundLayout
 from kireji.data.folders.masks.legend import Legend, Masks
 from kireji.data.folders.masks.meanings import MaskClasses
 from kireji.data.folders.masks.source import MaskFolder
 from kireji.data.folders.naming import FileEntry
 from kireji.data.formats.images import Raster
+from kireji.data.formats.segments import OVER
 from kireji.data.source import Splits
 
 _CLASSES = ("background", "object")
+_REUSED = 2
+"""Values that cover more pieces than this, on average, are not ids."""
 
 
 @dataclass(frozen=True)
@@ -85,22 +88,21 @@ class ObjectFolder(MaskFolder, kind="object_folder"):
         ignored = (*(codes.parse(value, "ignore_values") for value in self.ignore_values), *sorted(voids))
         log.info("Objects:    %s, each with a value of its own", f"{sum(m.distinct - 1 for m in masks.values()):,}")
         spelled = tuple(dict.fromkeys(map(codes.spell, ignored)))
-        return MaskClasses(self.classes or _CLASSES, (), spelled, Legend(ignored=ignored), by_id=True)
+        meaning = MaskClasses(self.classes or _CLASSES, (), spelled, Legend(ignored=ignored), by_id=True)
+        return replace(meaning, reuses_ids=_pieces_by_value(masks) > _REUSED)
 
     def _are_ids(self, found: FoundLayout, masks: Masks) -> bool:
         """Tells ids from classes, whose values each cover many pieces."""
         has_classes = self.mask_values or len(self.classes) > 2 or found.label_maps(is_settled=False)
         if self.ids is not None or has_classes or any(entry.mask_classes for entry in found.pairing.entries):
             return bool(self.ids)
-        values, pieces = (
-            sum(n) for n in zip(*((m.distinct - (0 in m.codes), m.pieces) for m in masks.values()), strict=True)
-        )
+        pieces = _pieces_by_value(masks)
         is_binary = all(m.distinct <= 2 or m.lossy for m in masks.values()) or stats.two_levels(masks.values(), ())
-        if is_binary or self.nonzero_is_foreground or pieces > 2 * values and any(m.names for m in masks.values()):
+        if is_binary or self.nonzero_is_foreground or pieces > _REUSED and any(m.names for m in masks.values()):
             return False
-        if pieces > 2 * values:
+        if pieces > _REUSED:
             raise UserError(
-                f"Each value of a mask covers {pieces / values:.0f} separate pieces on average. If the values are "
+                f"Each value of a mask covers {pieces:.0f} separate pieces on average. If the values are "
                 "classes, add --data.ids=false. If they only tell touching objects apart, add --data.ids=true."
             )
         return True
@@ -114,24 +116,31 @@ class ObjectFolder(MaskFolder, kind="object_folder"):
                     mask[each.region.pixels(*shape)] = label if label in (0, IGNORE) else number << 8 | label
         return mask
 
-    def joined(
-        self, parts: Iterable[Raster], entry: FileEntry, shape: tuple[int, ...], meaning: MaskClasses
-    ) -> np.ndarray:
-        mask, count = np.zeros(shape, np.int32), 0
-        for part in map(_with_small_ids, parts):
-            if meaning.by_id:
-                values = _values(part)
-                classes = np.where(
-                    (values < 0) | np.isin(values, meaning.legend.ignored), np.uint8(IGNORE), values != 0
-                )
-                ids = _ids_of(np.where(classes == 1, values, 0))
-            else:
-                classes = named.read(part, meaning)
-                found = np.where(classes == IGNORE, 0, classes)
-                ids = found.astype(np.int32) if entry.masks and not entry.mask_classes else _pieces(found)
+    def joined(self, entry: FileEntry, like: Raster, meaning: MaskClasses) -> np.ndarray:
+        mask, count = np.zeros(like.shape, np.int32), 0
+        for classes, ids in self._parts(entry, like, meaning):
             mask = np.where(classes, np.where(ids, ids + count, 0) << 8 | classes, mask).astype(np.int32)
             count += int(ids.max())
         return mask
+
+    def _parts(self, entry: FileEntry, like: Raster, meaning: MaskClasses) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the classes and the ids that each of an example's files gives."""
+        if entry.mask_classes and not meaning.by_id:
+            for name, marks in opening.class_marks(self, entry, like):
+                label = overlapping.class_of(files.folded(name).split(OVER), meaning)
+                yield (marks > 0) * label, _pieces(marks) * (label not in (0, IGNORE))
+            return
+        for part in map(_with_small_ids, opening.opened(self, entry, like)):
+            if meaning.by_id:
+                values = _values(part)
+                is_ignored = (values < 0) | np.isin(values, meaning.legend.ignored)
+                ids = np.where(is_ignored, 0, values)
+                classes = np.where(is_ignored, np.uint8(IGNORE), values != 0)
+                yield classes, _pieces(ids) if meaning.reuses_ids else _numbered(ids)
+            else:
+                classes = named.read(part, meaning)
+                found = np.where(classes == IGNORE, 0, classes)
+                yield classes, found.astype(np.int32) if entry.masks else _pieces(found)
 
     def for_training(self, mask: np.ndarray) -> np.ndarray:
         return objects.with_depths(mask, tuple(np.broadcast_to(self.spacing, 3)) if self.spacing else ())
@@ -150,6 +159,8 @@ def _values(mask: Raster) -> np.ndarray:
     """Returns what tells a mask's positions apart, with 0 for the background. Colours count, or their indices."""
     coded = codes.read(mask)
     values = coded.codes if coded.indices is None else coded.indices
+    if coded.codes[values == 0].all() and np.count_nonzero(coded.codes) < np.count_nonzero(values):
+        values = coded.codes  # An optimiser has moved black from the start of the palette.
     return values.reshape(mask.shape)
 
 
@@ -170,8 +181,12 @@ def _pieces(values: np.ndarray) -> np.ndarray:
     return label(values).astype(np.int32)
 
 
-def _ids_of(values: np.ndarray) -> np.ndarray:
-    """Numbers the objects from 1. Where values are used again and again, each piece of one is an object."""
-    inside, ids, pieces = values != 0, np.zeros(values.shape, np.int32), _pieces(values)
+def _numbered(values: np.ndarray) -> np.ndarray:
+    inside, ids = values != 0, np.zeros(values.shape, np.int32)
     ids[inside] = 1 + np.unique(values[inside], return_inverse=True)[1]
-    return pieces if pieces.max() > 2 * ids.max() else ids
+    return ids
+
+
+def _pieces_by_value(masks: Masks) -> float:
+    """Returns how many separate pieces a value of a mask covers on average."""
+    return sum(m.pieces for m in masks.values()) / max(sum(m.distinct - (0 in m.codes) for m in masks.values()), 1)

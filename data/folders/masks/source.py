@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
@@ -67,6 +67,8 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
     """Resize images by this factor before tiles are cut from them."""
     original_masks: bool = False
     """Score against the masks at their own size, one image at a time, where images are resized."""
+    regions: bool = True
+    """Learn the regions that the dataset declares, or that its overlapping masks form. If not, its classes."""
 
     target: ClassVar[str | Target] = "mask"
 
@@ -199,18 +201,17 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
             mask = self.painted(drawing, survey.shape, meaning)
         else:
             like = image or Raster(np.broadcast_to(np.uint8(0), (*survey.shape, 1)))
-            mask = self.joined(opening.opened(self, entry, like), entry, survey.shape, meaning)
+            mask = self.joined(entry, like, meaning)
         no_data = image.no_data if image and has_gaps else None
         return mask if no_data is None else np.where(no_data, np.uint8(IGNORE), mask)
 
     def painted(self, drawing: Drawing, shape: tuple[int, ...], meaning: MaskClasses) -> np.ndarray:
         return drawing.paint(shape, meaning.labels, meaning.background)
 
-    def joined(
-        self, parts: Iterable[Raster], entry: FileEntry, shape: tuple[int, ...], meaning: MaskClasses
-    ) -> np.ndarray:
-        mask = np.full(shape, meaning.background, np.uint8)
-        for classes in (named.read(part, meaning) for part in parts):
+    def joined(self, entry: FileEntry, like: Raster, meaning: MaskClasses) -> np.ndarray:
+        """Reads an example's mask files into one mask, on the grid of `like`."""
+        mask = np.full(like.shape, meaning.background, np.uint8)
+        for classes in (named.read(part, meaning) for part in opening.opened(self, entry, like)):
             mask = np.where(classes == meaning.background, mask, classes) if entry.masks else classes
         return mask
 
@@ -226,7 +227,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         key = (
             self.stamps(entries),
             self.input_keys,
-            (meaning.legend, meaning.labels, meaning.background, meaning.by_id, reading),
+            (meaning.legend, meaning.labels, meaning.background, meaning.by_id, meaning.reuses_ids, reading),
         )
 
         def example(survey: Survey) -> Batch:
@@ -314,6 +315,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
             "regions": meaning.regions or (about.regions if about else ()),
             "regions_class_order": about.painted if about else (),
         }
+        regions = regions if self.regions and not self.nonzero_is_foreground else {}
         return replace(splits, eval_train=decoded.scored.select(train), **regions)  # type: ignore[arg-type]
 
 

@@ -16,25 +16,28 @@ _BLOCK = 2**22
 class Certainty:
     """Observes one prediction. With `keep`, the logits wait in a temporary file for `probabilities`."""
 
-    def __init__(self, classes: int, temperature: float, keep: bool) -> None:
+    def __init__(self, classes: int, temperature: float, keep: bool, unions: np.ndarray | None = None) -> None:
+        """`unions` is `[classes, regions]`. The ratings of those regions follow the classes' own."""
+        self._classes, self._unions = classes, np.zeros((0, classes)) if unions is None else unions.T
         self._temperature, self._file = temperature, tempfile.TemporaryFile() if keep else None  # noqa: SIM115
-        self._mass, self._own, self._count, self._highest = np.zeros((4, classes))
+        self._mass, self._own, self._count, self._highest = np.zeros((4, classes + len(self._unions)))
         self.shape: tuple[int, ...] = ()
         """The grid of the logits so far."""
 
     def __call__(self, logits: np.ndarray) -> None:
         """Takes the next rows of `[*space, outputs]`, of which the first are the classes'."""
-        logits = logits[..., : len(self._mass)]
+        logits = logits[..., : self._classes]
         self.shape = (sum(self.shape[:1]) + len(logits), *logits.shape[1:-1])
         for block in np.array_split(logits, min(1 + logits.size // _BLOCK, len(logits))):
             flat = block.reshape(-1, block.shape[-1]).T.astype(np.float32, order="C")
             if self._file:
                 self._file.write(block.astype(np.float32).tobytes())
             chances, labels = softmax(flat / np.float32(self._temperature), axis=0), flat.argmax(0)
-            self._mass += chances.sum(1)
-            self._own += np.bincount(labels, chances.max(0), len(flat))
-            self._count += np.bincount(labels, minlength=len(flat))
-            self._highest = np.maximum(self._highest, chances.max(1))
+            joint, inside = self._unions @ chances, self._unions[:, labels]
+            self._mass += np.r_[chances.sum(1), joint.sum(1)]
+            self._own += np.r_[np.bincount(labels, chances.max(0), len(flat)), (joint * inside).sum(1)]
+            self._count += np.r_[np.bincount(labels, minlength=len(flat)), inside.sum(1)]
+            self._highest = np.maximum(self._highest, np.r_[chances.max(1), joint.max(1)])
 
     @property
     def confidence(self) -> np.ndarray:
@@ -54,7 +57,7 @@ class Certainty:
     def probabilities(self, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         """Yields `[rows, *shape[1:], classes]` in blocks of one height, which for an image is a multiple of 16."""
         assert self._file
-        classes = len(self._mass)
+        classes = self._classes
         row = math.prod(self.shape[1:]) * classes
         fitting = _BLOCK // max(math.prod(shape[1:]) * classes, row * self.shape[0] // shape[0])
         height = 16 * min(max(fitting // 16, 1), 16) if len(shape) == 2 else max(fitting, 1)

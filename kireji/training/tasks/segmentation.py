@@ -66,7 +66,7 @@ class Segmentation(ClassTask, kind="segmentation"):
 
     def __post_init__(self) -> None:
         if self.regions and (self.class_weights or self.balance_classes):
-            raise UserError("Regions are learned one by one, so they take no class weights.")
+            raise UserError("Regions are learned one by one, so they take no class weights; see --data.regions.")
 
     @property
     def scored_whole(self) -> bool:
@@ -286,24 +286,20 @@ class Segmentation(ClassTask, kind="segmentation"):
         return labels if labels.shape == shape else best_class((labels == c for c in range(labels.max() + 1)), shape)
 
     def certainty(self, source: Source, keep: bool) -> Certainty | None:
-        return Certainty(len(source.classes), self.temperature or 1, keep) if self.target == "mask" else None
+        classes = len(source.classes)
+        unions = self._members(classes) if self.regions else None
+        return Certainty(classes, self.temperature or 1, keep, unions) if self.target == "mask" else None
 
     def confidence(self, prediction: np.ndarray, certainty: Certainty | None, source: Source) -> float:
-        return certainty.overall(self._foreground(source)) if certainty else np.nan
+        rated = [len(source.classes) + at for at in range(len(self.regions))] or self._foreground(source)
+        return certainty.overall(rated) if certainty else np.nan
 
     def measurements(
         self, prediction: np.ndarray, case: Case, certainty: Certainty | None, source: Source
     ) -> list[dict]:
-        rows, members = sizes.measurements(prediction, case.original, certainty, source.classes), []
-        if self.regions:
-            members = [
-                [row for row, is_in in zip(rows, column, strict=True) if is_in] for column in self._members(len(rows)).T
-            ]
-        unions = {
-            name: sizes.union(found, name)
-            for name, found in zip(map(regions.name_of, self.regions), members, strict=True)
-        }
-        return [*(row for row in rows if row["class"] not in unions), *unions.values()]
+        rows = sizes.measurements(prediction, case.original, certainty, source.classes)
+        names = list(map(regions.name_of, self.regions))
+        return sizes.with_regions(rows, names, self._members(len(rows)), certainty) if names else rows
 
     def _keep_largest(self, mask: np.ndarray, labels: tuple[int, ...], source: Source) -> np.ndarray:
         for label in labels:

@@ -1,5 +1,6 @@
 """Measures each class of a mask, in pixels and in physical units, and scores the error of those sizes."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,18 +51,30 @@ def measurements(
     columns = {"pixels": counts} | {unit: counts * size.get(unit, np.nan) for unit in UNITS.get(mask.ndim, ())}
     means = mean_intensities(mask, original, len(classes)) if original else unknown[None]
     columns |= intensity_columns(means)
-    columns["confidence"] = certainty.confidence if certainty else unknown
-    columns["expected_dice"] = certainty.expected_dice if certainty else unknown
-    return rows_of({"class": np.array(classes)} | columns)
+    return rows_of({"class": np.array(classes)} | columns | _ratings(certainty, range(len(classes))))
 
 
-def union(rows: list[dict[str, Any]], name: str) -> dict[str, Any]:
-    """Joins the rows of a region's classes. Their confidences do not carry over to it."""
-    pixels, joined = sum(row["pixels"] for row in rows), dict.fromkeys(rows[0]) | {"class": name}
+def with_regions(
+    rows: list[dict[str, Any]], names: list[str], members: np.ndarray, certainty: Certainty | None
+) -> list[dict[str, Any]]:
+    """Adds a row for each region, and drops those of classes that no region tells apart."""
+    rated = rows_of({"class": np.array(names)} | _ratings(certainty, len(rows) + np.arange(len(names))))
+    unions = [_union(list(itertools.compress(rows, of))) | row for of, row in zip(members.T, rated, strict=True)]
+    is_distinct = (members[:, None] == members).all(-1).sum(1) == 1
+    return [row for row in itertools.compress(rows, is_distinct) if row["class"] not in names] + unions
+
+
+def _ratings(certainty: Certainty | None, at: Any) -> Columns:
+    unknown = np.full(len(at), np.nan)
+    return {key: getattr(certainty, key)[at] if certainty else unknown for key in ("confidence", "expected_dice")}
+
+
+def _union(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    pixels, joined = sum(row["pixels"] for row in rows), dict.fromkeys(rows[0])
     for key in rows[0]:
         if key in ("pixels", *NAMES) and rows[0][key] is not None:
             joined[key] = sum(row[key] for row in rows)
-        elif key.startswith("mean_intensity") and pixels:
+        elif key.startswith("mean_intensity") and any(row[key] is not None for row in rows):
             joined[key] = sum((row[key] or 0) * row["pixels"] for row in rows) / pixels
     return joined
 
