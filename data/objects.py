@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import ndimage
+from scipy.special import logit
 
 from kireji.data.examples import IGNORE
 from kireji.data.targets import Target
@@ -20,6 +21,10 @@ LEVELS = 16
 """Maps are logits in int8, with this many levels to 1."""
 _RIDGE = 0.75
 """The least depth along the middle of an object that would otherwise fall apart at a neck."""
+_STEPS = (0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+"""The depths at which peaks are told apart. A dip that stays above the first never splits an object."""
+_SLIGHT = 0.05
+"""A true object gets ridges if it has several peaks of this prominence."""
 _BLOCK, _HALO = {2: 2048, 3: 192}, {2: 128, 3: 32}
 _CHUNK = 2**22
 
@@ -38,7 +43,7 @@ class Objects(Target):
         def one(example: np.ndarray) -> np.ndarray:
             labels = Target.decoded(self, example[..., :-1]).astype(np.uint8)
             is_ignored = labels == IGNORE
-            maps = Maps(np.where((labels > 0) & ~is_ignored, 1, -1), np.rint(127 * (example[..., -1] - 0.5)), labels)
+            maps = Maps(np.where((labels > 0) & ~is_ignored, 1, -1), _logit(example[..., -1]), labels)
             return np.where(is_ignored, IGNORE, separated(maps))
 
         return np.stack(list(map(one, encoded)))
@@ -77,46 +82,54 @@ def with_depths(mask: np.ndarray, spacing: Sequence[float] = ()) -> np.ndarray:
         if not (apart := region & ~touches[box]).any():  # Seeds must not touch, but each object needs one.
             apart = region
         distances = (region if region.all() else ndimage.distance_transform_edt(region, spacing or None)) * apart
-        depth = _with_one_seed(distances / distances.max())
-        depths[box][region] = np.rint(255 * depth[region])
+        depths[box][region] = np.rint(255 * distances[region] / distances.max())
+    seeds = ndimage.label(_seeds(ids > 0, _logit(np.arange(256) / 255)[depths], _SLIGHT), _around(ids))[0]
+    for number, box in enumerate(ndimage.find_objects(ids), 1):
+        if box and len(own := np.setdiff1d(seeds[box][region := ids[box] == number], 0)) > 1:
+            peaks = ndimage.maximum_position(depth := depths[box] * region, seeds[box], own)
+            depths[box][region] = np.rint(255 * _ridged(depth / 255, peaks)[region])
     return depths << 8 | mask.astype(np.uint8)
 
 
-def _with_one_seed(depth: np.ndarray) -> np.ndarray:
-    """Joins an object's deep areas by ridges along its middle, and lowers those that no ridge can reach."""
+def _ridged(depth: np.ndarray, peaks: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """Joins an object's peaks by ridges along its middle, and flattens those that no ridge can reach."""
     from skimage.graph import MCP_Geometric
 
-    around = np.ones((3,) * depth.ndim, bool)
-    cores, count = ndimage.label(depth > 0.5, around)
-    if count == 1:
-        return depth
-    paths, ridges = MCP_Geometric(np.where(depth > 0, 1 / np.maximum(depth, 1e-9) ** 2, -1)), np.zeros_like(cores, bool)
+    paths, ridges = MCP_Geometric(np.where(depth > 0, 1 / np.maximum(depth, 1e-9) ** 2, -1)), np.zeros_like(depth, bool)
     costs, _ = paths.find_costs([ndimage.maximum_position(depth)])
-    for end in ndimage.maximum_position(depth, cores, range(1, count + 1)):
-        if np.isfinite(costs[end]):
-            ridges[tuple(np.transpose(paths.traceback(end)))] = True
-    ridges = ndimage.binary_dilation(ridges, around) & (depth > 0)  # A warp would break a line of one pixel.
-    return np.where(np.isfinite(costs), np.maximum(depth, _RIDGE * ridges), (1 - _RIDGE) * depth)
+    for peak in peaks:
+        if np.isfinite(costs[peak]):
+            ridges[tuple(np.transpose(paths.traceback(peak)))] = True
+    ridges = ndimage.binary_dilation(ridges, _around(depth)) & (depth > 0)  # A warp would break a line of one pixel.
+    return np.maximum(depth, _RIDGE * ridges) * np.isfinite(costs)
 
 
-def separated(maps: Maps, foreground: float = 0.5, seed: float = 0.5, smallest: int = 0) -> np.ndarray:
-    """Turns maps into a mask of objects. Each deep area is a seed, which grows through the foreground.
+def _seeds(inside: np.ndarray, depth: np.ndarray, prominence: float) -> np.ndarray:
+    """Marks each peak that rises by `prominence` above a depth at which it has not met a higher one."""
+    seeds, areas = np.zeros_like(inside), np.zeros(inside.shape, np.int32)
+    for level in (*_STEPS, None):
+        low, high = (-128, -128) if level is None else _logit(np.array([level, level + prominence]))
+        is_new = np.zeros(1 + ndimage.label(inside & (depth > low), _around(inside), areas), bool)
+        for rows in chunks(areas):
+            is_new[areas[rows][depth[rows] > high]] = True
+        is_new[0] = is_new[areas[seeds]] = False
+        for rows in chunks(areas) if is_new.any() else ():
+            seeds[rows] |= is_new[areas[rows]]
+    return seeds
+
+
+def separated(maps: Maps, foreground: float = 0.5, prominence: float = 0.2, smallest: int = 0) -> np.ndarray:
+    """Turns maps into a mask of objects. Each peak of the depth is a seed, which grows through the foreground.
 
     Args:
         foreground: The least probability of an object's positions.
-        seed: The least depth of its seed. A piece of foreground without one is an object too.
+        prominence: How far its peak rises above the dip to a neighbour. A piece of foreground without one counts too.
         smallest: The fewest positions of an object.
     """
     from skimage.segmentation import watershed
 
-    inside, around = maps.foreground > _level(foreground), np.ones((3,) * maps.foreground.ndim, bool)
-    seeds, ids = inside & (maps.depth > _level(seed)), np.zeros(inside.shape, np.int32)
-    is_unseeded = np.ones(1 + ndimage.label(inside, around, ids), bool)
-    is_unseeded[0] = is_unseeded[ids[seeds]] = False
-    for rows in chunks(ids):
-        seeds[rows] |= is_unseeded[ids[rows]]
-    count = ndimage.label(seeds, around, ids)
-    del seeds
+    inside = maps.foreground > _logit(np.array(foreground))
+    ids, count = ndimage.label(_seeds(inside, maps.depth, prominence), _around(inside))
 
     # The seeds are numbered over the whole image, so an object that crosses blocks stays one.
     block, halo = _BLOCK[ids.ndim], _HALO[ids.ndim]
@@ -150,8 +163,13 @@ def _numbered(ids: np.ndarray, count: int, labels: np.ndarray | None, smallest: 
     return ids
 
 
-def _level(probability: float) -> float:
-    return LEVELS * np.log(probability / (1 - probability))
+def _logit(shares: np.ndarray) -> np.ndarray:
+    """Returns values from 0 to 1 in the form of `Maps`."""
+    return np.rint(LEVELS * logit(shares.clip(0, 1))).clip(-127, 127).astype(np.int8)
+
+
+def _around(array: np.ndarray) -> np.ndarray:
+    return np.ones((3,) * array.ndim, bool)
 
 
 def chunks(array: np.ndarray) -> list[slice]:

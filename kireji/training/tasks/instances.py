@@ -33,7 +33,7 @@ from kireji.training.tasks.metrics import mean_of_present, ratio
 from kireji.training.tasks.writing import Write
 
 Threshold = Annotated[float, Range(0.01, 0.99)]
-_CANDIDATES = {"foreground": (0.5, 0.35, 0.65), "seed": (0.5, 0.3, 0.4, 0.6, 0.7), "smallest": (0, 4, 8, 16, 32, 64)}
+_CANDIDATES = {"foreground": (0.5, 0.35, 0.65), "prominence": (0.2, 0.1, 0.35), "smallest": (0, 4, 8, 16, 32, 64)}
 """What validation chooses from. The first of each is the default, which wins a tie."""
 _MOST_TUNED = 2**20
 
@@ -43,7 +43,7 @@ class Instances(ClassTask, kind="instances"):
     """Learns objects and their classes. A predicted object is right if its IoU with a true one is a half or more.
 
     Example:
-        >>> kireji.Instances(seed=0.4, smallest=10)
+        >>> kireji.Instances(prominence=0.3, smallest=10)
     """
 
     losses: tuple[Loss, ...] = (CrossEntropy(),)
@@ -53,8 +53,8 @@ class Instances(ClassTask, kind="instances"):
     """The share by which sliding windows overlap."""
     foreground: Threshold | None = None
     """The least probability of an object's positions. This and the next two are by default tuned on validation."""
-    seed: Threshold | None = None
-    """The depth from which an area is an object of its own. A higher one splits more."""
+    prominence: Threshold | None = None
+    """How far a peak of the depth must rise above a dip to be an object of its own. A lower one splits more."""
     smallest: Natural | None = None
     """The fewest pixels or voxels of an object."""
 
@@ -150,9 +150,9 @@ class Instances(ClassTask, kind="instances"):
 
     def tally(self, outputs: np.ndarray, targets: np.ndarray, source: Source) -> np.ndarray:
         """Returns each candidate's object accuracy on one example, and whether that exists."""
-        foregrounds, seeds, smallests = self._candidates.values()
+        foregrounds, prominences, smallests = self._candidates.values()
         maps, counts = _joined([objects.maps_of(outputs[0])], targets.shape[1:]), []
-        for thresholds in itertools.product(foregrounds, seeds):
+        for thresholds in itertools.product(foregrounds, prominences):
             mask = objects.separated(maps, *thresholds)
             matching = Matching.of(targets[0], mask)
             sizes = np.bincount(mask[mask > 0] >> 8)[matching.predicted >> 8]
