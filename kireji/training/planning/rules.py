@@ -64,9 +64,9 @@ def encoder(data: Fingerprint) -> Choice:
 
 def fine_tuning(data: Fingerprint, budget: ComputeBudget, blocks: int) -> Choice:
     """Chooses how much trains of a pretrained encoder with this many `blocks`."""
-    if data.thickness < _THIN:
+    if data.thickness < _THIN or data.object_radius and budget.work < _RICH:
         keys = {"model.encoder.depth": 6, "optimizer.encoder_learning_rate": 0.0}
-        return Choice(keys, "thin structures are the stem's work, so half of the encoder serves, frozen")
+        return Choice(keys, "thin structures and outlines are the stem's work, so half of the encoder serves, frozen")
     trained = min(blocks if budget.work >= _RICH else 4 if budget.work >= 6e13 else 3, blocks)
     frozen = blocks - trained
     keys = {"optimizer.encoder_learning_rate": 5e-5, "optimizer.frozen_blocks": frozen, "optimizer.layer_decay": 0.8}
@@ -82,15 +82,18 @@ def small_transformer(budget: ComputeBudget) -> Choice:
     return Choice(keys | rest, "without pretraining, the transformer reads the stem's last level")
 
 
-def decoder(thickness: float, rank: int, is_pretrained: bool, budget: ComputeBudget) -> Choice:
-    """Chooses the stride and width, from the classes' `thickness` in pixels of the network's input."""
+def decoder(thickness: float, rank: int, is_slim: bool, budget: ComputeBudget) -> Choice:
+    """Chooses the stride and width, from the classes' `thickness` in pixels of the network's input.
+
+    It `is_slim` where a pretrained encoder does most of the work.
+    """
     if rank == 3:  # A stride of 1 costs eight times what 2 does.
         stride = 1 if thickness < _THIN / 2 else 2
     else:
         stride = 1 if thickness < _THIN else 2 if thickness < _BROAD else 4
     if budget.work >= _RICH:
         stride = max(stride // 2, 1)
-    features = {1: 16, 2: 16 if is_pretrained else 24, 4: 32}[stride] * (2 if budget.work >= 10 * _RICH else 1)
+    features = {1: 16, 2: 16 if is_slim else 24, 4: 32}[stride] * (2 if budget.work >= 10 * _RICH else 1)
     reason = f"the classes are about {thickness:.1f} pixels thick in the network's input"
     return Choice({"model.stride": stride, "model.features": features}, reason)
 

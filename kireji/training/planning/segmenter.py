@@ -47,7 +47,8 @@ class SegmentationPlanner(Planner, kind="segmentation"):
         shape = _grid_of_volumes(draft, data, budget) if data.rank == 3 else _grid_of_images(draft, data, budget)
         size = draft.experiment.data.size
         rank = sum(side > 1 for side in size)
-        draft.choose(*rules.decoder(data.thickness * max(shape) / max(data.shape), rank, _is_pretrained(draft), budget))
+        thickness = data.thickness * max(shape) / max(data.shape)
+        draft.choose(*rules.decoder(thickness, rank, _is_slim(draft, data), budget))
         draft.choose(*rules.levels(size, draft["model.delays"] or (0,) * len(size), _is_pretrained(draft)))
 
         cost = _cost(draft, draft["model.stride"], draft["model.features"], rank)
@@ -92,6 +93,10 @@ class ObjectPlanner(SegmentationPlanner, kind="objects"):
 
 def _is_pretrained(draft: Draft) -> bool:
     return draft["model.pretrained"] != "none"
+
+
+def _is_slim(draft: Draft, data: Fingerprint) -> bool:
+    return _is_pretrained(draft) and not data.object_radius
 
 
 def _blocks(draft: Draft) -> int:
@@ -149,7 +154,7 @@ def _spacing(draft: Draft, data: Fingerprint, cost: CostModel, budget: ComputeBu
 
 def _likely_cost(draft: Draft, data: Fingerprint, budget: ComputeBudget, rank: int) -> CostModel:
     """Estimates the cost at full resolution, since the decoder, the resolution and the cost depend on each other."""
-    likely = rules.decoder(data.thickness, rank, _is_pretrained(draft), budget).keys
+    likely = rules.decoder(data.thickness, rank, _is_slim(draft, data), budget).keys
     likely |= {key: draft[key] for key in likely if draft.is_given(key)}
     return _cost(draft, likely["model.stride"], likely["model.features"], rank)
 

@@ -88,7 +88,7 @@ class Instances(ClassTask, kind="instances"):
             outputs[..., :-1], batch | {"targets": labels, "outputs": batch["outputs"] | {"coarse": coarse}}
         )
         counted, axes = labels.sum(-1), tuple(range(1, depth.ndim))
-        errors = optax.sigmoid_binary_cross_entropy(outputs[..., -1], depth) * counted
+        errors = optax.sigmoid_binary_cross_entropy(outputs[..., -1], depth) * counted * _emphasis(depth)
         terms["depth"] = errors.sum(axes) / jnp.maximum(counted.sum(axes), 1e-6)
         return terms | {"loss": terms["loss"] + self.depth_weight * terms["depth"]}
 
@@ -237,6 +237,13 @@ class _FirstRows(calibration.Sampler):
     def sample(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         logits = np.concatenate(self._logits)
         return logits[None], targets[None, : max(len(logits) * len(targets) // self._shape[0], 1)]
+
+
+def _emphasis(depth: jax.Array) -> jax.Array:
+    """Weighs positions by how steep the depth is, so that small objects and contacts count for more than their area."""
+    window = (1, *(3,) * (depth.ndim - 1))
+    rise = sum(jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, (1,) * x.ndim, "SAME") for x in (depth, -depth))
+    return 1 + 4 * jnp.square(rise)
 
 
 def _labels(mask: np.ndarray) -> np.ndarray:
