@@ -218,3 +218,11 @@ def test_an_object_grows_from_a_seed_that_is_many_blocks_away(monkeypatch):
     foreground, depth = np.full((2, 8, 100), -100, np.int8)
     foreground[2:5], depth[3, 95] = 100, 100
     np.testing.assert_array_equal(objects.separated(objects.Maps(foreground, depth, None)) >> 8, foreground > 0)
+
+
+@pytest.mark.parametrize(("dip", "prominence", "count"), [(0.25, 0.1, 2), (0.25, 0.35, 1), (0.44, 0.1, 1)])
+def test_low_peaks_are_parted_by_their_prominence(dip, prominence, count):
+    depth = np.interp(np.arange(41), [0, 10, 20, 30, 40], [0.01, 0.48, dip, 0.45, 0.01])[None].repeat(3, 0)
+    maps = objects.Maps(np.full(depth.shape, 100), np.rint(objects.LEVELS * np.log(depth / (1 - depth))), None)
+    found = objects.separated(maps, prominence=prominence) >> 8
+    assert found.max() == count == found[0, 21] and found[0, 19] == 1

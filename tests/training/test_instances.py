@@ -9,11 +9,12 @@ import pytest
 import tifffile
 from pycocotools import mask as coco
 from rasterio import features
+from scipy import ndimage
 from scipy.optimize import linear_sum_assignment
 from skimage import measure
 
 import kireji
-from kireji.data import shapes
+from kireji.data import objects, shapes
 from kireji.data.formats import geojson, images
 from kireji.training.tasks.matching import COLOURS, Matching
 from tests.data.test_objects import awkward, coded
@@ -181,3 +182,14 @@ def test_touching_spheres_in_thick_slices(tmp_path):
     assert [float(row[name]) for name in ("centre_x", "volume_um3")] == pytest.approx(
         [first.centroid[0], 3 * first.area]
     )
+
+
+def test_the_depths_loss_weighs_steep_places_more_and_ignores_unlabelled_ones():
+    mask = coded(awkward())
+    mask[:9] = 255
+    targets = np.asarray(objects.Objects().encode(objects.with_depths(mask)[None], 2))
+    logits, depth = np.random.default_rng(0).normal(size=targets.shape).astype(np.float32), targets[0, ..., -1]
+    errors = np.logaddexp(0, logits[0, ..., -1]) - depth * logits[0, ..., -1]
+    weights = 1 + 4 * ndimage.morphological_gradient(depth, 3) ** 2
+    terms = kireji.Instances().loss(logits, {"targets": targets, "outputs": {}})
+    assert terms["depth"][0] == pytest.approx((errors * weights)[9:].mean(), rel=1e-5)
