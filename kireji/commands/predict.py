@@ -58,7 +58,7 @@ def main(chosen: Chosen, options: Options, wanted: Wanted, replacing: Replacing,
 
     sample, done = trial.kept_sample(chosen.workdirs), 0
     doubtful: list[tuple[float, str]] = []
-    with output.draft() as draft, results.writer(draft) as write:
+    with output.draft() as draft, results.writer(draft, output) as write:
         for path, saved in progress(inputs, "Predicting", len(inputs)):
             try:
                 case = source.read_case(path)

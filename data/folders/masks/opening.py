@@ -54,7 +54,7 @@ def measure(
     """Returns the `MaskStats` of each part, and the first part."""
     parts = opened(keys, entry, like)
     found = [stats_of(first := next(parts))]
-    covered = _marks(first) > 0 if entry.masks and not entry.mask_classes else None
+    covered = _marks(first) > 0 if entry.masks and not entry.mask_classes else np.zeros((), bool)
     for part in parts:
         region = _marks(part) > 0
         both, either = np.count_nonzero(region & covered), np.count_nonzero(covered := region | covered)

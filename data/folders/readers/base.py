@@ -20,7 +20,7 @@ from kireji.data.source import Case, Source
 
 Doubt = Literal[
     "leaks", "masks", "exif", "spacing", "window", "size", "erased_classes", "untrained_classes", "empty_split",
-    "labels",
+    "labels", "colour",
 ]  # fmt: skip
 
 
@@ -57,7 +57,9 @@ class FileKeys(Source, abstract=True):
     ignore_affines: bool = False
     """Volumes: lay a mask or channel whose affine differs from its image's over that voxel for voxel."""
     usual_values: tuple[float, ...] = setting((), role="cosmetic")
-    """How bright the training files were within `window`. This and the next two are measured, to check new files by."""
+    """How bright the training files were within `window`. New files are checked by this and the next three."""
+    usual_grey: bool = setting(False, role="cosmetic")
+    """Whether none of them had colour."""
     usual_sides: tuple[float, ...] = setting((), role="cosmetic")
     """Their least and greatest side, in pixels."""
     usual_spacings: tuple[float, ...] = setting((), role="cosmetic")

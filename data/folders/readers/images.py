@@ -19,6 +19,8 @@ from kireji.data.formats.images import BadFile, BandLayout, Raster, geotiff, int
 from kireji.data.preparation import FromValues, Preparation
 from kireji.data.source import Case
 
+_CAPTION = 0.05
+"""A grey image may have colour in this share of its pixels."""
 _DARK = 32
 """Grey levels below this cannot be seen, so masks of such values get a palette."""
 
@@ -68,13 +70,15 @@ class ImageReader(Reader, kind="images"):
             "turned": turned,
             "transposed": turned and raster.orientation > 4 and len(set(raster.shape)) > 1,
         }
+        stats["colour"] = usual.coloured_share(shown.values) if shown.layout.bands >= 3 else 0
         stats["no_data"] = raster.no_data is not None
         return stats | (windows.measure(shown) | {"levels": windows.levels(shown)} if shown.deep else {})
 
     def decide(self, surveys: Sequence[Survey], channel_names: tuple[str, ...]) -> dict[str, Any]:
         self._report_turned(surveys)
-        sizes = {"usual_sides": self.keys.usual_sides, "usual_spacings": self.keys.usual_spacings}
+        sizes = {key: getattr(self.keys, key) for key in ("usual_sides", "usual_spacings", "usual_grey")}
         if not self.keys.usual_sides:
+            sizes["usual_grey"] = not any(survey.stats.get("colour", True) for survey in surveys)
             sizes["usual_sides"] = usual.span(survey.shape for survey in surveys)
             sizes["usual_spacings"] = usual.span(survey.spacing for survey in surveys)
         if self.keys.scale_each_image:
@@ -96,6 +100,8 @@ class ImageReader(Reader, kind="images"):
             keys.at_scale_of(shape, spacing)
         except BadFile as error:
             return str(error)
+        if keys.usual_grey and stats.get("colour", 0) > _CAPTION and keys.channels > 1 and "colour" not in keys.allow:
+            return "it has colour, but the run's images are all grey. Convert it, or add --data.allow=colour"
         if keys.scale_each_image or not (keys.usual_sides and indices):
             return None
         if cause := self._of_another_depth(stats.get("dtype")):

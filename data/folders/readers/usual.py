@@ -22,6 +22,13 @@ def levels(values: np.ndarray) -> list[float]:
     return np.percentile(sample, _PERCENTILES).tolist() if sample.size else [math.nan] * len(_PERCENTILES)
 
 
+def coloured_share(values: np.ndarray) -> float:
+    """Returns the share of an RGB image's pixels that are clearly not grey."""
+    step = math.ceil(math.sqrt(math.prod(values.shape[:2]) / 2**14))
+    sample = np.nan_to_num(values[::step, ::step, :3].astype(np.float32))
+    return float(np.mean(np.ptp(sample, axis=-1) > 0.1 * np.abs(sample).max()))
+
+
 def _features(found: np.ndarray, window: Sequence[float]) -> np.ndarray:
     """Returns the floor, median, upper quartile and contrast on a last axis, as shares of each band's window."""
     low, high = np.reshape(window, (-1, 2, 1)).swapaxes(0, 1)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kireji.common.errors import UserError
+from kireji.common.outputs import Output
 from kireji.data.formats import dicom_seg, probabilities, volumes
 from kireji.data.formats.images import Raster
 from kireji.data.source import Case
@@ -62,8 +63,12 @@ class Results:
             dicom_seg.library()
 
     @contextlib.contextmanager
-    def writer(self, folder: Path) -> Iterator[Callable[[Case, Path, Path], float]]:
-        """Yields a function of a case, its name and its output's name, which predicts it and returns its confidence."""
+    def writer(self, folder: Path, output: Output) -> Iterator[Callable[[Case, Path, Path], float]]:
+        """Yields a function of a case, its name and its output's name, which predicts it and returns its confidence.
+
+        `folder` is a draft of `output`. Masks that were predicted into that before keep their rows in its tables.
+        """
+        names: list[Path] = []
         source, table = self._source, writing.MEASUREMENTS if self._has_masks else writing.ALL_PROBABILITIES
         with self._task.writer(folder, source) as write_own, writing.rows(folder / table) as add_row:
 
@@ -71,9 +76,9 @@ class Results:
                 values, certainty, confidence = self._trained.assess(case, self._wanted.probabilities)
                 like = case.original
                 if self._wanted.dicom_seg and like and like.path and volumes.is_dicom(like.path):
-                    names = dict(enumerate(source.classes))
-                    names.pop(self._task.background_of(source), None)
-                    dicom_seg.save(values.astype(np.uint8), names, writing.placed(folder / _seg_name(saved)), like)
+                    labels = dict(enumerate(source.classes))
+                    labels.pop(self._task.background_of(source), None)
+                    dicom_seg.save(values.astype(np.uint8), labels, writing.placed(folder / _seg_name(saved)), like)
                 write_own(case, values, name, saved)
                 if certainty and self._wanted.probabilities:
                     path, blocks = folder / self._probabilities_name(saved), certainty.probabilities(case.shape)
@@ -83,9 +88,13 @@ class Results:
                 if self._lists_probabilities:
                     columns = (f"probability_{label}" for label in source.class_names())
                     add_row({"file": name.as_posix()} | dict(zip(columns, values.tolist(), strict=True)))
+                names.append(name)
                 return confidence
 
             yield write
+        for table in self.tables * self._file_each:
+            if (folder / table).exists() and output.wrote(output.folder / table):
+                writing.keep_other_rows(output.folder / table, folder / table, names)
 
     def _probabilities_name(self, saved: Path) -> Path:
         return writing.PROBABILITIES / writing.renamed(saved, probabilities.suffix_for(saved, self._source.rank))

@@ -203,7 +203,7 @@ class Instances(ClassTask, kind="instances"):
 
     @contextlib.contextmanager
     def writer(self, output: Path, source: Source) -> Iterator[Write]:
-        with writing.rows(output / self.tables[0], ("file", "id", "pixels")) as add_row:
+        with writing.rows(output / self.tables[0], ("file", "id", "pixels", "class")) as add_row:
 
             def write(case: Case, mask: np.ndarray, name: Path, saved: Path) -> None:
                 case.save(ids := source.in_own_values(mask), writing.placed(output / saved))

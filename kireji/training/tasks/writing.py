@@ -78,6 +78,17 @@ def rows(path: Path, first: Sequence[str] = ()) -> Iterator[Callable[[Mapping[st
                 csv.writer(file).writerows(map(csv_cell, line) for line in itertools.chain([columns], lines))
 
 
+def keep_other_rows(old: Path, new: Path, predicted: Iterable[Path]) -> None:
+    """Adds to the `new` table the `old` one's rows for files that were not predicted again."""
+    replaced = {csv_text(name.as_posix()) for name in predicted}
+    with rows(new) as add:
+        for path in (old, new):
+            with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+                for row in csv.DictReader(file):
+                    if path == new or row["file"] not in replaced:
+                        add(row)
+
+
 def files(output: Path, source: Source) -> Write:
     """Returns a writer of one file for each input, as its case saves it, or in NumPy's format if that takes masks."""
 

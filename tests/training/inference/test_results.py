@@ -138,6 +138,29 @@ def test_a_file_that_is_unlike_the_runs_is_refused_by_name_and_the_others_are_pr
         assert dice(mask, binary(99, 128, 128) if name == "large" else binary(50, 32, 32)) > 0.8
 
 
+def test_a_run_on_grey_images_refuses_colour_but_not_grey_that_is_saved_as_rgb(maps, tmp_path):
+    as_rgb = scene(50, 32)[..., None].repeat(3, -1)
+    tiff(as_rgb, tmp_path / "grey.tif", photometric="rgb")
+    tiff(as_rgb * np.uint16([1, 1, 0]), tmp_path / "yellow.tif", photometric="rgb")
+    run = kireji.load(maps / "run")
+    assert dice(run.predict(tmp_path / "grey.tif"), binary(50, 32, 32)) > 0.8
+    with pytest.raises(kireji.UserError, match="all grey.*data.allow=colour"):
+        run.predict(tmp_path / "yellow.tif")
+    assert run.changed({"data.allow": ("colour",)}).predict(tmp_path / "yellow.tif").shape == (32, 32)
+
+
+def test_masks_of_an_earlier_batch_keep_their_rows(maps, tmp_path):
+    for name, seed in (("=a", 50), ("b", 51)):
+        tiff(scene(seed, 32), tmp_path / f"in/{name}.tif")
+    predict(maps, tmp_path)
+    first = rows(tmp_path / "out/measurements.csv")
+    (tmp_path / "in/b.tif").rename(tmp_path / "in/c.tif")
+    predict(maps, tmp_path)
+    assert rows(tmp_path / "out/measurements.csv") == first[2:] + first[:2] + [
+        row | {"file": "c.tif"} for row in first[2:]
+    ]
+
+
 def test_evaluate_checks_new_files_and_scores_their_sizes(maps, tmp_path):
     for i in range(2):
         tiff(scene(60 + i, 128), tmp_path / f"test/images/{i}.tif", extratags=geo())
