@@ -147,3 +147,15 @@ def test_regions_are_measured_and_rated_and_classes_that_they_merge_are_not():
     assert rows[2]["pixels"] == (mask > 0).sum() and rows[2]["confidence"] == pytest.approx(chance[mask > 0].mean())
     assert rows[2]["expected_dice"] == pytest.approx(2 * chance[mask > 0].sum() / ((mask > 0).sum() + chance.sum()))
     assert rows[3] | {"class": "c"} == pytest.approx(rows[1])
+
+
+@pytest.mark.parametrize(("stray", "is_dropped"), [((1, 1), True), ((slice(6, 9), slice(6, 9)), False)])
+def test_a_stray_is_dropped_only_if_the_regions_gain(stray, is_dropped):
+    true = np.zeros((20, 20), np.uint8)
+    true[5:19, 5:19], true[12:18, 12:18] = 1, 2
+    predicted = true.copy()
+    predicted[stray] = 2
+    task = kireji.Segmentation(regions=("all=1+2",), region_classes=("1+2", ""), try_largest_component=(2,))
+    data = source("unetr_folder", classes=CLASSES[:3], fake=True)
+    stats = {name: value[None] for name, value in task.measure_example(predicted, {"targets": true}, data).items()}
+    assert task.tuned(stats, data).get("largest_component") == ([2] if is_dropped else None)

@@ -106,7 +106,8 @@ class Trained:
         """Predicts one file's class probabilities, mask or reconstruction. A file unlike the run's is refused.
 
         Args:
-            file: An image, a volume, or the folder of a DICOM series.
+            file: An image, a volume, or the folder of a DICOM series. A volume's result has its axes in RAS order,
+                as `nibabel.as_closest_canonical` turns them.
             probabilities: In place of a mask, return `[*space, classes]` on the file's grid.
         """
         data = self.experiment.data

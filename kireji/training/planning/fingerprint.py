@@ -64,7 +64,6 @@ class Fingerprint:
     """Where the foreground lies in a CT channel, in Hounsfield units."""
     object_radius: float | None = None
     """In pixels, the lower quartile over the images of their objects' median radius."""
-    has_regions: bool = False
 
     @property
     def rank(self) -> int:
@@ -105,7 +104,7 @@ def take(source: Source, splits: Splits, background: int) -> Fingerprint:
     """Measures the fingerprint of the `source` and `splits` that `first_look` returned."""
     spacing = tuple(np.resize(getattr(source, "spacing", ()) or 1.0, source.rank).tolist())
     train, valid, test = (len(split or ()) for split in (splits.train, splits.valid, splits.test))
-    data = Fingerprint(source.size, spacing, train, valid, test, {}, background, has_regions=bool(splits.regions))
+    data = Fingerprint(source.size, spacing, train, valid, test, {}, background)
     if source.has_classes and source.target_type.dense:
         return _with_masks(data, source, splits)
     dataset = Dataset(splits, 1, 1)

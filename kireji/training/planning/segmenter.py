@@ -68,8 +68,7 @@ class SegmentationPlanner(Planner, kind="segmentation"):
 
         tiled = sum(1 < side < length for side, length in zip(size, shape, strict=True)) if is_windowed else 0
         draft.choose(*rules.scoring(data, math.prod(shape), cost, budget, len(draft["augment.flip"]), tiled))
-        if not getattr(draft.experiment.task, "regions", ()) and not data.has_regions:
-            draft.choose(*rules.components(data))
+        draft.choose(*rules.components(data))
         if data.rank == 3:
             draft.choose({"task.surface": True}, "volumes have a physical size, so distances are scored too")
 

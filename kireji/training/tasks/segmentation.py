@@ -141,7 +141,7 @@ class Segmentation(ClassTask, kind="segmentation"):
         stats = self.measure_whole(prediction, targets, source) | sizes.of_positions(example)
         if self.try_largest_component:
             tidied = self._keep_largest(prediction, self.try_largest_component, source)
-            stats["tidied"] = margins(Segmentation.measure_whole(self, tidied, targets, source)["confusion"])
+            stats["tidied"] = self._margins(Segmentation.measure_whole(self, tidied, targets, source))
         if self.surface:
             stats["surface"] = self._surface_scores(prediction, example, source)
         return stats
@@ -164,6 +164,8 @@ class Segmentation(ClassTask, kind="segmentation"):
             mean_of_present(scores_from(m)["dice"], axis=0) for m in (self._margins(stats), stats["tidied"])
         )
         gaining = [label for label in self.try_largest_component if after[label] > before[label] + _LEAST_GAIN]
+        if self.regions and not np.nansum((after - before)[len(source.classes) :]) > 0:
+            gaining = []  # A class's strays may lie within a wider region, which dropping them would hollow out.
         for label in self.try_largest_component:
             verdict = "so it is kept alone" if label in gaining else "so all components stay"
             change = f"from {before[label]:.4f} to {after[label]:.4f}"
