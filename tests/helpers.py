@@ -268,15 +268,19 @@ def write_hub_folder(folder, kind="vit", labels="abc"):
     return tensors
 
 
-def public_surface():
-    """Every public name and member, with the names of its arguments if it can be called."""
+def public_surface(added=()):
+    """Every public name and member, with the names of its arguments if it can be called.
+
+    `added` arguments are left out where they are keyword-only, since they then move no other.
+    """
     import inspect
 
     import kireji
 
     def arguments(value):
         is_ours = inspect.isfunction(value) or dataclasses.is_dataclass(value) and isinstance(value, type)
-        return list(inspect.signature(value).parameters) if is_ours else []
+        found = inspect.signature(value).parameters.values() if is_ours else ()
+        return [each.name for each in found if not (each.name in added and each.kind is each.KEYWORD_ONLY)]
 
     surface = {name: arguments(getattr(kireji, name)) for name in kireji.__all__}
     for name in kireji.__all__:

@@ -167,7 +167,7 @@ def test_a_recipe_keeps_its_first_losses_on_fake_data(name, request, tmp_path):
 
 
 def test_every_public_name_keeps_its_members_and_their_arguments():
-    released, now = read(FIXTURES / "api.json"), public_surface()
+    released, now = read(FIXTURES / "api.json"), public_surface(added=("temperature",))
     surface = released["surface"]
     # Of a folder source, the docs showed its keys, by name, and what it has as a `Source`.
     folders = {name for name in surface if f"{name}.fold" in surface}

@@ -191,5 +191,5 @@ def test_the_depths_loss_weighs_steep_places_more_and_ignores_unlabelled_ones():
     logits, depth = np.random.default_rng(0).normal(size=targets.shape).astype(np.float32), targets[0, ..., -1]
     errors = np.logaddexp(0, logits[0, ..., -1]) - depth * logits[0, ..., -1]
     weights = 1 + 4 * ndimage.morphological_gradient(depth, 3) ** 2
-    terms = kireji.Instances().loss(logits, {"targets": targets, "outputs": {}})
+    terms = kireji.Instances().loss(logits, {"targets": targets, "weights": np.ones(1), "outputs": {}})
     assert terms["depth"][0] == pytest.approx((errors * weights)[9:].mean(), rel=1e-5)

@@ -192,7 +192,7 @@ def test_an_interrupted_predict_or_export_spoils_nothing(finished, tmp_path, mon
     ok(*predict)
     before, results = contents(tmp_path / "out"), [np.ones(4)]
 
-    def infer(self, case):
+    def infer(self, case, observe):
         if not results:
             raise KeyboardInterrupt
         return results.pop()
