@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from PIL import Image
+from threadpoolctl import threadpool_limits
 
+from kireji.common import stopwatch
 from kireji.common.cache import announce, cached, digest
 from kireji.common.console import progress
 from kireji.common.errors import UserError, bullets
@@ -64,10 +67,13 @@ def attempt_all(
             return error
 
     workers = at_once or min(os.cpu_count() or 1, 16)
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers) as pool, threadpool_limits(1, "blas"):  # Its threads would fight with ours.
         chunks = (items[start : start + 4 * workers] for start in range(0, len(items), 4 * workers))
         results = itertools.chain.from_iterable(pool.map(attempt, chunk) for chunk in chunks)
-        yield from progress(results, label, len(items))
+        began = stopwatch.seconds()
+        for done, result in enumerate(progress(results, label, len(items)), 1):
+            stopwatch.check_rate(label, began, done, len(items))
+            yield result
 
 
 def run_all(
@@ -212,8 +218,9 @@ def _cut(array: np.ndarray, corner: np.ndarray, size: tuple[int, ...], fill: int
 
 def count_classes(mask: np.ndarray) -> np.ndarray:
     """Counts each of the 256 values of a mask's low byte, which is its class."""
-    chunks = np.array_split(mask.ravel("K"), 1 + mask.size // 2**22)  # `bincount` widens its input to 64 bits.
-    return np.sum([np.bincount(chunk.astype(np.uint8), minlength=256) for chunk in chunks], axis=0)
+    chunks = np.array_split(mask.ravel("K"), 1 + mask.size // 2**22)
+    # Pillow counts bytes as they are, where `bincount` would widen them to 64 bits.
+    return np.sum([Image.fromarray(chunk.astype(np.uint8)[None]).histogram() for chunk in chunks], axis=0)
 
 
 def _spots(mask: np.ndarray) -> dict[str, np.ndarray]:

@@ -72,6 +72,10 @@ class Dataset:
         split = "eval_train" if split == "train" else split
         return self._batches(self.examples(split), self.eval_plan(split, limit))
 
+    def in_order(self, indices: np.ndarray, batch_size: int) -> Iterator[Batch]:
+        """Yields these training examples, in the form that training takes them."""
+        return self._batches(self.examples("train"), InOrder(indices, batch_size, self.host, seed=self.seed))
+
     def _batches(self, examples: Examples, plan: Plan) -> Iterator[Batch]:
         for number, batch in enumerate(examples.stream(plan)):
             rows = plan[number]

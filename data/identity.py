@@ -1,5 +1,6 @@
 """Recognises examples by their content: exactly by an id, and approximately by a thumbnail."""
 
+import functools
 import hashlib
 from collections.abc import Iterable
 
@@ -30,7 +31,11 @@ def content_id(values: np.ndarray) -> int:
     """Returns the id of `[*space, channels]` values. It ignores the file's format, and grey saved as colour."""
     if values.min() == values.max():
         return BLANK
-    if values.shape[-1] == 3 and values.dtype == np.uint8 and (values[..., 1:] == values[..., :1]).all():
+    if (
+        values.shape[-1] == 3
+        and values.dtype == np.uint8
+        and all(np.array_equal(values[..., 0], values[..., c]) for c in (1, 2))
+    ):
         values = values[..., :1]
     planes = np.moveaxis(values, 2, 0) if values.ndim == 4 else [values]
     return id_of(plane.astype(np.uint8 if values.dtype == np.uint8 else np.float32).tobytes() for plane in planes)
@@ -43,8 +48,9 @@ def signature(values: np.ndarray) -> np.ndarray:
     """
     cells = _CELLS[values.ndim - 1]
     sample = np.asarray(values[tuple(np.s_[:: 1 + side // cells // 64] for side in values.shape[:-1])], np.float32)
-    sample = np.where(np.abs(sample) < 1e15, sample, 0)  # NaN, infinity and the huge values that mark gaps.
-    thumbnail = sample @ LUMA if sample.shape[-1] == 3 else sample.mean(-1)
+    if values.dtype.kind == "f":
+        sample = np.where(np.abs(sample) < 1e15, sample, 0)  # NaN, infinity and the huge values that mark gaps.
+    thumbnail = np.tensordot(sample, LUMA, 1) if sample.shape[-1] == 3 else sample.mean(-1)
     thumbnail -= thumbnail.flat[0]
     for axis, side in enumerate(thumbnail.shape):
         thumbnail = np.moveaxis(np.tensordot(_averaging(side, cells), thumbnail, (1, axis)), 0, axis)
@@ -52,6 +58,7 @@ def signature(values: np.ndarray) -> np.ndarray:
     return centred / (np.linalg.norm(centred) or np.float32(1))
 
 
+@functools.lru_cache(maxsize=64)
 def _averaging(side: int, cells: int) -> np.ndarray:
     """Returns `[cells, side]`: the share of each cell that a pixel covers."""
     edges = np.linspace(0, side, cells + 1)

@@ -69,6 +69,8 @@ class InOrder:
     batch_size: int
     host: Host = Host()
     drop_remainder: bool = False
+    seed: int | None = None
+    """Training examples need one, for their random crops."""
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.indices), self.batch_size)
@@ -79,7 +81,8 @@ class InOrder:
             raise IndexError(f"There are {len(self)} batches, so there is no batch {batch}.")
         places = batch * self.batch_size + np.arange(self.batch_size)[_share(self.batch_size, self.host)]
         real = places < len(self.indices)
-        return Rows(self.indices[np.where(real, places, 0)], real.astype(np.float32), None)
+        seeds = None if self.seed is None else np.stack([np.full_like(places, self.seed), places], 1).astype(np.int32)
+        return Rows(self.indices[np.where(real, places, 0)], real.astype(np.float32), seeds)
 
 
 Plan = Shuffled | InOrder

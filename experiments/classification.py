@@ -15,8 +15,9 @@ from kireji.experiments.segmentation import DINOV2
 from kireji.models.encoder import Encoder
 from kireji.models.resnet import ResNet
 from kireji.models.vit import ViT
-from kireji.training.experiment import Experiment, Train
+from kireji.training.experiment import Experiment, Plan, Train
 from kireji.training.optimizer import Optimizer
+from kireji.training.planning.classifier import ClassifierPlanner
 from kireji.training.tasks.classification import Classification
 from kireji.training.tasks.multi_label import MultiLabelClassification
 from kireji.training.tasks.regression import ValueRegression
@@ -59,6 +60,18 @@ def vit_folder() -> Experiment:
         augment=Augment(flip=(1,), crop_area=0.5, brightness=0.2, contrast=0.2),
         optimizer=Optimizer(learning_rate=2e-3, encoder_learning_rate=5e-6, weight_decay=0.01, clip=1, warmup=0.1),
         train=Train(steps=300, batch_size=16),
+    )
+
+
+def vit_auto() -> Experiment:
+    """Your own images or volumes with classes, labels or numbers, planned from the data and --train.minutes."""
+    return Experiment(
+        data=LabelFolder(),
+        model=ViT(pool="blocks"),
+        task=Classification(),
+        optimizer=Optimizer(schedule="linear", weight_decay=0.05, clip=1, warmup=0.1, beta2=0.99),
+        train=Train(log_every=50),
+        plan=Plan(auto=True, planner=ClassifierPlanner()),
     )
 
 

@@ -55,6 +55,7 @@ from kireji.training.objectives.masked import Masked
 from kireji.training.objectives.self_training import SelfTraining
 from kireji.training.objectives.supervised import Supervised
 from kireji.training.optimizer import Optimizer
+from kireji.training.planning.classifier import ClassifierPlanner
 from kireji.training.planning.fingerprint import Fingerprint
 from kireji.training.planning.planner import ComputeBudget, Draft, Planner
 from kireji.training.planning.segmenter import ObjectPlanner, SegmentationPlanner
@@ -87,7 +88,7 @@ __all__ = [
     "SelfTraining", "Distillation", "Masked", "MaskedAutoencoder", "Autoencoding",
     "UnlabelledImages", "UnlabelledVolumes", "Arrays", "Reader", "ImageReader", "VolumeReader", "Raster",
     "Plan", "Planner", "SegmentationPlanner", "Draft", "Fingerprint", "ComputeBudget",
-    "ObjectFolder", "Instances", "ObjectPlanner",
+    "ObjectFolder", "Instances", "ObjectPlanner", "ClassifierPlanner",
 ]  # fmt: skip
 
 

@@ -33,6 +33,8 @@ class Model(Part):
 
     pictured: ClassVar[tuple[str, ...]] = ()
     """The outputs to draw beside each example, such as an attention map."""
+    probe_layer: ClassVar[str] = "head"
+    """The linear layer that `train.probe_examples` fits."""
 
     def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> jax.Array | Outputs:
         """Maps `[batch, *space, channels]` to `outputs` values an example, or a position.
@@ -46,6 +48,14 @@ class Model(Part):
         if not (encoders := self.encoders()):
             raise UserError(f"The {self.kind} model has no features: give it an Encoder field or a `represent` method.")
         return next(iter(encoders.values())).features(x, mode)
+
+    def probe_inputs(self, x: jax.Array, mode: Mode) -> jax.Array:
+        """Returns what `probe_layer` reads: `[batch, width]`, or `[batch, *grid, width]` for dense outputs."""
+        raise UserError(f"--train.probe_examples: the {self.kind} model has no `probe_inputs` method.")
+
+    def probe_outputs(self, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Arranges that layer's values as the outputs for inputs of `shape`, on a grid that divides it."""
+        return values
 
     def encoders(self) -> dict[str, Encoder]:
         """Returns the fields that hold an `Encoder`. The first takes pretrained weights."""

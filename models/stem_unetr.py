@@ -1,7 +1,7 @@
 """A UNETR whose skip connections come from a convolutional stem, so that fine detail never passes through a token."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
 
 import haiku as hk
 import jax
@@ -11,12 +11,12 @@ from kireji.common.config import Count, Natural
 from kireji.common.errors import UserError
 from kireji.models.base import Model, Outputs
 from kireji.models.encoder import Encoder, Features
-from kireji.models.layers.linear import conv, dense, interpolate, patchify
+from kireji.models.layers import probe as probes
+from kireji.models.layers.linear import conv, dense, interpolate, patchify, unpatchify
 from kireji.models.layers.norms import BatchNorm, layer_norm
 from kireji.models.mode import Mode
 
 _WIDEST = 256
-_BLOCKS_READ = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class StemUNETR(Model, kind="stem_unetr"):
     deep_supervision: bool = False
     """Also predict from the decoder's coarser levels, for the loss term of that name."""
     batch_norm: BatchNorm = BatchNorm()
+    probe: Natural = field(default=0, kw_only=True)
+    """Add a linear layer's outputs to the decoder's. From each token it predicts this many cells along each axis."""
+
+    probe_layer: ClassVar = probes.LAYER
 
     def __call__(self, image: jax.Array, outputs: int, mode: Mode) -> Outputs:
         axes = _Axes(image.shape[1:-1], self.delays)
@@ -59,13 +63,20 @@ class StemUNETR(Model, kind="stem_unetr"):
                     if self.deep_supervision and mode.train and level < self._finest + 2:
                         coarse.append(axes.restored(dense(x, outputs, mode, "head")))
                     x = self._raised(x, skips.pop(), level, axes, mode)
-        logits = interpolate(dense(x, outputs, mode, "head"), axes.cell(0, self._finest))
+        logits = probes.added_to(dense(x, outputs, mode, "head"), tokens, self.probe, mode)
+        logits = interpolate(logits, axes.cell(0, self._finest))
         return {"main": axes.restored(logits)} | ({"coarse": coarse[::-1]} if coarse else {})
 
     def represent(self, x: jax.Array, mode: Mode) -> Features:
         axes = _Axes(x.shape[1:-1], self.delays)
         x = axes.arranged(x)
         return self.encoder.features(x if self.encoder_input == "image" else self._stem(x, axes, mode)[-1], mode)
+
+    def probe_inputs(self, x: jax.Array, mode: Mode) -> jax.Array:
+        return probes.tokens(self.represent(x, mode))
+
+    def probe_outputs(self, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return _Axes(shape, self.delays).restored(unpatchify(values, self.probe))
 
     def _stem(self, image: jax.Array, axes: "_Axes", mode: Mode) -> list[jax.Array]:
         """Returns a grid for each level, finest first."""
@@ -89,7 +100,7 @@ class StemUNETR(Model, kind="stem_unetr"):
         """Projects the tokens to `channels`. Of a pretrained encoder it reads several blocks, for their textures."""
         grids = [tokens.final]
         if self.encoder_input == "image":
-            spaced = tokens.hidden[:: -max(len(tokens.hidden) // _BLOCKS_READ, 1)][1:_BLOCKS_READ]
+            spaced = probes.earlier_blocks(tokens)
             grids += [layer_norm(grid, self.encoder.epsilon, f"norm_{n}") for n, grid in enumerate(spaced)]
         with hk.name_scope("tokens"):
             return self.batch_norm(dense(jnp.concatenate(grids, -1), channels, mode, "linear", bias=False), mode)

@@ -1,18 +1,19 @@
 """UNETR (Hatamizadeh et al., arXiv 2103.10504): a ViT encoder, a convolutional decoder, and its blocks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from kireji.common.config import Count, Part
+from kireji.common.config import Count, Natural, Part
 from kireji.common.errors import UserError
 from kireji.models.base import Model
 from kireji.models.encoder import Encoder, Features
-from kireji.models.layers.linear import conv, dense, patchify, upsample
+from kireji.models.layers import probe as probes
+from kireji.models.layers.linear import conv, dense, patchify, unpatchify, upsample
 from kireji.models.layers.norms import BatchNorm, group_norm, instance_norm
 from kireji.models.mode import Mode
 
@@ -141,15 +142,26 @@ class UNETR(Model, kind="unetr"):
     add_input: bool = False
     """Predict a correction to the input, for reconstruction."""
     decoder: Decoder = Skips()
+    probe: Natural = field(default=0, kw_only=True)
+    """Add a linear layer's outputs to the decoder's. From each token it predicts this many cells along each axis."""
+
+    probe_layer: ClassVar = probes.LAYER
 
     def __call__(self, image: jax.Array, outputs: int, mode: Mode) -> jax.Array:
         features = self.encoder.features(image, mode)
         with hk.name_scope("decoder"):
             x = self.decoder(features, image, self, mode)
         x = dense(x, outputs, mode, "head", std=0.0 if self.add_input else None).astype(jnp.float32)
+        x = probes.added_to(x, features, self.probe, mode)
         if x.shape[1:-1] != image.shape[1:-1]:
             x = jax.image.resize(x, (*image.shape[:-1], outputs), "linear")
         return x + image if self.add_input else x
+
+    def probe_inputs(self, x: jax.Array, mode: Mode) -> jax.Array:
+        return probes.tokens(self.represent(x, mode))
+
+    def probe_outputs(self, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return unpatchify(values, self.probe)
 
     def unit(self, x: jax.Array, channels: int, mode: Mode, name: str) -> jax.Array:
         """Applies one `block` with this model's norm, in the Haiku scope `name`."""

@@ -1,7 +1,7 @@
 """Turns a host's compact batch into what the network trains on. It runs inside the train step."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import chex
@@ -103,6 +103,8 @@ class Augment(Part, kind="standard"):
     """The largest share of the resolution that is lost. A quarter of the examples lose some."""
     thick_axis: Natural | None = None
     """The axis across a volume's thick slices. Warps and blurs then stay within the slices."""
+    rescale: Annotated[float, Range(1, 8)] = field(default=1.0, kw_only=True)
+    """The largest factor by which a quarter of the examples are enlarged or shrunk, for files at another scale."""
 
     def __call__(self, key: jax.Array, batch: Batch, rows: jax.Array, source: Source, axis_name: str | None) -> Batch:
         """Augments a batch. `key` is the step's and `rows` are global, so the result ignores the sharding."""
@@ -147,6 +149,8 @@ class Augment(Part, kind="standard"):
             kept = 1 - self.low_resolution * _now_and_then(draws.resolution)
             sample = sample.recoloured(colour.coarsened(sample.image, kept))
         maps = self._maps(sample.shape, draws)
+        if self.rescale > 1:
+            maps.append(self._rescaling(jax.random.fold_in(policy_key, 1), sample.shape))
         if self.randaugment:
             image, matrix = randaugment(policy_key, sample.image, self.randaugment, self.randaugment_magnitude)
             sample = sample.recoloured(image)
@@ -187,6 +191,13 @@ class Augment(Part, kind="standard"):
         if self.shift:
             maps.append(geometry.translation(self.shift * size * draws.shift[:rank]))
         return maps
+
+    def _rescaling(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Draws a factor that is uniform in its logarithm. An enlarged view may lie anywhere in the example."""
+        drawn = jax.random.uniform(key, (2 + len(shape),), minval=-1)
+        sides = jnp.repeat(jnp.where(drawn[0] > 0.5, self.rescale ** drawn[1], 1), len(shape))
+        place = drawn[2:] * jnp.array(shape) * jnp.maximum(1 - sides, 0) / 2
+        return geometry.compose(geometry.translation(place), geometry.scaling(sides))
 
     def _mix(
         self, key: jax.Array, inputs: jax.Array, targets: jax.Array, source: Source, axis_name: str | None

@@ -3,6 +3,8 @@
 A subclass brings the layout and the targets. The reader brings the file format, and `SplitKeys` the split policy.
 """
 
+import contextlib
+import contextvars
 import functools
 import itertools
 import os
@@ -35,6 +37,19 @@ from kireji.data.source import Case, Splits
 
 MeasureMasks = Callable[[FileEntry, Raster], tuple[list[dict[str, Any]], Raster]]
 """From an example and its input, to the statistics of each of its masks, and the first of them."""
+
+
+GLANCING = contextvars.ContextVar("glancing", default=False)
+
+
+@contextlib.contextmanager
+def glancing() -> Iterator[None]:
+    """Lets folders load only what a planner measures. They then skip decoding their images a second time."""
+    token = GLANCING.set(True)
+    try:
+        yield
+    finally:
+        GLANCING.reset(token)
 
 
 @dataclass(frozen=True)

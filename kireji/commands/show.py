@@ -8,20 +8,18 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from kireji import experiments, flags
-from kireji.common.config import flatten, to_dict
+from kireji.common.config import Count, flatten, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.common.outputs import OutputFile, Replacing
 from kireji.training.checks import checked
-from kireji.training.evaluation import Evaluator
 from kireji.training.hardware import runtime
 from kireji.training.idle import warn_of_idle_keys
-from kireji.training.inference.predictor import Predictor
 from kireji.training.network import count
 from kireji.training.planning import time_budget
+from kireji.training.planning.planner import named_budget
 from kireji.training.reporting.preview import draw_batch
-from kireji.training.resolve import Setup, set_up
-from kireji.training.sharded_step import step_of
+from kireji.training.resolve import Setup, planned, set_up
 from kireji.training.workdir.layout import local_path
 
 
@@ -31,6 +29,10 @@ class Options:
     """A name from `list`, or a Python file."""
     output: str | None = None
     """Also draw an augmented training batch, with its labels, into this PNG."""
+    device: str | None = None
+    """Plan for this accelerator, such as A100, which need not be there."""
+    devices: Count = 1
+    """The number of those."""
 
 
 OPTIONS, TAKES = (Options, Replacing), "keys"
@@ -43,17 +45,17 @@ def main(options: Options, replacing: Replacing, keys: dict[str, str]) -> None:
     output = local_path(options.output, "output") if options.output else None
     picture = output and OutputFile(output, "show", replacing.overwrite, flags.data_paths(requested))
     devices, reads = runtime.start(), bool(options.output or requested.data.dir or requested.plan.auto)
-    setup = set_up(requested, devices, read=reads)
+    if options.device and not requested.is_unplanned:
+        raise UserError("--device is for an experiment that is planned, such as unetr_auto.")
+    time_budget.check(requested)
+    budget = options.device and named_budget(requested.train.minutes, options.device, options.devices)
+    setup = set_up(planned(requested, devices, budget) if budget else requested, devices, read=reads)
     setup.check_held_out()
     warn_of_idle_keys(requested, setup.network)
     if picture:
         with picture.drafted() as draft:
             draw_batch(setup, draft)
         log.info("Drew a training batch in %s.", options.output)
-    if reads and time_budget.is_needed(setup.experiment, is_new=True):
-        setup = setup.for_training()
-        evaluator = Evaluator(Predictor(setup.network, setup.devices), setup.dataset)
-        setup = time_budget.timed(setup, step_of(setup), evaluator)
     for key, value in flatten(to_dict(setup.experiment)).items():
         print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     print("\n" + _parameter_table(setup))

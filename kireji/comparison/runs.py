@@ -206,7 +206,7 @@ def group(runs: list[RunResult], over: Sequence[str]) -> list[RunGroup]:
     for run in runs:
         settings = {key: value for key, value in run.asked.items() if key not in over}
         data = run.manifest.data.get("hash") if not over_data else _what_folds_share(run, over)
-        shared = [settings, run.status, data, run.manifest.teachers, run.manifest.changes]
+        shared = [settings, run.status, data, run.manifest.teachers, run.manifest.changes_by_user]
         members[json.dumps(shared, sort_keys=True)].append(run)
     return sorted((RunGroup(alike) for runs in members.values() for alike in _by_targets(runs, over_data)), key=_rank)
 

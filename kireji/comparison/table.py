@@ -53,7 +53,7 @@ class Comparison:
         if first.status != "finished":
             steps = max(run.rows[-1]["step"] if run.rows else 0 for run in group.runs)
             notes.append(f"{first.status}, logged to step {steps} of {first.manifest.total_steps}")
-        notes += _changes(first.manifest.changes)
+        notes += _changes(first.manifest.changes_by_user)
         if any(run.manifest.was_edited for run in group.runs):
             notes.append("config.json was edited after training")
         if len({run.identity() for run in group.runs}) < len(group.runs):

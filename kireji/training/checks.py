@@ -105,8 +105,11 @@ def _check_parts_fit(experiment: Experiment) -> None:
     scores = [score for score in task.scores if score != "loss" or not experiment.scored_whole]
     if (metric := experiment.best_metric.removeprefix("valid/")) not in scores:
         raise UserError(f"--train.best_metric: this task has no {metric!r}. {suggest(metric, scores)}")
-    if not (experiment.train.steps or experiment.train.minutes or experiment.train.epochs):
+    train = experiment.train
+    if train.steps is None and not (train.minutes or train.epochs):
         raise UserError("--train.epochs must be above 0.")
+    if train.steps == 0 and not (train.probe_examples or experiment.is_unplanned):
+        raise UserError("--train.steps must be at least 1, unless --train.probe_examples fits a probe.")
     if len(set(data.classes)) < len(data.classes):
         raise UserError("--data.classes names a class twice.")
     experiment.objective.check(task)

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Generator, Iterator
+import operator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kireji.common.console import progress
+from kireji.common.parts import is_own
 from kireji.data.augment.encoding import network_inputs
 from kireji.data.dataset import Dataset
 from kireji.data.examples import Batch
@@ -27,6 +29,7 @@ from kireji.training.tasks import calibration
 from kireji.training.tasks.base import Picture, Stats, Task, assert_row_each
 
 EVAL_TRAIN_BATCHES = 16
+_RECORDED_BYTES = 2**28
 _LOGGED, _TALLY = "model output: ", "tally of candidates"
 
 
@@ -46,6 +49,8 @@ class Scores:
     """These three are only in a `thorough` scoring. The album goes by the example's row."""
     tally: np.ndarray | None = None
     """The sum of `Task.tally`, from a `thorough` scoring of the validation split."""
+    outputs: Sequence[Any] = ()
+    """From such a scoring too: what the network gave in its first calls, so that a tuned task need not run it again."""
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
@@ -71,6 +76,21 @@ class _Measured:
     """Some logits and their labels."""
 
 
+class _Recorder:
+    """Runs the network and keeps its outputs while there is room, or gives those of an `earlier` scoring in turn."""
+
+    def __init__(self, earlier: Sequence[Any], room: int) -> None:
+        self._earlier, self._room = iter(earlier), room
+        self.outputs: list[Any] = []
+
+    def __call__(self, network: Callable[..., Any], *arguments: Any) -> Any:
+        outputs = network(*arguments) if (recorded := next(self._earlier, None)) is None else recorded
+        self._room -= sum(leaf.nbytes for leaf in jax.tree.leaves(outputs))
+        if self._room > 0:
+            self.outputs.append(outputs)
+        return outputs
+
+
 class Interrupted(Exception):
     """The hosts agreed to stop before the split was done."""
 
@@ -81,11 +101,11 @@ class Evaluator:
         self.dataset, self.devices, self._should_stop = dataset, predictor.devices, should_stop
         self.most_batches = self.experiment.train.eval_batches
         """The limit of a `limited` scoring, which is for the evaluations during training."""
-        self._predictor = predictor
+        self._predictor, self._forward = predictor, self.devices.pmap(self._forward_on_device)
         self._measure = self.devices.pmap(self._measure_on_device)
 
     def with_task(self, task: Task) -> "Evaluator":
-        """Swaps in a task that differs only in what it makes of the outputs. The network is not built again."""
+        """Swaps in a task that differs only in what it makes of the outputs. The network is not compiled again."""
         changed = copy.copy(self)
         changed.task, changed._predictor = task, copy.copy(self._predictor)
         changed.experiment = replace(self.experiment, task=task)
@@ -93,16 +113,21 @@ class Evaluator:
         changed._measure = self.devices.pmap(changed._measure_on_device)
         return changed
 
-    def __call__(self, weights: Weights, split: str, *, limited: bool = True, thorough: bool = False) -> Scores:
+    def __call__(
+        self, weights: Weights, split: str, *, limited: bool = True, thorough: bool = False, again: Scores | None = None
+    ) -> Scores:
         """Scores replicated `weights`. All hosts must call it together.
 
-        `limited` obeys `train.eval_batches`, and `thorough` adds the intervals and the worst cases.
+        `limited` obeys `train.eval_batches`, and `thorough` adds the intervals and the worst cases. `again` is a
+        scoring of the same weights on all of this split, whose outputs are then reused.
         """
         limit = self._limit(split) if limited else None
         plan = self.dataset.eval_plan(split, limit)
         tally, gallery = _Tally(), Gallery(len(plan), len(plan.indices), has_album=split == "valid")
         tunes = thorough and split == "valid" and self.task.is_tuned
-        with contextlib.closing(self._measured(weights, split, limit, tunes)) as results:
+        earlier = again.outputs if again and not is_own(type(self.task)) else ()  # A user's may cut other windows.
+        recorder = _Recorder(earlier, _RECORDED_BYTES * (thorough and split == "valid" and not again))
+        with contextlib.closing(self._measured(weights, split, limit, tunes, recorder)) as results:
             for number, measured in enumerate(progress(results, f"Scoring {split}", len(plan))):
                 if self.devices.anywhere(self._should_stop()):
                     raise Interrupted
@@ -124,7 +149,7 @@ class Evaluator:
         scores = self._scores(split, rows, sums, examples, gallery.fixed)
         if not thorough:
             return scores
-        evidence = self._evidence(split, plan.indices, scores.stats)
+        scores, evidence = replace(scores, outputs=recorder.outputs), self._evidence(split, plan.indices, scores.stats)
         return replace(scores, evidence=evidence, worst=gallery.worst, album=gallery.album, tally=by_candidate)
 
     def sample(self, weights: Weights, batches: int) -> None:
@@ -133,22 +158,28 @@ class Evaluator:
             for measured in results:
                 measured.fetch(measured.stats)
 
-    def _measured(self, weights: Weights, split: str, limit: int | None, sample: bool = False) -> Generator[_Measured]:
+    def _measured(
+        self, weights: Weights, split: str, limit: int | None, sample: bool = False, call: Callable = operator.call
+    ) -> Generator[_Measured]:
         with contextlib.closing(prefetch(self.dataset.evaluation(split, limit))) as batches:
-            is_whole = self.experiment.scored_whole
-            yield from self._whole(weights, batches, sample) if is_whole else self._batched(weights, batches)
+            if self.experiment.scored_whole:
+                yield from self._whole(weights, batches, sample, call)
+            else:
+                yield from self._batched(weights, batches, call)
 
     def rehearse(self, weights: Weights) -> None:
-        """Traces the first validation batch, so that whatever would be refused is refused now."""
+        """Measures the first validation batch, so that whatever would be refused is refused now."""
         batch = next(self.dataset.evaluation("valid", limit=1))
         if not self.experiment.scored_whole:
-            self._measure.lower(weights, self.devices.shard(batch))  # type: ignore[attr-defined]
+            next(self._batched(weights, iter([batch]), operator.call))
 
     def _limit(self, split: str) -> int | None:
         return self.most_batches or (EVAL_TRAIN_BATCHES if split == "eval_train" else None)
 
-    def _measure_on_device(self, weights: Weights, batch: Batch) -> tuple[Any, jax.Array, Outputs, Any]:
-        outputs = by_example(self._predictor.outputs(weights, batch["inputs"], rows=batch["index"]))
+    def _forward_on_device(self, weights: Weights, batch: Batch) -> Outputs:
+        return by_example(self._predictor.outputs(weights, batch["inputs"], rows=batch["index"]))
+
+    def _measure_on_device(self, outputs: Outputs, batch: Batch) -> tuple[Any, jax.Array, Outputs, Any]:
         as_in_training = batch | {"inputs": network_inputs(batch["inputs"], self.source), "outputs": outputs}
         stats = self.task.measure(outputs["main"], as_in_training, self.source)
         assert_row_each(stats, len(batch["weights"]), f"The {self.task.kind} task's `measure`")
@@ -159,23 +190,24 @@ class Evaluator:
         sample = calibration.sample_of(main, batch["targets"]) if can_sample else None
         return stats, self.task.decide(main), arrays, sample
 
-    def _batched(self, weights: Weights, batches: Iterator[Batch]) -> Iterator[_Measured]:
+    def _batched(self, weights: Weights, batches: Iterator[Batch], call: Callable) -> Iterator[_Measured]:
         """Measures batches on the devices, with the next one under way while the host reads the last."""
         previous = None
         for batch in batches:
-            stats, predictions, outputs, sample = self._measure(weights, self.devices.shard(batch))
+            sharded = self.devices.shard(batch)
+            stats, predictions, outputs, sample = self._measure(call(self._forward, weights, sharded), sharded)
             if previous:
                 yield previous
             previous = _Measured(batch, stats, predictions, outputs, self.devices.rows, sample)
         if previous:
             yield previous
 
-    def _whole(self, weights: Weights, batches: Iterator[Batch], sample: bool) -> Iterator[_Measured]:
+    def _whole(self, weights: Weights, batches: Iterator[Batch], sample: bool, call: Callable) -> Iterator[_Measured]:
         local = self._predictor.placed(self.devices.first(weights))
         for batch in batches:
             example = {key: column[0] for key, column in batch.items()}
             sampler = self.task.sampler(example["inputs"].shape[:-1]) if sample else None
-            prediction = self._predictor.whole(local, batch["inputs"], example["targets"].shape, sampler)
+            prediction = self._predictor.whole(local, batch["inputs"], example["targets"].shape, sampler, call)
             stats = self.task.measure_example(prediction, example, self.source)
             rows = {name: value[None] for name, value in stats.items()}
             yield _Measured(batch, rows, [prediction], sample=sampler.sample(example["targets"]) if sampler else None)

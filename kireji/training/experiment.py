@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from kireji.common.config import Amount, Count, Natural, Range, Rate, setting
@@ -16,6 +16,8 @@ from kireji.training.planning.planner import Planner
 from kireji.training.planning.segmenter import SegmentationPlanner
 from kireji.training.tasks.base import Task
 
+_UNTIL_TIMED = 1_000_000
+
 
 @dataclass(frozen=True)
 class Train:
@@ -26,8 +28,8 @@ class Train:
     """
 
     epochs: Amount = 10
-    steps: Count | None = None
-    """Wins over epochs."""
+    steps: Annotated[int, Range(0)] | None = None
+    """Wins over epochs. With 0, the probe is the whole run."""
     batch_size: Count = 32
     eval_batch_size: Count | None = setting(None, role="cosmetic")
     """By default the batch size."""
@@ -57,16 +59,25 @@ class Train:
     profile: tuple[Count, Count] | None = setting(None, role="cosmetic")
     """The first and last step of a JAX profiler trace, written to the workdir's profile/."""
     minutes: Annotated[float, Range(0.001, 1e6)] | None = None
-    """A budget of wall time for the whole command. It becomes `steps` once, and so wins over epochs."""
+    """A budget of wall time for the whole command. It becomes `steps`, and so wins over epochs."""
     patience: Count | None = None
     """End the run after this many evaluations without a better score."""
     mirror: bool = False
     """Average every prediction over flips of the axes in `augment.flip`."""
     shard_state: bool = setting(False, role="cosmetic")
     """Give each device a share of the optimizer's state and the EMA, in place of a copy. The run stays the same."""
+    probe_examples: Natural = field(default=0, kw_only=True)
+    """First fit the model's linear layer to the frozen features of this many examples, and score that as step 0."""
+
+    @property
+    def is_untimed(self) -> bool:
+        """Whether `minutes` has yet to become `steps`."""
+        return bool(self.minutes) and self.steps is None
 
     def total_steps(self, examples: int) -> int:
-        return self.steps or max(math.ceil(self.epochs * examples / self.batch_size), 1)
+        if self.steps is not None:
+            return self.steps
+        return _UNTIL_TIMED if self.minutes else max(math.ceil(self.epochs * examples / self.batch_size), 1)
 
 
 @dataclass(frozen=True)

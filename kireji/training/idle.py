@@ -32,7 +32,7 @@ def warn_of_idle_keys(requested: Experiment, network: Network) -> None:
     """Warns of each key that the request sets to no effect, and of each field that a subclass sets without a type."""
     experiment = network.experiment
     reasons = _declared(network)
-    if requested.train.steps:
+    if requested.train.steps is not None:
         reasons["train.minutes"] = "--train.steps wins over it"
     # A user's `resolve` may turn one key into another, before any trace.
     if not any(is_own(cls) and "resolve" in vars(cls) for cls in type(requested.model).__mro__):

@@ -5,11 +5,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from kireji.common import stopwatch
 from kireji.common.console import log
 from kireji.data.examples import Batch
 from kireji.data.sampler import Host
@@ -18,11 +20,12 @@ from kireji.training.hardware import flops
 from kireji.training.hardware.prefetch import prefetch
 from kireji.training.hardware.signals import Signals, Stopped
 from kireji.training.optimizer import rates_by_step
+from kireji.training.planning.time_budget import Pace
 from kireji.training.reporting.meter import Meter, memory
 from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
 from kireji.training.stages import Diverged, Last
-from kireji.training.state import State
+from kireji.training.start import Start
 from kireji.training.step import Controls, Requests, Results, Step
 from kireji.training.workdir.history import Row
 from kireji.training.workdir.layout import Workdir
@@ -32,21 +35,24 @@ class Loop:
     """Runs steps, and saves, evaluates and logs when each is due."""
 
     def __init__(
-        self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, state: State, meter: Meter
+        self, setup: Setup, step: Step, evaluator: Evaluator, signals: Signals, start: Start, pace: Pace | None
     ) -> None:
-        """`state` comes from the host. The loop places it, and each step donates it."""
+        """The state of `start` comes from the host. The loop places it, and each step donates it."""
         self._step, self._evaluator, self._dataset, self._signals = step, evaluator, setup.training_data, signals
         self._train, self._total, self._devices = setup.experiment.train, setup.total_steps, step.devices
-        self._state, self._meter, self._epoch_size = step.place(state), meter, setup.epoch_size
-        self._rates = rates_by_step(step.experiment.optimizer, self._total)
+        self._state, self._meter, self._epoch_size = step.place(start.state), start.meter, setup.epoch_size
+        self._rates = rates_by_step(step.experiment.optimizer, max(self._total, 1))
+        self._rate = self._rates(max(int(start.state.step) - 1, 0))
         self._peak_speed = flops.examples_per_second_at_peak(step.network, self._devices)
-        self._start = self._done = self._saved = int(state.step)
+        self._start = self._done = int(start.state.step)
+        self._saved, self._is_unlogged, self._pace = -1 if start.probed else self._done, start.is_unlogged, pace
         self._saved_at = time.monotonic()
         self._running: deque[tuple[int, Results]] = deque()
         self._pictures: dict[str, Any] = {}
         self._stop_agreed = self._save_agreed = False
         self._listener = Listener()
         self._scores: Scores | None = None
+        self._thorough: dict[int, Scores] = {}
 
     def rehearse_step(self) -> None:
         """Traces the step, so that a mistake in it shows before the workdir changes. JAX keeps the trace."""
@@ -59,7 +65,7 @@ class Loop:
     def run(self, listener: Listener, workdir: Workdir) -> Last:
         self._listener = listener
         # A checkpoint is taken before its step is evaluated and logged, so that may still be due.
-        if self._meter.steps:
+        if self._is_unlogged:
             self._do_what_is_due()
         sharded = (self._devices.shard(batch) for batch in self._dataset.train(self._done))
         profiler = Profiler(self._train.profile, workdir.profile, wait=self._catch_up)
@@ -68,10 +74,21 @@ class Loop:
             while self._done < self._total and not is_stale:
                 with profiler.around(self._done + 1):
                     self._advance(self._next(batches))
+                self._keep_the_budget()
                 self._do_what_is_due()
                 is_stale = self._scores is not None and self._is_out_of_patience()
         del self._state  # The final scoring needs its memory.
-        return Last(self._done, self._scores)
+        return Last(self._done, self._thorough)
+
+    def _keep_the_budget(self) -> None:
+        if not (self._pace and (revision := self._pace.revised(self._done, self._total))):
+            return
+        if revision.is_change:
+            self._save()  # A resume then never takes an earlier step under the later schedule.
+        self._train = replace(self._train, **{key.removeprefix("train."): n for key, n in revision.keys.items()})
+        self._total, self._evaluator.most_batches = revision.keys["train.steps"], self._train.eval_batches
+        self._rates = rates_by_step(self._step.experiment.optimizer, self._total)
+        self._listener.reschedule(self._done, revision)
 
     def _is_out_of_patience(self) -> bool:
         """Early stopping. It reads `metrics.jsonl`, so it survives a resume."""
@@ -99,7 +116,8 @@ class Loop:
         if taken_here <= 1:
             self._meter.restart_clock()  # The first step's time is compilation.
         requests = Requests(stop=bool(self._signals.received), save=self._devices.lead and self._save_is_overdue())
-        controls = Controls(self._rates(self._done), self._done / self._total, requests)
+        self._rate = self._rates(self._done)
+        controls = Controls(self._rate, self._done / self._total, requests)
         self._state, results = self._step(self._state, batch, controls)
         self._done, self._scores, self._pictures = self._done + 1, None, results.pictures
         self._running.append((self._done, results))
@@ -153,13 +171,16 @@ class Loop:
 
     def _log(self, evaluate: bool) -> None:
         self._catch_up()
-        row = self._training_row()
+        row, began = self._training_row() if self._done else {"step": 0, "epoch": 0}, stopwatch.seconds()
         if evaluate and self._train.eval_train:
             row |= self._evaluator(self._step.scored(self._state), "eval_train").metrics
         if evaluate:
-            is_last = self._done == self._total
-            self._scores = self._evaluator(self._step.scored(self._state), "valid", thorough=is_last)
+            thorough = self._done in (0, self._total)  # If one of these is the best, it needs no second scoring.
+            self._scores = self._evaluator(self._step.scored(self._state), "valid", thorough=thorough)
+            self._thorough |= {self._done: self._scores} if thorough else {}
             row |= self._scores.metrics
+        if evaluate and self._pace:
+            self._pace.evaluated(stopwatch.seconds() - began, self._train.eval_batches)
         if evaluate and self._pictures:
             self._listener.draw(self._done, self._devices.first(self._pictures))
         self._listener.write(row, self._scores)
@@ -167,7 +188,7 @@ class Loop:
 
     def _training_row(self) -> Row:
         batch_size = self._dataset.batch_size
-        rate, encoder_rate = self._rates(self._done - 1).tolist()
+        rate, encoder_rate = self._rate.tolist()
         row = {"step": self._done, "epoch": self._done * batch_size / self._epoch_size}
         row |= self._meter.row(batch_size) | memory(self._devices.local[0])
         row["train/learning_rate"] = rate

@@ -1,6 +1,5 @@
 """An experiment's model as pure functions of explicit weights."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -16,13 +15,12 @@ from kireji.common.errors import UserError
 from kireji.models.base import Outputs
 from kireji.models.encoder import Features
 from kireji.models.layers.initialize import Tree, blanks, draw
+from kireji.models.layers.kernels import at_precision
 from kireji.models.mode import Mode
 from kireji.models.pretrained.transfer import Pretrained, transfer
 from kireji.training.experiment import Experiment
 
 T = TypeVar("T")
-_OF_MATMULS = {"float32": "highest", "auto": "highest", "tf32": "high"}
-"""Left alone, GPUs and TPUs round the inputs of a float32 matmul."""
 
 
 class Weights(NamedTuple):
@@ -64,9 +62,11 @@ class Network:
     def features(self, weights: Weights, key: jax.Array, x: jax.Array, mode: Mode) -> tuple[Features, Tree]:
         return self._run(lambda: self.experiment.model.represent(x, mode), weights, key, mode)
 
+    def probe_inputs(self, weights: Weights, x: jax.Array, mode: Mode) -> jax.Array:
+        return self._run(lambda: self.experiment.model.probe_inputs(x, mode), weights, jax.random.key(0), mode)[0]
+
     def _run(self, function: Callable[[], T], weights: Weights, key: jax.Array, mode: Mode) -> tuple[T, Tree]:
-        precision = _OF_MATMULS.get(self.experiment.train.precision) if mode.is_on("gpu", "tpu") else None
-        with jax.default_matmul_precision(precision) if precision else contextlib.nullcontext():
+        with at_precision(self.experiment.train.precision, mode):
             result, state = hk.transform_with_state(function).apply(weights.params, weights.state, key)
         return jax.tree.map(_widened, result), dict(state)
 

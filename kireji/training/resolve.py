@@ -17,7 +17,6 @@ from kireji.data.source import Source, Splits, splits_of
 from kireji.data.splitting import keeping
 from kireji.data.unlabelled import pool
 from kireji.data.unlabelled.pool import with_few_labels
-from kireji.models.layers.kernels import bfloat16_is_faster
 from kireji.models.pretrained.transfer import Pretrained
 from kireji.training.checks import LIMITS, checked, devices_for
 from kireji.training.experiment import Experiment
@@ -26,7 +25,7 @@ from kireji.training.inference import loading
 from kireji.training.inference.trained import Trained
 from kireji.training.network import Network, Weights
 from kireji.training.planning import fingerprint
-from kireji.training.planning.planner import Draft, measure_budget
+from kireji.training.planning.planner import ComputeBudget, Draft, measure_budget
 from kireji.training.workdir.layout import Workdir
 
 
@@ -120,12 +119,11 @@ class Setup:
             )
         return replace(self, devices=used)
 
-    def with_schedule(self, keys: dict[str, int]) -> "Setup":
-        """Changes the run's length and intervals. No network, dataset or teacher depends on those, so they are kept."""
+    def with_keys(self, keys: Mapping[str, object], network: bool = True) -> "Setup":
+        """Changes keys on which no dataset or teacher depends, and keeps those. It may keep the `network` too."""
         changed = replace(self, experiment=override(self.experiment, keys))
-        vars(changed).update(
-            network=self.network, dataset=self.dataset, teachers=self.teachers, unlabelled=self.unlabelled
-        )
+        vars(changed).update(dataset=self.dataset, teachers=self.teachers, unlabelled=self.unlabelled)
+        vars(changed).update({"network": self.network} if network else {})
         return changed
 
     def sizes(self) -> str:
@@ -195,16 +193,21 @@ def seen_by(workdirs: Sequence[Workdir]) -> Seen:
     return functools.reduce(Seen.__or__, others, first)
 
 
-def planned(requested: Experiment, devices: Devices) -> Experiment:
-    """Lets the experiment's planner choose its open keys, and prints them with their reasons."""
-    planner, draft, precision = requested.plan.planner, Draft(requested), requested.train.precision
-    planner.check(draft)
-    source, splits = fingerprint.first_look(requested.data)
+def planned(requested: Experiment, devices: Devices, budget: ComputeBudget | None = None) -> Experiment:
+    """Lets the experiment's planner choose its open keys, and prints them with their reasons.
+
+    Without a `budget`, it measures that of the `devices`.
+    """
+    planner = requested.plan.planner
+    planner.check(Draft(requested))
+    named = loading.find_pretrained(requested.model.pretrained)
+    draft, (source, splits) = Draft(requested, named and named.encoder), fingerprint.first_look(requested.data)
     data = fingerprint.take(source, splits, requested.task.background_of(source))
-    if draft.is_given("train.batch_size"):
-        devices = devices_for(requested, devices)
-    bfloat16 = bfloat16_is_faster() if precision == "auto" else precision == "bfloat16"
-    planner(draft, data, measure_budget(requested.train.minutes, devices, bfloat16))
+    if not budget:
+        devices = devices_for(requested, devices) if draft.is_given("train.batch_size") else devices
+        precision = loading.with_precision(replace(requested, data=source)).train.precision
+        budget = measure_budget(requested.train.minutes, devices, precision)
+    planner(draft, data, budget)
     log.info("%s", "\n".join([*fingerprint.described(data, source.classes), *draft.lines, ""]))
     return override(draft.experiment, {"plan.chosen": draft.chosen or ["plan.auto"]})  # Empty would mean unplanned.
 

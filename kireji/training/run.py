@@ -7,8 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from kireji.common import stopwatch
 from kireji.common.parts import has_own_parts
-from kireji.training import idle, stages
+from kireji.training import idle, stages, start
 from kireji.training.checks import checked, devices_for
 from kireji.training.evaluation import Evaluator
 from kireji.training.experiment import Experiment
@@ -20,7 +21,6 @@ from kireji.training.loop import Loop
 from kireji.training.planning import time_budget
 from kireji.training.reporting.report import Listener, Report
 from kireji.training.resolve import Setup, inherited, set_up
-from kireji.training.sharded_step import step_of
 from kireji.training.stages import StoredRun, score_the_best
 from kireji.training.workdir import manifest, resume
 from kireji.training.workdir.checkpoints import checksum
@@ -61,6 +61,7 @@ def train(
     requested = checked(requested)
     if not requested.is_unplanned:
         devices_for(requested, devices)  # A batch that cannot work is refused before a workdir is made.
+    time_budget.check(requested)
     path = Workdir.for_training(folder).path if folder else None
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         claimed = claim(path, requested.name, functools.partial(resume.is_run_of, requested, flags))
@@ -94,7 +95,8 @@ def _train(
     seen = stored.seen if is_stored else None
     if seen and changed_keys:  # They may name another teacher.
         seen |= inherited(experiment)
-    setup = set_up(experiment, devices, stored=is_stored, seen=seen).for_training()
+    with stopwatch.refusing_beyond(experiment.train.minutes if experiment.train.is_untimed else None):
+        setup = set_up(experiment, devices, stored=is_stored, seen=seen).for_training()
     now = _describe(setup, requested, stored)
     stages.check_hosts_agree(now, devices)
     other_data = stored.manifest and stored.has_trained and resume.compare_origins(stored.manifest, now, accept)
@@ -104,18 +106,17 @@ def _train(
     # Get ready. Until the keeper begins, a refusal leaves the workdir as it was.
     stages.check(setup, requested)
     idle.warn_of_idle_augmentation(requested, setup.network, setup.dataset)
-    step = step_of(setup)
-    predictor = Predictor(setup.network, step.devices)
-    evaluator = Evaluator(predictor, setup.dataset, should_stop=lambda: bool(signals.received))
-    is_timed = time_budget.is_needed(setup.experiment, is_new=not is_stored)
-    if is_timed:
-        setup = time_budget.timed(setup, step, evaluator)
-        now = _describe(setup, requested, stored)
     stages.introduce(setup, workdir)
+    evaluator = Evaluator(Predictor(setup.network, setup.devices), setup.dataset, lambda: bool(signals.received))
+    pace = time_budget.Pace(setup, evaluator) if time_budget.is_needed(setup.experiment, not is_stored) else None
     keeper = Keeper(workdir, now, stored.manifest) if devices.lead else None
-    loop = Loop(setup, step, evaluator, signals, *stages.first_state(setup, step, keeper))
+    ready, step, first = start.prepare(setup, keeper, pace, is_new=not is_stored)
+    if keeper and ready is not setup:
+        keeper.manifest = _describe(ready, requested, stored)
+    setup, loop = ready, Loop(ready, step, evaluator, signals, first, pace)
+    del first  # The loop has its own copy on the devices.
     may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
-    if may_be_refused and not is_timed:
+    if may_be_refused:
         loop.rehearse_step()
         loop.rehearse_evaluation()
 

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from kireji.common.cache import digest
 from kireji.common.config import override
@@ -23,11 +22,8 @@ from kireji.training.hardware.signals import Signals, Stopped
 from kireji.training.idle import warn_of_idle_keys
 from kireji.training.inference.loading import Origin, read_checkpoint
 from kireji.training.network import Weights, count
-from kireji.training.reporting.meter import Meter
 from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
-from kireji.training.state import State
-from kireji.training.step import Step
 from kireji.training.workdir import own_code, resume
 from kireji.training.workdir.history import History, Row
 from kireji.training.workdir.keeper import Keeper
@@ -128,13 +124,15 @@ def check(setup: Setup, requested: Experiment) -> None:
             "Lower its --model.encoder.width or depth."
         )
     setup.experiment.optimizer.check(params)
+    if setup.experiment.train.probe_examples and (layer := setup.experiment.model.probe_layer) not in params:
+        raise UserError(f"--train.probe_examples fits the layer {layer}, which this model lacks. See --model.probe.")
 
 
 def introduce(setup: Setup, workdir: Workdir) -> None:
     experiment, params = setup.experiment, setup.network.spec.params
     trained, _ = experiment.optimizer.partition(params)
-    steps = f"{setup.total_steps:,} steps of batch {experiment.train.batch_size}"
-    log.info("Experiment: %s, %s, in %s", experiment.name, steps, workdir)
+    length = f"{experiment.train.minutes:g} minutes" if experiment.train.is_untimed else f"{setup.total_steps:,} steps"
+    log.info("Experiment: %s, %s of batch %d, in %s", experiment.name, length, experiment.train.batch_size, workdir)
     log.info("Devices:    %s, %s", setup.devices, experiment.train.precision)
     log.info(f"Model:      {experiment.model.kind}, {count(params):,} parameters, {count(trained):,} trained")
     log.info("Data:       %s%s", setup.sizes(), " (generated)" if experiment.data.fake else "")
@@ -154,22 +152,11 @@ def record_examples(setup: Setup, workdir: Workdir) -> None:
         write_atomically(workdir.seen, (own | setup.seen).to_bytes())
 
 
-def first_state(setup: Setup, step: Step, keeper: Keeper | None) -> tuple[State, Meter]:
-    """Reads the newest intact checkpoint, or else the first weights. Host 0 has the keeper, and reads them for all."""
-
-    def read() -> tuple[State, dict[str, Any]]:
-        assert keeper
-        return keeper.restore(step.state_spec()) or (step.initial_state(setup.first_weights()), {})
-
-    state, sums = step.devices.arrays_from_lead(read, step.state_spec())
-    return state._replace(step=np.int32(state.step)), Meter(sums)
-
-
 class Last(NamedTuple):
-    """The step at which the loop ended, and its validation scores if this process measured them."""
+    """The step at which the loop ended, and by step, the thorough validation scores that this process measured."""
 
     step: int
-    scores: Scores | None
+    scores: dict[int, Scores]
 
 
 def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, last: Last) -> tuple[Row, list[Scores]]:
@@ -194,7 +181,7 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
 
     best, origin = read("best")
     log.info("Scoring the %s.", origin)
-    valid = last.scores if origin.step == last.step else None
+    valid = last.scores.get(origin.step)
     if not (valid and valid.evidence and valid.metrics["valid/examples"] == examples):
         valid = evaluator(best, "valid", limited=False, thorough=True)
     summary: Row = {"best_step": origin.step, "steps": last.step, "weights": "ema" if origin.ema else "plain"}
@@ -203,7 +190,7 @@ def score_the_best(setup: Setup, evaluator: Evaluator, keeper: Keeper | None, la
         summary["tuned"] = {f"task.{name}": value for name, value in tuned.items()}
     if tuned.keys() - {"temperature"} or tuned and "confidence" in valid.stats:
         evaluator = evaluator.with_task(override(setup.experiment.task, tuned))
-        valid = evaluator(best, "valid", limited=False, thorough=True)
+        valid = evaluator(best, "valid", limited=False, thorough=True, again=valid)
     scores = [valid, evaluator(best, "test", limited=False, thorough=True)] if setup.splits.test else [valid]
     for split in scores:
         summary |= split.metrics

@@ -1,8 +1,9 @@
 """Operations that have a faster or leaner form on some platform. Each equals its plain form."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -28,6 +29,14 @@ def bfloat16_is_faster() -> bool:
         return cpu_has_bfloat16()
     capability = str(getattr(device, "compute_capability", "8"))
     return not capability[0].isdigit() or float(capability) >= 8
+
+
+@contextlib.contextmanager
+def at_precision(precision: str, mode: Mode) -> Iterator[None]:
+    """Traces matmuls at a `train.precision`. Left alone, GPUs and TPUs round the inputs of a float32 matmul."""
+    wanted = {"float32": "highest", "auto": "highest", "tf32": "high"}.get(precision)
+    with jax.default_matmul_precision(wanted) if wanted and mode.is_on("gpu", "tpu") else contextlib.nullcontext():
+        yield
 
 
 def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:

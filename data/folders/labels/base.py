@@ -10,6 +10,7 @@ from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.data.cache import decode_once, hashed
 from kireji.data.examples import Batch, Computed, InMemory
+from kireji.data.folders.folder import GLANCING
 from kireji.data.folders.labels import choosing
 from kireji.data.folders.labels.records import Record, Records
 from kireji.data.folders.naming import FileEntry
@@ -73,14 +74,30 @@ class LabelledFolder(choosing.TableKeys, abstract=True):
             return {"inputs": case.inputs[0], "hash": np.bytes_(survey.hash)}
 
         key = (self.stamps(entries), source.input_keys)
-        arrays, content = decode_once("folders", key, surveys, decode, self.file_reader.at_once)
-        examples = InMemory({"inputs": arrays["inputs"], "targets": targets}, [entry.name for entry in entries])
+        if GLANCING.get():
+            columns, content = _at_a_glance(surveys), ""
+        else:
+            arrays, content = decode_once("folders", key, surveys, decode, self.file_reader.at_once)
+            columns = {"inputs": arrays["inputs"]}
+        examples = InMemory(columns | {"targets": targets}, [entry.name for entry in entries])
         if examples.labels is None:  # The fingerprint covers labels, but no other targets.
             content += hashed(targets.tobytes()).item().decode()
         assignment = self.assign(surveys, self.strata(targets))
         self.report(entries, classes, targets, assignment.masks)
         rest = {"classes": classes, "content": content, "inferred": inferred | decided}
         return self.divided(surveys, assignment, examples, examples, **rest)
+
+
+def _at_a_glance(surveys: Sequence[Survey]) -> dict[str, np.ndarray]:
+    """Returns what the survey knows of each example: a grey thumbnail, and its shape, spacing and colour."""
+    rank = len(surveys[0].shape)
+    side = round(len(surveys[0].signature) ** (1 / rank))
+    return {
+        "inputs": np.reshape([survey.signature for survey in surveys], (-1, *[side] * rank, 1)),
+        "shape": np.array([survey.shape for survey in surveys]),
+        "spacing": np.array([rank == 3 and survey.spacing or (1.0,) * rank for survey in surveys]),
+        "colour": np.array([survey.stats.get("colour", 0) > 0.01 for survey in surveys]),
+    }
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ FILE = (
 )  # fmt: skip
 _VAGUE = ("id", "name")
 LABEL = ("label", "class", "classname", "category", "target")
+LABELS = ("labels", "tags", "findings", "findinglabels", "classes", "categories", "targets")
 _SUBJECTS = ("patient", "subject", "participant", "person", "donor", "case", "lesion", "study", "slide")
 SPLIT = ("split", "set", "subset")
 

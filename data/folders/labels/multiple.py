@@ -33,9 +33,7 @@ class MultiLabelFolder(TableFolder, kind="multi_label_folder"):
     missing_labels: Literal["refuse", "skip", "absent"] = "refuse"  # type: ignore[assignment]
     """What to do with NA, and with a blank or −1 in columns that also hold 0. `absent` counts it as 0."""
 
-    usual_headings: ClassVar = (
-        "labels", "tags", "findings", "findinglabels", "classes", "categories", "targets", *choosing.LABEL, "tag",
-    )  # fmt: skip
+    usual_headings: ClassVar = (*choosing.LABELS, *choosing.LABEL, "tag")
     missing_hint: ClassVar = "--data.missing_labels=absent counts such a cell as 0."
     expected: ClassVar = """It must hold images and a table, CSV or .xlsx, in one of these forms:
   file,labels            file,cat,dog

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 
 from kireji.common.config import Range
-from kireji.common.console import log
+from kireji.common.console import log, quiet
 from kireji.common.errors import UserError, bullets, suggest
 from kireji.data import files
 from kireji.data.folders.labels import choosing, spelling
@@ -71,6 +71,15 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         labels = np.array([numbers[files.folded(entry.label)] for entry in entries], np.int32)
         return self.split(entries, problems, classes, labels)
 
+    def other_target(self) -> str | None:
+        """Reads the table, and returns `numbers` or `labels` if it holds those and not one class for each example."""
+        try:
+            with quiet():
+                self._listing(self.folder(LAYOUT))
+        except UserError as refusal:  # Each refusal that knows better ends in one of these two remedies.
+            return "labels" if MULTI_LABEL in str(refusal) else "numbers" if REGRESSION in str(refusal) else None
+        return None
+
     def strata(self, targets: np.ndarray) -> np.ndarray:
         return targets
 
@@ -83,6 +92,7 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         if (column := table.column(*self.usual_headings)) is not None:
             return [column]
         hint = REGRESSION if numeric_columns(table, spare) else ""
+        hint = hint if table.column(*choosing.LABELS) is None else MULTI_LABEL
         if len(columns := choosing.columns_of_marks(table, spare)) > 1:
             marks = spelling.marks([[row.cells[column] for column in columns] for row in table.rows], len(columns))
             if np.mean((marks == spelling.YES).sum(1) == 1) > spelling.MOST:

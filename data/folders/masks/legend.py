@@ -61,7 +61,7 @@ class Legend:
         present = np.arange(256) if codes.dtype == np.uint8 else np.unique(codes)
         places = stats.nearest(present, self.anchors)
         labels = np.where(places < len(self.values), places, IGNORE).astype(np.uint8)
-        return labels[codes if codes.dtype == np.uint8 else np.searchsorted(present, codes)]
+        return labels.take(codes if codes.dtype == np.uint8 else np.searchsorted(present, codes))
 
 
 @dataclass(frozen=True)

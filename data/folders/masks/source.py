@@ -17,6 +17,7 @@ from kireji.data.examples import IGNORE, Batch, Examples, InMemory, Threaded
 from kireji.data.folders import proposals
 from kireji.data.folders.annotations import run_lengths
 from kireji.data.folders.annotations.drawing import Drawing
+from kireji.data.folders.folder import GLANCING
 from kireji.data.folders.masks import codes, finding, layouts, meanings, named, opening, scales, stats
 from kireji.data.folders.masks.finding import FoundLayout
 from kireji.data.folders.masks.legend import Masks
@@ -224,15 +225,17 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
         entries, reader = [survey.entry for survey in surveys], self.file_reader
         names = [entry.case or entry.name for entry in entries]
         reading = (self.run_order, self.encoding, self.score_no_data, found.annotations.labels)
+        only_masks = GLANCING.get() and not self.windowed
         key = (
             self.stamps(entries),
-            self.input_keys,
+            [*self.input_keys, *["only masks"] * only_masks],
             (meaning.legend, meaning.labels, meaning.background, meaning.by_id, meaning.reuses_ids, reading),
         )
 
         def example(survey: Survey) -> Batch:
-            image = reader.open_all(survey.entry.files)
-            inputs, own = reader.case(image).inputs[0], self.read_mask(found, meaning, survey, image)
+            image = None if only_masks else reader.open_all(survey.entry.files)
+            inputs = reader.case(image).inputs[0] if image else np.zeros((*self.size, self.channels), self.pixel_type)
+            own = self.read_mask(found, meaning, survey, image)
             mask = self.for_training(resize_mask(own, inputs.shape[:-1]))
             original = {"targets": own} if self.windowed and mask is not own else {}
             counts = {"sizes": count_classes(own), "kept": count_classes(mask)}

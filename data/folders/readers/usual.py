@@ -25,8 +25,8 @@ def levels(values: np.ndarray) -> list[float]:
 def coloured_share(values: np.ndarray) -> float:
     """Returns the share of an RGB image's pixels that are clearly not grey."""
     step = math.ceil(math.sqrt(math.prod(values.shape[:2]) / 2**14))
-    sample = np.nan_to_num(values[::step, ::step, :3].astype(np.float32))
-    return float(np.mean(np.ptp(sample, axis=-1) > 0.1 * np.abs(sample).max()))
+    sample = np.nan_to_num(np.moveaxis(values[::step, ::step, :3], -1, 0).astype(np.float32, order="C"))
+    return float(np.mean(np.ptp(sample, axis=0) > 0.1 * np.abs(sample).max()))
 
 
 def _features(found: np.ndarray, window: Sequence[float]) -> np.ndarray:

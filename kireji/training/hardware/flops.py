@@ -9,16 +9,9 @@ import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from kireji.models.mode import Mode
+from kireji.training.hardware.accelerators import ACCELERATORS
 from kireji.training.hardware.devices import Devices
 from kireji.training.network import Network, Weights, merged
-
-_PEAKS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989, "B200": 2250,
-    "GB200": 2500, "A100": 312, "L40S": 362, "L4": 121,
-    "TPU v4 lite": 138, "TPU v4": 275, "TPU v5 lite": 197, "TPU v5e": 197, "TPU v5p": 459, "TPU v5": 459,
-    "TPU v6 lite": 918, "TPU v6e": 918,
-}  # fmt: skip
-"""Dense bfloat16 TFLOP/s of one JAX device, as the makers publish them. The first whose words match counts."""
 
 
 def step_flops(network: Network) -> int:
@@ -62,7 +55,7 @@ def _count(jaxpr: Any) -> int:
 
 def peak_of(kind: str) -> float | None:
     """The FLOP/s of one device, if it is a known accelerator, and the whole of one."""
-    known = (tera for name, tera in _PEAKS.items() if re.search(rf"\b{name}\b", kind) and "MIG" not in kind)
+    known = (tera for name, (tera, _) in ACCELERATORS.items() if re.search(rf"\b{name}\b", kind) and "MIG" not in kind)
     return next((tera * 1e12 for tera in known), None)
 
 

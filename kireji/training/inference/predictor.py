@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import operator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -51,10 +53,15 @@ class Predictor:
         return jax.device_put(weights, self.devices.local[0])
 
     def whole(
-        self, weights: Weights, inputs: np.ndarray, shape: tuple[int, ...], observe: Observer | None = None
+        self,
+        weights: Weights,
+        inputs: np.ndarray,
+        shape: tuple[int, ...],
+        observe: Observer | None = None,
+        call: Callable[..., jax.Array] = operator.call,
     ) -> np.ndarray:
-        """Predicts one whole example on a grid of `shape`: resized to it, or window by window."""
-        forward = BatchedForward(functools.partial(self._alike, weights), self.devices, observe)
+        """Predicts one whole example on a grid of `shape`: resized, or by windows. `call` runs the network."""
+        forward = BatchedForward(functools.partial(call, self._alike, weights), self.devices, observe)
         return self.task.infer(forward, inputs, shape, self.source)
 
     def _with_the_same_noise(self, weights: Weights, inputs: jax.Array) -> jax.Array:

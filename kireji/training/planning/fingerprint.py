@@ -11,8 +11,10 @@ import numpy as np
 from scipy import ndimage
 
 from kireji.common.console import quiet
+from kireji.data import identity
 from kireji.data.dataset import Dataset
 from kireji.data.examples import IGNORE
+from kireji.data.folders.folder import glancing
 from kireji.data.folders.masks import MaskFolder, ObjectFolder
 from kireji.data.folders.readers import VolumeReader
 from kireji.data.formats.images import resize_mask
@@ -23,6 +25,7 @@ from kireji.data.unlabelled.pool import with_few_labels
 _MOST_EXAMPLES, _MOST_POSITIONS = 48, 2**28
 _MASKS_A_CLASS = 24
 """A rare class is looked for, in all the masks if need be, until this many have held it."""
+_MOST_LABELLED, _SIDED = 512, 0.03
 _THUMBNAIL = (32, 32)
 _ALL_OF_CT = (-1024.0, 3072.0)
 THICK = 3
@@ -48,7 +51,7 @@ class Fingerprint:
     """
 
     shape: tuple[int, ...]
-    """The median of each axis: of the masks, or without any, of the inputs as the source gives them."""
+    """The median of each axis: of the masks, or without any, of the files or the inputs."""
     spacing: tuple[float, ...]
     """In mm for volumes, and 1 for images."""
     train: int
@@ -59,11 +62,13 @@ class Fingerprint:
     background: int
     """The class that Dice leaves out, or −1."""
     symmetric_axes: tuple[int, ...] = ()
-    """The axes along which the masks show that no class keeps to one side."""
+    """The axes along which no class keeps to one side, by the masks or else by small copies of the inputs."""
     ct_range: tuple[float, float] | None = None
     """Where the foreground lies in a CT channel, in Hounsfield units."""
     object_radius: float | None = None
     """In pixels, the lower quartile over the images of their objects' median radius."""
+    is_grey: bool = False
+    """Whether the inputs have no colour. It is measured for data without masks."""
 
     @property
     def rank(self) -> int:
@@ -95,7 +100,7 @@ def first_look(source: Source) -> tuple[Source, Splits]:
         source = replace(source, size=_THUMBNAIL, tiles=False, original_masks=True)
     elif isinstance(source, MaskFolder) and not source.fake:
         source = replace(source, window=_ALL_OF_CT)
-    with quiet():
+    with quiet(), glancing():
         splits = with_few_labels(splits_of(source), source.labelled)
     return replace(source, classes=splits.classes or source.classes, **(splits.inferred or {})), splits  # type: ignore[arg-type]
 
@@ -107,11 +112,42 @@ def take(source: Source, splits: Splits, background: int) -> Fingerprint:
     data = Fingerprint(source.size, spacing, train, valid, test, {}, background)
     if source.has_classes and source.target_type.dense:
         return _with_masks(data, source, splits)
-    dataset = Dataset(splits, 1, 1)
-    shapes = [batch["inputs"].shape[1:-1] for batch in dataset.evaluation("train", _MOST_EXAMPLES)]
+    return _with_labels(data, source, Dataset(splits, 1, 1))
+
+
+def _with_labels(data: Fingerprint, source: Source, dataset: Dataset) -> Fingerprint:
+    """Measures a sample of the inputs. At a glance, a folder gives thumbnails, and its files' shapes and spacings."""
+    shapes, spacings, thumbnails, targets, colour = [], [], [], [], False
+    for batch in dataset.evaluation("train", _MOST_LABELLED):
+        inputs = batch["inputs"][0]
+        shapes.append(batch["shape"][0] if "shape" in batch else inputs.shape[:-1])
+        spacings.append(batch["spacing"][0] if "spacing" in batch else data.spacing)
+        thumbnails.append(identity.signature(inputs))
+        targets.append(np.zeros(1) if source.target_type.dense else np.ravel(batch.get("targets", 0)))
+        colour |= bool(batch["colour"][0] if "colour" in batch else (inputs != inputs[..., :1]).any())
+        if len(shapes) * inputs.size > _MOST_POSITIONS:
+            break
     counts = Counter(() if (labels := dataset.examples("train").labels) is None else labels.tolist())
-    classes = {label: ClassStats(count / train) for label, count in sorted(counts.items())}
-    return replace(data, shape=_median(shapes), classes=classes)
+    classes = {label: ClassStats(count / data.train) for label, count in sorted(counts.items())}
+    known = np.equal(targets, np.unique(targets)) if source.has_classes else np.array(targets)
+    side = round(len(thumbnails[0]) ** (1 / data.rank))
+    grids = np.reshape(thumbnails, (-1, *[side] * data.rank))
+    axes = tuple(axis for axis in range(data.rank) if not _is_sided(grids, known, axis))
+    spacing = tuple(np.median(spacings, axis=0).tolist())
+    return replace(
+        data, shape=_median(shapes), spacing=spacing, classes=classes, symmetric_axes=axes, is_grey=not colour
+    )
+
+
+def _is_sided(thumbnails: np.ndarray, targets: np.ndarray, axis: int) -> bool:
+    """Tells whether the targets explain, beyond chance, part of what a flip along `axis` changes in the inputs."""
+    changed = (thumbnails - np.flip(thumbnails, 1 + axis)).reshape(len(thumbnails), -1)
+    known = np.column_stack([np.ones(len(targets)), targets])
+    fit, _, rank, _ = np.linalg.lstsq(known, changed, rcond=None)
+    if 2 * rank > len(known):
+        return True
+    unexplained = np.square(changed - known @ fit).sum() / (len(known) - rank)
+    return bool(unexplained < (1 - _SIDED) * np.square(changed).sum() / len(known))
 
 
 def _with_masks(data: Fingerprint, source: Source, splits: Splits) -> Fingerprint:

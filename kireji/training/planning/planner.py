@@ -11,15 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from kireji.common import stopwatch
 from kireji.common.config import Part, flatten, override, to_dict
+from kireji.common.errors import UserError, suggest
 from kireji.common.parts import keys_set
+from kireji.models.encoder import Encoder
 from kireji.models.layers import kernels
 from kireji.models.mode import Mode
+from kireji.training.hardware.accelerators import ACCELERATORS
 from kireji.training.hardware.devices import Devices
 from kireji.training.planning.fingerprint import Fingerprint
 
-_FOR_QUALITY = 2e15
-"""The work of a run without a budget, about four hours of two CPU cores."""
+_MOST_CPU_WORK, _DAY = 2e15, 86_400
+"""The most that a run without a budget takes: about four hours of two CPU cores, or a day of its accelerators."""
 _CPU_SHARE, _ACCELERATOR_SHARE = 0.75, 0.25
 """Of a large matmul's rate, what a transformer of this size reaches. The second is an assumption."""
 _BYTES_A_POSITION = 6e3
@@ -38,6 +42,10 @@ class ComputeBudget:
     devices: int
     memory: float
     """The bytes of one device."""
+    seconds: float = math.inf
+    """What is left of `train.minutes`, now that the data has been measured."""
+    rate: float = math.inf
+    """The FLOPs of a second."""
 
     @property
     def positions_that_fit(self) -> int:
@@ -52,8 +60,9 @@ class Draft:
         >>> draft.choose({"train.steps": 10 * data.train // draft["train.batch_size"]}, "ten epochs")
     """
 
-    def __init__(self, requested: Any) -> None:
-        self.experiment = requested
+    def __init__(self, requested: Any, pretrained: Encoder | None = None) -> None:
+        self.experiment, self.pretrained = requested, pretrained
+        """`pretrained` is the encoder of the weights that the user named."""
         self.lines = ["Plan:       each choice with its reason; a flag wins over it"]
         self.chosen: list[str] = []
         self._given = {*requested.plan.fixed, *keys_set(requested)}
@@ -112,29 +121,45 @@ def spelled(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
 
 
-def measure_budget(minutes: float | None, devices: Devices, bfloat16: bool) -> ComputeBudget:
+def measure_budget(minutes: float | None, devices: Devices, precision: str) -> ComputeBudget:
     """Times a matmul to turn minutes into work. Host 0 measures for all, so that they plan alike."""
 
-    def on_lead() -> tuple[float, float]:
-        device = devices.local[0]
-        is_cpu = device.platform == "cpu"
-        memory = (device.memory_stats() or {}).get("bytes_limit") or _host_memory() / len(devices.local)
-        if not minutes:
-            return _FOR_QUALITY, memory
-        # A CPU's virtual devices share its cores.
-        together = devices.host.total * _CPU_SHARE if is_cpu else devices.count * _ACCELERATOR_SHARE
-        return 60 * minutes * _rounded(together * _matmul_rate(1024 if is_cpu else 8192, bfloat16)), memory
+    def on_lead() -> dict[str, Any]:
+        if devices.local[0].platform != "cpu":
+            rate = devices.count * _ACCELERATOR_SHARE * _matmul_rate(8192, precision)
+        elif minutes:  # A CPU's virtual devices share its cores.
+            rate = devices.host.total * _CPU_SHARE * _matmul_rate(1024, precision)
+        else:
+            return vars(ComputeBudget(_MOST_CPU_WORK, devices.count, memory_of(devices)))
+        return vars(_budget(minutes, _rounded(rate), devices.count, memory_of(devices)))
 
-    work, memory = devices.from_lead(on_lead)
-    return ComputeBudget(work, devices.count, memory)
+    return ComputeBudget(**devices.from_lead(on_lead))
 
 
-def _host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def named_budget(minutes: float | None, name: str, count: int = 1) -> ComputeBudget:
+    """Returns the budget of accelerators that need not be there, from their published figures."""
+    found = next((device for known, device in ACCELERATORS.items() if known.casefold() == name.casefold()), None)
+    if not found:
+        raise UserError(f"--device: {name!r} is not known. {suggest(name, ACCELERATORS)}")
+    return _budget(minutes, count * _ACCELERATOR_SHARE * found.teraflops * 1e12, count, found.gigabytes * 1e9)
 
 
-def _matmul_rate(side: int, bfloat16: bool) -> float:
-    product = jax.jit(lambda x: kernels.matmul(x, x, Mode(bfloat16=bfloat16)))
+def _budget(minutes: float | None, rate: float, devices: int, memory: float) -> ComputeBudget:
+    if not minutes:
+        return ComputeBudget(_DAY * rate, devices, memory, rate=rate)
+    return ComputeBudget(60 * minutes * rate, devices, memory, 60 * minutes - stopwatch.seconds(), rate)
+
+
+def memory_of(devices: Devices) -> float:
+    """Returns the bytes of one device. A CPU's devices share the host's."""
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return (devices.local[0].memory_stats() or {}).get("bytes_limit") or host / len(devices.local)
+
+
+def _matmul_rate(side: int, precision: str) -> float:
+    """Times a matmul at the precision that the step will use."""
+    mode = Mode(bfloat16=precision == "bfloat16")
+    product = jax.jit(kernels.at_precision(precision, mode)(lambda x: kernels.matmul(x, x, mode)))
     square = jnp.ones((side, side))
 
     def seconds() -> float:

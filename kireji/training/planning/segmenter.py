@@ -6,14 +6,14 @@ from typing import ClassVar
 
 from kireji.common.errors import UserError
 from kireji.models.stem_unetr import StemUNETR
-from kireji.training.planning import rules
+from kireji.training.planning import rules as shared
+from kireji.training.planning import segmenter_rules as rules
 from kireji.training.planning.fingerprint import Fingerprint
 from kireji.training.planning.planner import ComputeBudget, Draft, Planner
-from kireji.training.planning.rules import CostModel, Size
+from kireji.training.planning.rules import EncoderCost, Size
+from kireji.training.planning.segmenter_rules import CostModel
 from kireji.training.tasks.instances import Instances
 from kireji.training.tasks.segmentation import Segmentation
-
-_BLOCKS = 12
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,20 @@ class SegmentationPlanner(Planner, kind="segmentation"):
     def __call__(self, draft: Draft, data: Fingerprint, budget: ComputeBudget) -> None:
         if not data.classes.keys() - {data.background}:
             raise UserError("No training mask marks anything, so there is nothing to learn. Check them with `show`.")
-        draft.choose(*rules.encoder(data))
-        if _is_pretrained(draft):
-            draft.choose(*rules.fine_tuning(data, budget, _blocks(draft)))
-        else:
-            draft.choose(*rules.small_transformer(budget))
+        if not draft["train.minutes"]:
+            useful = shared.useful_positions(data, passes=3000)
+            budget = replace(budget, work=shared.within_use(budget, useful))
+        is_short = shared.is_probe_only(draft, budget)
+        draft.choose(*rules.encoder(data, budget, is_short))
+        has_probe = _is_pretrained(draft) and rules.suits_a_probe(data) and not draft.is_given("model.encoder_input")
         if data.ct_range:
             draft.choose(*rules.ct_window(*data.ct_range))
+        if has_probe and is_short and data.rank == 2:
+            return _plan_probe(draft, data, budget)
+        if _is_pretrained(draft):
+            draft.choose(*rules.fine_tuning(data, EncoderCost.of(draft), budget))
+        else:
+            draft.choose(*rules.small_transformer(budget))
 
         shape = _grid_of_volumes(draft, data, budget) if data.rank == 3 else _grid_of_images(draft, data, budget)
         size = draft.experiment.data.size
@@ -51,20 +58,25 @@ class SegmentationPlanner(Planner, kind="segmentation"):
         draft.choose(*rules.decoder(thickness, rank, _is_slim(draft, data), budget))
         draft.choose(*rules.levels(size, draft["model.delays"] or (0,) * len(size), _is_pretrained(draft)))
 
-        cost = _cost(draft, draft["model.stride"], draft["model.features"], rank)
+        cost = CostModel(rank, draft["model.stride"], draft["model.features"], EncoderCost.of(draft))
         seen = rules.examples_seen(size, cost, budget) / draft.experiment.objective.cost
+        if not draft["train.minutes"]:
+            useful = shared.useful_positions(replace(data, shape=shape), 300 if _is_pretrained(draft) else 3000)
+            seen = min(seen, useful / math.prod(size))
         draft.choose(*rules.batch(data, size, rank, seen, budget))
-        if not any(map(draft.is_given, ("train.minutes", "train.epochs"))):
-            draft.choose(*rules.steps_for_quality(data, size, seen, draft["train.batch_size"]))
-        if steps := draft["train.steps"]:
-            seen = steps * draft["train.batch_size"]
-        draft.choose(*rules.learning_rate(bool(cost.trained_blocks), seen / draft["train.batch_size"]))
+        seen = shared.length(draft, seen)
+        draft.choose(*rules.learning_rate(bool(cost.encoder.trained_blocks), seen / draft["train.batch_size"]))
+        if has_probe:
+            draft.choose(*rules.probe_cells(data))
+        if has_probe and draft["model.probe"]:
+            draft.choose(*shared.first_probe(rules.probe_examples(replace(data, shape=shape), size, cost, budget)))
 
         is_windowed = draft.experiment.data.windowed
         draft.choose(*rules.dice_loss(data, not is_windowed))
         passes = seen * min(math.prod(size) / math.prod(shape), 1) / data.train
         draft.choose(*rules.flips(data, size, passes))
         draft.choose(*rules.augmentation(data, size, passes, draft["augment.flip"]))
+        draft.choose(*rules.other_scales(data, is_windowed))
 
         tiled = sum(1 < side < length for side, length in zip(size, shape, strict=True)) if is_windowed else 0
         draft.choose(*rules.scoring(data, math.prod(shape), cost, budget, len(draft["augment.flip"]), tiled))
@@ -98,9 +110,17 @@ def _is_slim(draft: Draft, data: Fingerprint) -> bool:
     return _is_pretrained(draft) and not data.object_radius
 
 
-def _blocks(draft: Draft) -> int:
-    """Returns the depth of a pretrained encoder."""
-    return draft["model.encoder.depth"] or _BLOCKS
+def _plan_probe(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> None:
+    """Plans a run without training steps. It reads examples for as long as the clock lets it."""
+    draft.choose({"model.stride": 4, "model.features": 8}, "the decoder will not train, so it is as small as can be")
+    draft.choose(*rules.probe_grid(data, CostModel(2, 4, 8, EncoderCost.of(draft)), budget))
+    source = draft.experiment.data
+    draft.choose(*rules.probe_cells(data))
+    draft.choose(*rules.dice_loss(data, not source.windowed))
+    draft.choose(*shared.batch(2, source.size, data.train, budget))
+    draft.choose(*shared.only_probe(rules.patches_in(data, source.size) if source.windowed else data.train))
+    if source.windowed:
+        draft.choose({"task.overlap": 0.1}, "scoring must take only a small share of the time")
 
 
 def _grid_of_images(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> Size:
@@ -112,7 +132,7 @@ def _grid_of_images(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> S
     fits_whole = math.prod(data.shape) * scale**2 <= 1.3 * needed and not draft.is_given("data.scale")
     draft.choose({"data.tiles": not fits_whole}, reason)
     if not draft.experiment.data.windowed:
-        size = rules.whole_image(data.shape, side)
+        size = shared.whole_image(data.shape, side, least=rules.SIDES[0])
         draft.choose({"data.size": size}, "the largest input that the time allows")
         draft.choose({"data.original_masks": True}, "scores use the masks' own size")
         return draft.experiment.data.size
@@ -155,13 +175,4 @@ def _likely_cost(draft: Draft, data: Fingerprint, budget: ComputeBudget, rank: i
     """Estimates the cost at full resolution, since the decoder, the resolution and the cost depend on each other."""
     likely = rules.decoder(data.thickness, rank, _is_slim(draft, data), budget).keys
     likely |= {key: draft[key] for key in likely if draft.is_given(key)}
-    return _cost(draft, likely["model.stride"], likely["model.features"], rank)
-
-
-def _cost(draft: Draft, stride: int, features: int, rank: int) -> CostModel:
-    cost = CostModel(rank, stride, features)
-    if not _is_pretrained(draft):
-        return cost
-    is_frozen = draft["optimizer.encoder_learning_rate"] == 0
-    trained_blocks = 0 if is_frozen else max(_blocks(draft) - draft["optimizer.frozen_blocks"], 0)
-    return replace(cost, blocks=_blocks(draft), trained_blocks=trained_blocks)
+    return CostModel(rank, likely["model.stride"], likely["model.features"], EncoderCost.of(draft))

@@ -1,12 +1,8 @@
-"""Turns `train.minutes` into steps, by timing the run's own step and scoring on weights that are then dropped."""
+"""Keeps a run within `train.minutes`: it times the run's own steps, and sets and revises their number."""
 
-import contextlib
-import functools
-import itertools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -17,22 +13,25 @@ from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.training.evaluation import EVAL_TRAIN_BATCHES, Evaluator
 from kireji.training.experiment import Experiment
-from kireji.training.hardware.devices import Devices
-from kireji.training.hardware.prefetch import prefetch
 from kireji.training.resolve import Setup
-from kireji.training.step import Controls, Step
 
-_SCORING_SHARE = 0.18
-"""The most of the budget that scoring takes. It is under a fifth, to leave room for the error of a short timing."""
-_ROUTINE_SHARE = 0.06
+_LEAST_SECONDS, _LEAST_PLANNED_SECONDS = 10, 30
+"""Importing, reading the data and compiling take about this long."""
+_SCORING_SHARE = 0.5
+"""The most of the budget that the final validation takes. The rest of a larger split is scored beyond it."""
+_ROUTINE_SHARE = 0.05
 """The share for the evaluations before the last, which only guard against overfitting."""
-_FEWEST_STEPS = 10
-_LOADING_AND_SAVING = 4.0
+_PROBE_SHARE = 0.25
+_SAVING, _SOLVING = 2.0, 4.0
+_LATE, _EARLY = 0.03, 0.05
+"""The steps change when the end would miss the budget by these shares of it."""
+_CHECK_SHARE, _WINDOW_SHARE = 0.015, 0.08
+"""The shares of the budget between two looks at the clock, and over which a step's time is averaged."""
 
 
 @dataclass(frozen=True)
 class Timings:
-    """Seconds: those spent on starting, and those of a step and of a scored batch."""
+    """Seconds: those spent so far, and those of a step and of a scored batch."""
 
     spent: float
     step: float
@@ -52,68 +51,141 @@ class Batches:
         return sum(min(count, limit or count) for count in (self.valid, self.eval_train))
 
 
+@dataclass(frozen=True)
+class Revision:
+    """New values of `train.` keys for the rest of the run."""
+
+    keys: dict[str, int]
+    is_stored: bool
+    """The first estimates only set the warm-up's rates, and are not stored."""
+    is_change: bool
+
+
+def check(experiment: Experiment) -> None:
+    """Refuses a budget that starting alone would use up."""
+    least = _LEAST_PLANNED_SECONDS if experiment.is_unplanned else _LEAST_SECONDS
+    if experiment.train.is_untimed and 60 * (minutes := experiment.train.minutes or 0) < least:
+        raise UserError(
+            f"--train.minutes={minutes:g} leaves no time to learn: starting takes about {least} s. "
+            "Try --train.minutes=1."
+        )
+
+
 def is_needed(experiment: Experiment, is_new: bool) -> bool:
-    """Tells whether to time the run: its budget is not yet steps, or it is a new plan without a budget."""
-    train = experiment.train
-    return bool(train.minutes and not train.steps) or (is_new and "train.steps" in experiment.plan.chosen)
+    """Tells whether to time the run: its budget is not yet steps, or it is a new plan that chose its own."""
+    return experiment.train.is_untimed or (is_new and "train.steps" in experiment.plan.chosen)
 
 
-def timed(setup: Setup, step: Step, evaluator: Evaluator) -> Setup:
-    """Fits the setup's steps and evaluations to its budget. All hosts take host 0's timings."""
-    experiment, train = setup.experiment, setup.experiment.train
-    log.info("Compiling a step, and timing it.")
-    measured = _measure(setup, step, evaluator, patience=min(0.6 * (train.minutes or 5), 10))
-    times, batches = Timings(**step.devices.from_lead(lambda: asdict(measured))), _batches(setup)
-    if train.steps:
-        evaluations = math.ceil(train.steps / train.eval_every) if train.eval_every else 5
-        scored = evaluations * batches.in_evaluation(train.eval_batches) + batches.valid + batches.test
-        seconds = times.spent + train.steps * times.step + scored * times.scored_batch
-        log.info("Time:       about %s expected; --train.minutes=N plans for a budget", tqdm.format_interval(seconds))
-        return setup
-    keys, beyond = schedule(experiment, times, batches)
-    flags = " ".join(f"--{key}={value}" for key, value in keys.items())
-    start = f"{times.step:.3g} s a step and {times.spent:.0f} s to start"
-    log.info("Time:       %s, so %g minutes give %s", start, train.minutes, flags)
-    final = (batches.valid + batches.test) * times.scored_batch
-    log.info(
-        "            Final scores cover every example, in about %.0f s, %.0f s of it beyond the budget", final, beyond
-    )
-    evaluator.most_batches = keys.get("train.eval_batches", train.eval_batches)
-    return setup.with_schedule(keys)
-
-
-def schedule(experiment: Experiment, times: Timings, batches: Batches) -> tuple[dict[str, int], float]:
-    """Returns the keys that fit the run into its budget, and the seconds of final scoring that lie beyond it.
-
-    Those are the test split's, and what the validation split takes over its share.
-    """
+def schedule(experiment: Experiment, times: Timings, batches: Batches, done: int = 0) -> dict[str, int]:
+    """Returns the keys that end the run at its budget, from step `done` on. Without time left, it ends there."""
     train, keys = experiment.train, dict[str, int]()
     assert train.minutes
-    budget, limit = 60 * train.minutes, train.eval_batches
-    share, final = _SCORING_SHARE * budget, batches.valid * times.scored_batch
+    budget, limit, final = 60 * train.minutes, train.eval_batches, batches.valid * times.scored_batch
     every = train.eval_every if "train.eval_every" in experiment.plan.fixed else None
-    if every and final > share and "train.eval_batches" not in experiment.plan.fixed:
+    if every and final > budget / 5 and "train.eval_batches" not in experiment.plan.fixed:
         limit = keys["train.eval_batches"] = max(int(_ROUTINE_SHARE * budget / 5 / times.scored_batch), 1)
     each = batches.in_evaluation(limit) * times.scored_batch
+    # The last evaluation serves as the final scoring too, unless it is limited.
+    left = budget - times.spent - _SAVING - min(each + final * bool(limit), _SCORING_SHARE * budget)
+    if every:
+        return {"train.steps": done + max(int(left / (times.step + each / every)), 0)} | keys
+    routine = min(max(int(_ROUTINE_SHARE * budget / max(each, 1e-9)) - bool(train.probe_examples), 0), 4)
+    to_come = routine - int((routine + 1) * done / (done + max(left / times.step, 1)))
+    steps = done + max(int((left - to_come * each) / times.step), 0)
+    return {"train.steps": steps, "train.eval_every": max(math.ceil(steps / (routine + 1)), 1)}
 
-    def seconds_for(evaluations: int) -> float:
-        """A single evaluation of every example serves as the final scoring too."""
-        return evaluations * each + final * bool(evaluations > 1 or limit)
 
-    allowed = min(seconds_for(1) + _ROUTINE_SHARE * budget, share)
-    evaluations = 1 if every else next((count for count in (5, 4, 3, 2) if seconds_for(count) <= allowed), 1)
-    within = min(seconds_for(evaluations), share)
-    left = budget - times.spent - _LOADING_AND_SAVING - within
-    steps = int(left / (times.step + (each / every if every else 0)))
-    if not every:
-        keys["train.eval_every"] = max(math.ceil(steps / evaluations), 1)
-    if steps < _FEWEST_STEPS:
-        needed = 2 * (times.spent + _LOADING_AND_SAVING + within + _FEWEST_STEPS * times.step)
-        raise UserError(
-            f"--train.minutes={train.minutes:g} leaves no time to train: starting and compiling took "
-            f"{times.spent:.0f} s, and a step takes {times.step:.2g} s. Try --train.minutes={math.ceil(needed / 60)}."
-        )
-    return {"train.steps": steps} | keys, seconds_for(evaluations) - within + batches.test * times.scored_batch
+class Pace:
+    """Watches the clock for a run. All hosts call it together, and take host 0's answers."""
+
+    def __init__(self, setup: Setup, evaluator: Evaluator) -> None:
+        self._experiment, self._devices, self._batches = setup.experiment, evaluator.devices, _batches(setup)
+        self._budget = 60 * (setup.experiment.train.minutes or 5)
+        self._scored_batch = self._time_scoring(setup, evaluator)
+        self._marks: list[tuple[int, float]] = []
+        """Steps, each with the seconds until then that were not spent on evaluations."""
+        self._evaluating, self._next_check, self._is_settled = 0.0, 0.0, False
+        final = (self._batches.valid + self._batches.test) * self._scored_batch
+        if setup.experiment.train.minutes:
+            within = min(self._batches.valid * self._scored_batch, _SCORING_SHARE * self._budget)
+            log.info(
+                "Time:       final scores cover every example, in about %.0f s, %.0f s of it beyond the budget",
+                *(final, final - within),
+            )
+
+    @property
+    def probe_deadline(self) -> float:
+        """The stopwatch's seconds at which the probe must stop reading examples."""
+        if not self._experiment.train.minutes:
+            return math.inf
+        if self._experiment.train.steps != 0:
+            return stopwatch.seconds() + _PROBE_SHARE * self._budget
+        scoring = min(self._batches.valid * self._scored_batch, _SCORING_SHARE * self._budget)
+        return self._budget - scoring - _SOLVING - _SAVING
+
+    def evaluated(self, seconds: float, limit: int | None) -> None:
+        """Notes an evaluation's time, which is no step's, and tells what the next will take."""
+        self._evaluating += seconds
+        self._scored_batch = seconds / self._batches.in_evaluation(limit)
+
+    def revised(self, done: int, total: int) -> Revision | None:
+        """Returns other keys if the clock calls for them, once `done` of the `total` steps have run."""
+        if done < min(self._next_check, total) or self._next_check == math.inf:
+            return None
+        keys, is_settled, self._next_check = self._devices.from_lead(lambda: self._look(done, total))
+        was_settled, self._is_settled = self._is_settled, is_settled
+        return Revision(keys, is_settled, was_settled) if keys else None
+
+    def _look(self, done: int, total: int) -> tuple[dict[str, int], bool, float]:
+        """Returns the keys to change, whether the timing can be trusted, and the step at which to look again."""
+        now = stopwatch.seconds() - self._evaluating
+        self._marks.append((done, now))
+        if len(self._marks) == 1:  # The first step's time is compilation.
+            return {}, False, done + 1
+        earlier = [mark for mark in self._marks if now - mark[1] >= _WINDOW_SHARE * self._budget]
+        since, then = earlier[-1] if earlier else self._marks[0]
+        step, interval = max((now - then) / (done - since), 1e-6), min(_CHECK_SHARE * self._budget, 30)
+        is_settled = now - self._marks[0][1] >= interval
+        ahead = max(int(interval / step), 1)
+        next_check = done + (ahead if is_settled else min(ahead, 3 * (done - since)))
+        if not self._experiment.train.is_untimed:
+            if is_settled:
+                self._say_expected(step, total - done)
+            return {}, is_settled, math.inf if is_settled else next_check
+
+        before = (self._marks[0][0] - 1) * step  # A resumed run's earlier steps count toward its new budget.
+        times = Timings(stopwatch.seconds() + before, step, self._scored_batch)
+        keys = schedule(self._experiment, times, self._batches, done)
+        late, steps = (total - keys["train.steps"]) * step / self._budget, keys["train.steps"]
+        if self._is_settled and (-_EARLY < late < _LATE or done == total):
+            return {}, True, next_check
+        if self._is_settled:
+            log.info("Time:       a step now takes %.3g s, so the run ends at step %d, not %d", step, steps, total)
+        elif is_settled := is_settled or steps <= next_check:
+            flags = " ".join(f"--{key}={value}" for key, value in keys.items())
+            log.info("Time:       %.3g s a step, so %g minutes give %s", step, self._budget / 60, flags)
+        return keys, is_settled, next_check
+
+    def _say_expected(self, step: float, steps: int) -> None:
+        scored = 5 * self._batches.in_evaluation(self._experiment.train.eval_batches) + self._batches.test
+        expected = tqdm.format_interval(stopwatch.seconds() + steps * step + scored * self._scored_batch)
+        log.info("Time:       about %s expected; --train.minutes=N plans for a budget", expected)
+
+    def _time_scoring(self, setup: Setup, evaluator: Evaluator) -> float:
+        """Compiles the scoring, and times it for a second or so."""
+        # Random weights would predict noise, whose components and surfaces take far longer to score than real ones.
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.spec)
+        weights = self._devices.replicate(zeros)
+
+        def timing(count: int) -> float:
+            began = time.perf_counter()
+            evaluator.sample(weights, count)
+            return (time.perf_counter() - began) / count
+
+        timing(1)
+        once = timing(1)
+        count = self._devices.from_lead(lambda: min(int(min(self._budget / 80, 3) / once), self._batches.valid))
+        return timing(count) if count > 1 else once
 
 
 def _batches(setup: Setup) -> Batches:
@@ -122,39 +194,3 @@ def _batches(setup: Setup) -> Batches:
 
     eval_train = min(count("eval_train"), EVAL_TRAIN_BATCHES) if setup.experiment.train.eval_train else 0
     return Batches(count("valid"), count("test") if setup.splits.test else 0, eval_train)
-
-
-def _measure(setup: Setup, step: Step, evaluator: Evaluator, patience: float) -> Timings:
-    """Times steps for about `patience` seconds, and then scoring."""
-    devices = step.devices
-    states = [step.place(step.initial_state(setup.network.initial(None)))]
-
-    def take_steps(count: int) -> None:
-        for batch in itertools.islice(batches, count):
-            state, results = step(states.pop(), batch, Controls(rates=np.zeros(2)))
-            states.append(state)
-            if not devices.lag:
-                devices.first(results.metrics)
-        jax.block_until_ready(states)
-
-    with contextlib.closing(prefetch(devices.shard(batch) for batch in setup.training_data.train())) as batches:
-        step_seconds = _seconds_each(take_steps, 200, patience, devices)
-    # Random weights would predict noise, whose components and surfaces take far longer to score than real ones.
-    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), setup.network.spec)
-    score = functools.partial(evaluator.sample, devices.replicate(zeros))
-    batch_seconds = _seconds_each(score, len(setup.dataset.eval_plan("valid")), patience / 3, devices)
-    return Timings(stopwatch.seconds(), step_seconds, batch_seconds)
-
-
-def _seconds_each(work: Callable[[int], object], most: int, patience: float, devices: Devices) -> float:
-    """Times `work(n)`, which does a thing n times. The first call compiles, and the second sets the repeats."""
-
-    def timing(count: int) -> float:
-        began = time.perf_counter()
-        work(count)
-        return (time.perf_counter() - began) / count
-
-    work(1)
-    once = timing(1)
-    count = devices.from_lead(lambda: min(int(patience / once), most))
-    return timing(count) if count > 1 else once

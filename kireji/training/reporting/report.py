@@ -9,6 +9,7 @@ from tqdm import tqdm
 from kireji.common.console import interactive, log
 from kireji.training.evaluation import Scores
 from kireji.training.experiment import Experiment
+from kireji.training.planning.time_budget import Revision
 from kireji.training.reporting.pictures import as_pictures, save_album, save_sheet
 from kireji.training.reporting.tracker import Tracker
 from kireji.training.state import State
@@ -34,6 +35,9 @@ class Listener:
     def write(self, row: Row, scores: Scores | None) -> None:
         """Logs a step."""
 
+    def reschedule(self, step: int, revision: Revision) -> None:
+        """Records the length that the time budget gives the run from `step` on."""
+
     def evaluations_since_best(self) -> int:
         return 0
 
@@ -52,7 +56,8 @@ class Report(Listener):
         self._source, self._class_names, self._keeper = experiment.data, experiment.data.class_names(), keeper
         self._tracker = Tracker(experiment, keeper.workdir.path, keeper.manifest.run_id)
         self._tracker.start()
-        self._terminal = Terminal(experiment, keeper.start, keeper.manifest.total_steps)
+        is_untimed = experiment.train.is_untimed
+        self._terminal = Terminal(experiment, keeper.start, None if is_untimed else keeper.manifest.total_steps)
 
     def advance(self, step: int, loss: float) -> None:
         self._terminal.advance(loss)
@@ -72,6 +77,12 @@ class Report(Listener):
         if scores:
             save_sheet(scores.pictures, self._class_names, self._keeper.workdir.sheet(scores.split, row["step"]))
         self._terminal.write(row)
+
+    def reschedule(self, step: int, revision: Revision) -> None:
+        self._terminal.resize(revision.keys["train.steps"])
+        if revision.is_stored:
+            self._keeper.reschedule(step, revision.keys)
+            self._tracker.configure(revision.keys)
 
     def evaluations_since_best(self) -> int:
         return self._keeper.evaluations_since_best()
@@ -105,12 +116,15 @@ class Report(Listener):
 class Terminal:
     """Shows progress: a bar in a terminal, and plain lines in a log."""
 
-    def __init__(self, experiment: Experiment, start: int, total: int) -> None:
+    def __init__(self, experiment: Experiment, start: int, total: int | None) -> None:
         self._metric, self._batch_size, self._total = experiment.best_metric, experiment.train.batch_size, total
         self._bar = tqdm(total=total, initial=start, unit="step", dynamic_ncols=True, disable=not interactive())
         self._loss: float | None = None
         self._printed_at = 0.0
         self._starved_rows, self._has_warned = 0, False
+
+    def resize(self, total: int) -> None:
+        self._total = self._bar.total = total
 
     def advance(self, loss: float) -> None:
         if self._loss is None and not self._bar.disable:
@@ -120,8 +134,8 @@ class Terminal:
         self._bar.update()
 
     def write(self, row: Row) -> None:
-        line = f"step {row['step']}/{self._total}"
-        if speed := row.get("train/examples_per_second"):
+        line = f"step {row['step']}" + (f"/{self._total}" if self._total else "")
+        if self._total and (speed := row.get("train/examples_per_second")):
             left = tqdm.format_interval((self._total - row["step"]) * self._batch_size / speed)
             line += f"  loss {row['train/loss']:.4f}  {speed:.1f} examples/s  {left} left"
         if self._metric in row:

@@ -61,6 +61,10 @@ class Tracker:
 
         self._submit(job)
 
+    def configure(self, keys: dict[str, int]) -> None:
+        """Updates keys of the run's config."""
+        self._submit(lambda run: run.config.update(keys, allow_val_change=True))
+
     def show(self, scores: Scores) -> None:
         """Adds the pictures to the next row."""
         self._submit(lambda run: self._attach(run, pictures, scores))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kireji.common.config import unflatten
 from kireji.common.console import log
 from kireji.common.errors import Fault, UserError, brief
 from kireji.common.files import write_atomically
@@ -106,6 +107,17 @@ class Keeper:
         if experiment.code:
             own_code.adopt(experiment.code)
             own_code.keep(experiment.code, self.workdir)
+
+    def reschedule(self, step: int, keys: dict[str, int]) -> None:
+        """Stores the steps that the time budget gives. If it had given others before, that is a change."""
+        self.settle()
+        manifest, train = self.manifest, self.manifest.experiment["train"]
+        changes = resume.budget_change(step, train["steps"], keys["train.steps"])
+        experiment = manifest.experiment | {"train": train | unflatten(keys)["train"]}
+        self.manifest = replace(
+            manifest, experiment=experiment, total_steps=keys["train.steps"], changes=manifest.changes + changes
+        )
+        self.manifest.write(self.workdir)
 
     def _set_aside(self, path: Path) -> Path:
         return path.rename(self._free_name(path))

@@ -55,7 +55,7 @@ class Manifest:
     unlabelled: dict[str, Any] = field(default_factory=dict)
     """The fingerprint of the unlabelled examples, if the run learns from any."""
     changes: list[dict[str, Any]] = field(default_factory=list)
-    """Each `key` that went from `before` to `after` once the run had reached `step`."""
+    """Each `key` that went from `before` to `after` once the run had reached `step`. The time budget's have `by`."""
     has_saved: bool = False
     asked: list[str] = field(default_factory=list)
     """The keys that the user set, as opposed to those left to the recipe or to their default."""
@@ -111,6 +111,10 @@ class Manifest:
 
     def is_harmless(self, key: str) -> bool:
         return self._roles.get(key) in _HARMLESS
+
+    @property
+    def changes_by_user(self) -> list[dict[str, Any]]:
+        return [change for change in self.changes if "by" not in change]
 
     @property
     def was_edited(self) -> bool:

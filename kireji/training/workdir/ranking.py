@@ -103,7 +103,7 @@ class Ranking:
 def _from_history(step: int, history: History, manifest: Manifest, newest: int) -> Note:
     """Rebuilds the missing note of a checkpoint from `metrics.jsonl`."""
     if metrics := validation(history.at(step) or {}):
-        if any(change["step"] >= step for change in manifest.changes):
+        if any(change["step"] >= step for change in manifest.changes_by_user):
             return Note(doubtful=True)  # Nothing says under which conditions these were measured.
         return Note([Score(manifest.conditions(), manifest.best_metric, manifest.goal, metrics)])
     # The newest one's evaluation, if it was due, is still to come.

@@ -145,7 +145,16 @@ def changes_up_to(step: int, stored: Manifest, then: Row, now: Row, asked: set[s
     # A key that the stored run lacks is only being filled in, unless the user has `asked` for it.
     filled_in = stored.unstored_keys() - asked
     keys = [key for key in then if key in now and then[key] != now[key] and key not in filled_in]
+    if "train.steps" in keys and now["train.minutes"] and not asked & {"train.steps", "train.minutes"}:
+        keys.remove("train.steps")
+        earlier += budget_change(step, then["train.steps"], now["train.steps"])
     return earlier + [{"step": step, "key": key, "before": then[key], "after": now[key]} for key in keys]
+
+
+def budget_change(step: int, before: int | None, after: int) -> list[Row]:
+    """Describes a change of the steps that kept the time budget. Their first number is no change."""
+    change = {"step": step, "key": "train.steps", "before": before, "after": after, "by": "train.minutes"}
+    return [] if before is None else [change]
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

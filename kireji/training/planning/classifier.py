@@ -1,0 +1,134 @@
+"""Plans a ViT for images or volumes that each have a class, several labels, or numbers."""
+
+import math
+from dataclasses import dataclass, replace
+
+from kireji.common.errors import UserError
+from kireji.models.vit import ViT
+from kireji.training.planning import rules
+from kireji.training.planning.fingerprint import Fingerprint
+from kireji.training.planning.planner import ComputeBudget, Draft, Planner
+from kireji.training.planning.rules import Choice, EncoderCost, Size
+from kireji.training.tasks.classification import Classification
+from kireji.training.tasks.multi_label import MultiLabelClassification
+from kireji.training.tasks.regression import ValueRegression
+
+_TINY, _LEAST_SIDE, _USUAL_SIDE = 64, 64, 256
+_PROBED, _EXAMPLES = 1000, 2400
+"""The examples that come before a higher resolution: for a probe, and for five minutes of training on a laptop."""
+_RARE = 3
+"""A class is rare if the commonest has this many times its examples."""
+
+
+@dataclass(frozen=True)
+class ClassifierPlanner(Planner, kind="classifier"):
+    """Plans a `vit` for classification, multi-label classification or regression.
+
+    Example:
+        >>> kireji.Plan(auto=True, planner=kireji.ClassifierPlanner())
+    """
+
+    def check(self, draft: Draft) -> None:
+        tasks = Classification | MultiLabelClassification | ValueRegression
+        if not (isinstance(draft.experiment.model, ViT) and isinstance(draft.experiment.task, tasks)):
+            raise UserError(
+                "This planner plans a vit for classes, labels or numbers. "
+                "For other parts, give --plan.auto=false or another --plan.planner.kind."
+            )
+
+    def __call__(self, draft: Draft, data: Fingerprint, budget: ComputeBudget) -> None:
+        useful = rules.useful_positions(replace(data, shape=(_USUAL_SIDE, _USUAL_SIDE)), passes=30)
+        if not draft["train.minutes"]:
+            budget = replace(budget, work=rules.within_use(budget, useful))
+        is_short = _choose_encoder(draft, data, budget)
+        cost = EncoderCost.of(draft) if draft["model.pretrained"] != "none" else EncoderCost(2e3, 1, 1)
+        if is_short:
+            positions = rules.probe_work(budget) / cost.scoring / (data.valid + min(data.train, _PROBED))
+        else:
+            examples = min(_EXAMPLES * math.sqrt(budget.work / rules.LAPTOP * 3), 30 * data.train)
+            positions = rules.TRAINING_SHARE * budget.work / (examples * cost.training + 2 * data.valid * cost.scoring)
+        draft.choose(*input_size(data, min(positions, budget.positions_that_fit / 4), budget))
+        size = draft["data.size"]
+        if data.rank == 3 and draft["model.pretrained"] != "none":
+            draft.choose({"model.slice_axis": size.index(min(size))}, "a pretrained encoder is 2-D, so it takes slices")
+        if isinstance(draft.experiment.task, Classification):
+            draft.choose(*rare_classes(data))
+
+        scored = math.prod(size) * cost.scoring
+        if is_short:
+            draft.choose(*rules.batch(max(2**18 / math.prod(size), 1), size, data.train, budget))
+            draft.choose(*rules.only_probe(data.train))
+            return
+        seen = rules.TRAINING_SHARE * budget.work / (math.prod(size) * cost.training) / draft.experiment.objective.cost
+        seen = seen if draft["train.minutes"] else min(seen, 30 * data.train)
+        draft.choose(*rules.batch(max(min(math.sqrt(seen) / 6, data.train / 4, 1024), 2), size, seen, budget))
+        seen = rules.length(draft, seen)
+        if draft["model.pretrained"] != "none":
+            draft.choose(*rules.first_probe(min(0.2 * budget.work / scored, data.train)))
+        draft.choose(*learning_rates(draft, seen / draft["train.batch_size"]))
+        if not isinstance(draft.experiment.task, ValueRegression):  # A flip, a crop or a tint may change a quantity.
+            draft.choose(*augmentation(data, seen / data.train, isinstance(draft.experiment.task, Classification)))
+
+
+def _choose_encoder(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> bool:
+    """Chooses the encoder and what trains of it. Returns whether the run is only a probe."""
+    draft.choose(*rules.encoder(budget))
+    if draft["model.pretrained"] == "none":
+        draft.choose(
+            rules.small_transformer(budget), "without pretraining, a small transformer learns more in the time"
+        )
+        return False
+    if data.is_grey and max(data.shape) <= _TINY and EncoderCost.of(draft).blocks > 4:
+        draft.choose({"model.encoder.depth": 4}, "tiny grey images hold strokes, which the first blocks describe")
+    if not (is_short := rules.is_probe_only(draft, budget)):
+        draft.choose(*rules.fine_tuning(EncoderCost.of(draft), budget))
+    return is_short
+
+
+def input_size(data: Fingerprint, positions: float, budget: ComputeBudget) -> Choice:
+    """Chooses a size with the examples' aspect, and at most about this many `positions`."""
+    most = min(_USUAL_SIDE * rules.growth(budget, 0.15), 512)
+    enlarged = 4 * max(data.shape) if max(data.shape) <= _TINY else 224
+
+    def plane(shape: Size, positions: float) -> Size:
+        return rules.whole_image(shape, min(max(math.sqrt(positions), _LEAST_SIDE), most), min(enlarged, 224))
+
+    if data.rank == 2:
+        return Choice({"data.size": plane(data.shape, positions)}, "the median aspect, as large as the time allows")
+    across = data.thick_axis if data.thick_axis is not None else min((2, 1, 0), key=data.shape.__getitem__)
+    slices = max(min(data.shape[across], round(positions ** (1 / 3) / 6)), 2)
+    first, second = plane(tuple(n for axis, n in enumerate(data.shape) if axis != across), positions / slices)
+    size = [first, second]
+    size.insert(across, min(slices, first - 1, second - 1))
+    return Choice({"data.size": size}, "as many slices, and as large, as the time allows")
+
+
+def rare_classes(data: Fingerprint) -> Choice:
+    shares = [stats.share for stats in data.classes.values()] or [1]
+    keys = (
+        {"train.balanced": True, "train.best_metric": "balanced_accuracy"} if max(shares) > _RARE * min(shares) else {}
+    )
+    return Choice(keys, f"the commonest class has {max(shares) / min(shares):.0f} times the examples of the rarest")
+
+
+def learning_rates(draft: Draft, steps: float) -> Choice:
+    if draft["model.pretrained"] == "none":
+        return Choice(
+            {"optimizer.learning_rate": rules.rate(1e-3, steps)}, f"it suits about {rules.about(steps)} steps"
+        )
+    keys = {"optimizer.learning_rate": rules.rate(5e-5, steps)}
+    return Choice(keys, f"a low rate keeps what the encoder and the probe know, over about {rules.about(steps)} steps")
+
+
+def augmentation(data: Fingerprint, passes: float, has_one_class: bool) -> Choice:
+    """Chooses it by the `passes` over the data. Only a photograph's one class is likely to survive a crop."""
+    flips = [axis for axis in data.symmetric_axes if data.is_grey or axis == 1]
+    strength = 0.5 if passes < 3 else 1.0 if passes < 10 else 1.5
+    amounts = {"rotate": 6, "zoom": 0.08, "shift": 0.04, "brightness": 0.12, "contrast": 0.12}
+    keys: dict[str, object] = {f"augment.{name}": round(amount * strength, 2) for name, amount in amounts.items()}
+    if data.rank == 2 and has_one_class and not data.is_grey and passes >= 3:
+        keys["augment.crop_area"] = 0.6
+    if data.thick_axis is not None:
+        keys["augment.thick_axis"] = data.thick_axis
+    reason = f"the run will see each example about {rules.about(passes)} times"
+    return Choice({"augment.flip": flips} | keys, f"{reason}, and flips only where no target shows a side")
