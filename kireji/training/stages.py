@@ -131,7 +131,7 @@ def check(setup: Setup, requested: Experiment) -> None:
 def introduce(setup: Setup, workdir: Workdir) -> None:
     experiment, params = setup.experiment, setup.network.spec.params
     trained, _ = experiment.optimizer.partition(params)
-    length = f"{experiment.train.minutes:g} minutes" if experiment.train.is_untimed else f"{setup.total_steps:,} steps"
+    length = "timed steps" if experiment.train.is_untimed else f"{setup.total_steps:,} steps"
     log.info("Experiment: %s, %s of batch %d, in %s", experiment.name, length, experiment.train.batch_size, workdir)
     log.info("Devices:    %s, %s", setup.devices, experiment.train.precision)
     log.info(f"Model:      {experiment.model.kind}, {count(params):,} parameters, {count(trained):,} trained")

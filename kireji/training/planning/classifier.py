@@ -78,17 +78,21 @@ def _choose_encoder(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> b
             rules.small_transformer(budget), "without pretraining, a small transformer learns more in the time"
         )
         return False
-    if data.is_grey and max(data.shape) <= _TINY and EncoderCost.of(draft).blocks > 4:
-        draft.choose({"model.encoder.depth": 4}, "tiny grey images hold strokes, which the first blocks describe")
+    if _is_strokes(data) and EncoderCost.of(draft).blocks > 6:
+        draft.choose({"model.encoder.depth": 6}, "tiny grey images hold strokes, which the first blocks describe")
     if not (is_short := rules.is_probe_only(draft, budget)):
         draft.choose(*rules.fine_tuning(EncoderCost.of(draft), budget))
     return is_short
 
 
+def _is_strokes(data: Fingerprint) -> bool:
+    return data.rank == 2 and data.is_grey and max(data.shape) <= _TINY
+
+
 def input_size(data: Fingerprint, positions: float, budget: ComputeBudget) -> Choice:
     """Chooses a size with the examples' aspect, and at most about this many `positions`."""
     most = min(_USUAL_SIDE * rules.growth(budget, 0.15), 512)
-    enlarged = 4 * max(data.shape) if max(data.shape) <= _TINY else 224
+    enlarged = _TINY if _is_strokes(data) else 4 * max(data.shape)
 
     def plane(shape: Size, positions: float) -> Size:
         return rules.whole_image(shape, min(max(math.sqrt(positions), _LEAST_SIDE), most), min(enlarged, 224))
@@ -116,18 +120,17 @@ def learning_rates(draft: Draft, steps: float) -> Choice:
         return Choice(
             {"optimizer.learning_rate": rules.rate(1e-3, steps)}, f"it suits about {rules.about(steps)} steps"
         )
-    keys = {"optimizer.learning_rate": rules.rate(5e-5, steps)}
+    keys = {"optimizer.learning_rate": rules.rate(1.5e-5, steps)}
     return Choice(keys, f"a low rate keeps what the encoder and the probe know, over about {rules.about(steps)} steps")
 
 
 def augmentation(data: Fingerprint, passes: float, has_one_class: bool) -> Choice:
     """Chooses it by the `passes` over the data. Only a photograph's one class is likely to survive a crop."""
     flips = [axis for axis in data.symmetric_axes if data.is_grey or axis == 1]
-    strength = 0.5 if passes < 3 else 1.0 if passes < 10 else 1.5
-    amounts = {"rotate": 6, "zoom": 0.08, "shift": 0.04, "brightness": 0.12, "contrast": 0.12}
-    keys: dict[str, object] = {f"augment.{name}": round(amount * strength, 2) for name, amount in amounts.items()}
-    if data.rank == 2 and has_one_class and not data.is_grey and passes >= 3:
-        keys["augment.crop_area"] = 0.6
+    strength = 0.06 if passes < 3 else 0.12 if passes < 10 else 0.2
+    # A crop never leaves the image. The black corners of a rotation would be new to the probe.
+    crop = 1.0 if passes < 3 else 0.6 if has_one_class and not data.is_grey else 0.85
+    keys: dict[str, object] = {"augment.crop_area": crop, "augment.brightness": strength, "augment.contrast": strength}
     if data.thick_axis is not None:
         keys["augment.thick_axis"] = data.thick_axis
     reason = f"the run will see each example about {rules.about(passes)} times"

@@ -21,6 +21,8 @@ _SHORTEST_FINE_TUNING, _LEAST_WORK = 75, 8e12
 """With fewer seconds or less work, compiling a step would take the time that training needs."""
 _OVERHEAD = 11
 """The seconds for compiling, solving and saving in a run that is only a probe."""
+_FORWARD_SHARE = 0.7
+"""Of the budget's rate, what small batches reach, with the reading and scoring around them."""
 _TOKENS = 256
 _REFERENCE_COST = 2e6
 """The FLOPs of training on one pixel or voxel, for a large plan."""
@@ -87,7 +89,7 @@ def is_probe_only(draft: Draft, budget: ComputeBudget) -> bool:
 
 def probe_work(budget: ComputeBudget) -> float:
     """Returns the FLOPs for features and validation, in a run that is only a probe."""
-    return min(budget.rate * max(budget.seconds - _OVERHEAD, 5), budget.work)
+    return min(_FORWARD_SHARE * budget.rate * max(budget.seconds - _OVERHEAD, 5), budget.work)
 
 
 def encoder(budget: ComputeBudget) -> Choice:
@@ -99,7 +101,7 @@ def fine_tuning(cost: EncoderCost, budget: ComputeBudget) -> Choice:
     """Chooses how many of the encoder's last blocks train."""
     blocks_worth = budget.work / LAPTOP * 12 * 15e3 / cost.scoring
     trained = min(max(round(4 * math.sqrt(blocks_worth)), 3), cost.blocks)
-    keys = {"optimizer.frozen_blocks": cost.blocks - trained, "optimizer.layer_decay": 0.8}
+    keys = {"optimizer.frozen_blocks": cost.blocks - trained}
     return Choice(keys, f"the time allows training the last {trained} of its {cost.blocks} blocks")
 
 

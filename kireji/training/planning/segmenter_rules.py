@@ -129,7 +129,7 @@ def probe_grid(data: Fingerprint, cost: CostModel, budget: ComputeBudget) -> Cho
 
 
 def probe_cells(data: Fingerprint) -> Choice:
-    keys = {"model.probe": 4 if len(data.classes) <= 4 else 2, "optimizer.multipliers": ["probe/*=0.1"]}
+    keys = {"model.probe": 4 if len(data.classes) <= 4 else 2, "optimizer.multipliers": ["head/*=8", "probe/*=0.3"]}
     return Choice(keys, "a linear layer on the tokens gives a coarse mask, which the decoder only has to correct")
 
 

@@ -22,11 +22,11 @@ _SCORING_SHARE = 0.5
 _ROUTINE_SHARE = 0.05
 """The share for the evaluations before the last, which only guard against overfitting."""
 _PROBE_SHARE = 0.25
-_SAVING, _SOLVING = 2.0, 4.0
+_SAVING, _SOLVING = 1.5, 5.0
 _LATE, _EARLY = 0.03, 0.05
 """The steps change when the end would miss the budget by these shares of it."""
-_CHECK_SHARE, _WINDOW_SHARE = 0.015, 0.08
-"""The shares of the budget between two looks at the clock, and over which a step's time is averaged."""
+_CHECK_SHARE, _LOOKS = 0.015, 9
+"""The share of the budget between two looks at the clock, and how many of those give a step's time."""
 
 
 @dataclass(frozen=True)
@@ -142,12 +142,12 @@ class Pace:
         self._marks.append((done, now))
         if len(self._marks) == 1:  # The first step's time is compilation.
             return {}, False, done + 1
-        earlier = [mark for mark in self._marks if now - mark[1] >= _WINDOW_SHARE * self._budget]
-        since, then = earlier[-1] if earlier else self._marks[0]
-        step, interval = max((now - then) / (done - since), 1e-6), min(_CHECK_SHARE * self._budget, 30)
+        taken, seconds = np.diff(self._marks[-_LOOKS - 1 :], axis=0).T
+        # A median passes over a checkpoint's or another program's burst, whose cost is in the time spent already.
+        step, interval = max(float(np.median(seconds / taken)), 1e-6), min(_CHECK_SHARE * self._budget, 30)
         is_settled = now - self._marks[0][1] >= interval
         ahead = max(int(interval / step), 1)
-        next_check = done + (ahead if is_settled else min(ahead, 3 * (done - since)))
+        next_check = done + (ahead if is_settled else min(ahead, 3 * (done - self._marks[0][0])))
         if not self._experiment.train.is_untimed:
             if is_settled:
                 self._say_expected(step, total - done)
@@ -163,7 +163,7 @@ class Pace:
             log.info("Time:       a step now takes %.3g s, so the run ends at step %d, not %d", step, steps, total)
         elif is_settled := is_settled or steps <= next_check:
             flags = " ".join(f"--{key}={value}" for key, value in keys.items())
-            log.info("Time:       %.3g s a step, so %g minutes give %s", step, self._budget / 60, flags)
+            log.info("Time:       %.3g s a step, so the budget gives %s", step, flags)
         return keys, is_settled, next_check
 
     def _say_expected(self, step: float, steps: int) -> None:
