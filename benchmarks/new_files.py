@@ -23,10 +23,10 @@ from kireji.training.resolve import seen_by, set_up
 from kireji.training.tasks.metrics import margins, mean_of_present, scores_from
 from kireji.training.workdir.layout import Workdir
 
-FOLDERS = {name: problem for name, problem in PROBLEMS.items() if name != "pets"} | {
-    "nuclei": Problem("nuclei", 0, layout={"nonzero_is_foreground": "true"}),
+FOLDERS = {name: problem for name, problem in PROBLEMS.items() if problem.experiment == "unetr_auto"} | {
+    "nuclei": Problem("Nuclei", "nuclei", (), layout={"nonzero_is_foreground": "true"}),
     "pets": Problem(
-        "oxford_iiit_pet", 0, layout={"images": "images/{id}.jpg", "masks": "annotations/trimaps/{id}.png"}
+        "Pets", "oxford_iiit_pet", (), layout={"images": "images/{id}.jpg", "masks": "annotations/trimaps/{id}.png"}
     ),
 }
 
@@ -35,7 +35,7 @@ def refusals(root: Path) -> None:
     """Images are taken as resized, which has the strictest check. Data without a test split holds out a third."""
     rows = []
     for name, problem in FOLDERS.items():
-        source = checked(kireji.override(kireji.get("unetr_folder"), problem.keys(root))).data
+        source = checked(kireji.override(kireji.get("unetr_folder"), problem.keys(root, root))).data
         with quiet():
             entries = finding.find(Path(source.dir), source).pairing.entries
             surveys, _ = source.survey(source.ordered(entries))

@@ -5,13 +5,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from kireji.common import stopwatch
+from kireji.common.config import override
 from kireji.common.console import log
 from kireji.data.examples import Batch
 from kireji.data.sampler import Host
@@ -85,7 +85,7 @@ class Loop:
             return
         if revision.is_change:
             self._save()  # A resume then never takes an earlier step under the later schedule.
-        self._train = replace(self._train, **{key.removeprefix("train."): n for key, n in revision.keys.items()})
+        self._train = override(self._train, {key.removeprefix("train."): n for key, n in revision.keys.items()})
         self._total, self._evaluator.most_batches = revision.keys["train.steps"], self._train.eval_batches
         self._rates = rates_by_step(self._step.experiment.optimizer, self._total)
         self._listener.reschedule(self._done, revision)

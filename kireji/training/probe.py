@@ -1,6 +1,7 @@
 """Fits a model's linear layer to frozen features, so that training starts from a good score (arXiv 2202.10054)."""
 
 import contextlib
+import functools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from kireji.data.examples import Batch, Examples
 from kireji.data.sampler import Host
 from kireji.models.mode import Mode
 from kireji.training.checks import check_batch
-from kireji.training.hardware.devices import AXIS
+from kireji.training.hardware.devices import AXIS, Devices
 from kireji.training.hardware.prefetch import prefetch
 from kireji.training.network import Network, Weights
 from kireji.training.resolve import Setup
@@ -65,7 +66,8 @@ def collect(setup: Setup, weights: Weights, deadline: float) -> Sample:
     wanted, data = experiment.train.probe_examples, experiment.data
     order = np.resize(in_turns(examples, experiment.seed), wanted if data.windowed else min(wanted, len(examples)))
     cells = weights.params[experiment.model.probe_layer]["b"].size // network.outputs
-    mode = Mode(bfloat16=network.bfloat16, platform=setup.devices and setup.devices.platform)
+    devices = setup.devices or Devices()
+    mode = Mode(bfloat16=network.bfloat16, platform=devices.platform)
 
     @jax.jit
     def encoded(weights: Weights, batch: Batch) -> tuple[jax.Array, jax.Array]:
@@ -79,7 +81,7 @@ def collect(setup: Setup, weights: Weights, deadline: float) -> Sample:
         targets = _averaged(targets, places.shape).reshape(len(x), places.size, -1)[:, jnp.argsort(places.ravel())]
         return features, targets.reshape(*features.shape[:-1], cells, -1)
 
-    batch_size = max(experiment.train.batch_size // (setup.devices.count if setup.devices else 1), 1)
+    batch_size = max(experiment.train.batch_size // devices.count, 1)
     batches = replace(setup.dataset, host=Host()).in_order(order, batch_size)
     placed, parts, count = jax.device_put(weights), [], 0
     with contextlib.closing(prefetch(batches)) as ahead:
@@ -139,14 +141,15 @@ def _calibration(predictions: np.ndarray, sample: Sample, network: Network) -> t
     columns, outputs = predictions.shape[-1], network.outputs
     if data.target_type.dense:
         units, first = predictions.reshape(-1, columns).std(0)[:, None] + 1e-3, np.eye(columns, outputs)
-        some = np.s_[:: math.ceil(predictions.size / _MOST_CALIBRATED)]
+        every = math.ceil(predictions.size / _MOST_CALIBRATED)
     else:
-        units, first, some = np.float32(1), np.ones(()), np.s_[:]
+        units, first, every = np.float32(1), np.ones(()), 1
 
     def arranged(values: jax.Array) -> jax.Array:
         return model.probe_outputs(jax.lax.collapse(values, values.ndim - 2), data.size)
 
-    def loss(gain: jax.Array, offset: jax.Array, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+    def loss(flat: jax.Array, predictions: jax.Array, targets: jax.Array) -> jax.Array:
+        gain, offset = unflatten(flat)
         results = task.completed({"main": arranged(jnp.dot(predictions, gain / units) + offset)}, data)
         batch = {"targets": arranged(targets), "outputs": results, "weights": jnp.ones(len(targets))}
         return task.loss(results["main"], batch | {"rows": jnp.arange(len(targets))})["loss"]
@@ -157,11 +160,11 @@ def _calibration(predictions: np.ndarray, sample: Sample, network: Network) -> t
     @jax.value_and_grad
     def total(flat: jax.Array, predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
         # A loss may sum over the devices of a step. Here there is one.
-        each = jax.vmap(loss, (None, None, 0, 0), axis_name=AXIS)(*unflatten(flat), predictions[None], targets[None])
+        each = jax.vmap(functools.partial(loss, flat), axis_name=AXIS)(predictions[None], targets[None])
         # Without a penalty, classes that the ridge separates would get an infinite gain.
         return (weights * each).mean() + jnp.square(flat / 10).sum() * columns / predictions.size
 
-    arrays = jax.device_put((predictions[some], sample.targets[some], sample.weights[some]))
+    arrays = jax.device_put([array[::every] for array in (predictions, sample.targets, sample.weights)])
 
     def on_host(flat: np.ndarray) -> tuple[np.ndarray, ...]:
         return tuple(np.asarray(result, float) for result in total(flat.astype(np.float32), *arrays))

@@ -201,7 +201,7 @@ def planned(requested: Experiment, devices: Devices, budget: ComputeBudget | Non
     planner = requested.plan.planner
     planner.check(Draft(requested))
     named = loading.find_pretrained(requested.model.pretrained)
-    draft, (source, splits) = Draft(requested, named and named.encoder), fingerprint.first_look(requested.data)
+    draft, (source, splits) = Draft(requested, named.encoder if named else None), fingerprint.first_look(requested.data)
     data = fingerprint.take(source, splits, requested.task.background_of(source))
     if not budget:
         devices = devices_for(requested, devices) if draft.is_given("train.batch_size") else devices

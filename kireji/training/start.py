@@ -56,5 +56,6 @@ def _first_state(setup: Setup, step: Step, keeper: Keeper | None, deadline: floa
             weights, probed = probe.fitted(setup, weights, deadline)
         return step.initial_state(weights), ({}, probed)
 
-    state, (sums, probed) = step.devices.arrays_from_lead(read, step.state_spec())
+    state, facts = step.devices.arrays_from_lead(read, step.state_spec())
+    sums, probed = facts
     return Start(state._replace(step=np.int32(state.step)), Meter(sums), bool(sums or probed), probed)

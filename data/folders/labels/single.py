@@ -11,7 +11,7 @@ import numpy as np
 
 from kireji.common.config import Range
 from kireji.common.console import log, quiet
-from kireji.common.errors import UserError, bullets, suggest
+from kireji.common.errors import UserError, bullets, suggest, worded
 from kireji.data import files
 from kireji.data.folders.labels import choosing, spelling
 from kireji.data.folders.labels.base import LabelledFolder
@@ -77,7 +77,8 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
             with quiet():
                 self._listing(self.folder(LAYOUT))
         except UserError as refusal:  # Each refusal that knows better ends in one of these two remedies.
-            return "labels" if MULTI_LABEL in str(refusal) else "numbers" if REGRESSION in str(refusal) else None
+            remedies = {"labels": MULTI_LABEL, "numbers": REGRESSION}
+            return next((target for target, text in remedies.items() if worded(text) in str(refusal)), None)
         return None
 
     def strata(self, targets: np.ndarray) -> np.ndarray:

@@ -65,7 +65,9 @@ class Draft:
         """`pretrained` is the encoder of the weights that the user named."""
         self.lines = ["Plan:       each choice with its reason; a flag wins over it"]
         self.chosen: list[str] = []
-        self._given = {*requested.plan.fixed, *keys_set(requested)}
+        reader = getattr(requested.data, "file_reader", None)  # A folder of volumes has taken its reader's size.
+        defaults = {"data.size"} if reader and requested.data.size == reader.size else set()
+        self._given = {*requested.plan.fixed, *(set(keys_set(requested)) - defaults)}
         self._source_keys = flatten(to_dict(requested.data), "data.")
 
     def __getitem__(self, key: str) -> Any:

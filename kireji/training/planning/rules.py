@@ -23,7 +23,7 @@ _OVERHEAD = 11
 """The seconds for compiling, solving and saving in a run that is only a probe."""
 _FORWARD_SHARE = 0.7
 """Of the budget's rate, what small batches reach, with the reading and scoring around them."""
-_TOKENS = 256
+_TOKENS, _SMALL_BLOCK = 256, 15e3
 _REFERENCE_COST = 2e6
 """The FLOPs of training on one pixel or voxel, for a large plan."""
 
@@ -99,7 +99,7 @@ def encoder(budget: ComputeBudget) -> Choice:
 
 def fine_tuning(cost: EncoderCost, budget: ComputeBudget) -> Choice:
     """Chooses how many of the encoder's last blocks train."""
-    blocks_worth = budget.work / LAPTOP * 12 * 15e3 / cost.scoring
+    blocks_worth = budget.work / LAPTOP * _SMALL_BLOCK / cost.block
     trained = min(max(round(4 * math.sqrt(blocks_worth)), 3), cost.blocks)
     keys = {"optimizer.frozen_blocks": cost.blocks - trained}
     return Choice(keys, f"the time allows training the last {trained} of its {cost.blocks} blocks")

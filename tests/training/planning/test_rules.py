@@ -1,16 +1,20 @@
-"""Fingerprints, the plans that follow from them, and the arithmetic of the time budget."""
+"""Fingerprints, and the segmenter's plans that follow from them."""
 
 import math
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
 import kireji
+from benchmarks.compiler import step_shapes
 from kireji.training.checks import check_batches, checked
-from kireji.training.planning import fingerprint, time_budget
+from kireji.training.hardware.devices import Devices
+from kireji.training.planning import fingerprint
 from kireji.training.planning.fingerprint import ClassStats, Fingerprint
-from kireji.training.planning.planner import ComputeBudget
+from kireji.training.planning.planner import ComputeBudget, named_budget
+from kireji.training.resolve import set_up
 from tests import medical
 from tests.folders import masks_folder
 
@@ -28,9 +32,10 @@ def data(shape, thickness, spacing=None, train=100, sided=False):
     )
 
 
-def plan(found, budget=LAPTOP, **keys):
+def plan(found, budget=LAPTOP, named=None, minutes=15, **keys):
     kind = "decathlon" if found.rank == 3 else "mask_folder"
-    draft = kireji.Draft(checked(auto(data__kind=kind, train__minutes=15, **keys)))
+    keys |= {"train__minutes": minutes} if minutes else {}
+    draft = kireji.Draft(checked(auto(data__kind=kind, **keys)), named)
     kireji.SegmentationPlanner()(draft, found, budget)
     return checked(kireji.override(draft.experiment, {"plan.chosen": draft.chosen}))
 
@@ -101,7 +106,7 @@ def test_thin_structures_keep_every_pixel_and_broad_ones_are_seen_whole():
     assert (thin.data.tiles, thin.data.scale, thin.model.stride) == (True, 1, 1)
     assert not broad.data.tiles and broad.data.original_masks and broad.model.stride == 4
     assert broad.data.size[1] / broad.data.size[0] == pytest.approx(1.3, abs=0.1)
-    assert plan(replace(data((1000, 1300), 3), test=2000)).data.scale < 0.5
+    assert plan(replace(data((1000, 1300), 3), valid=1000)).data.scale < 0.5
 
 
 def test_volumes_go_by_slices_by_anisotropic_blocks_or_by_cubes():
@@ -134,38 +139,71 @@ def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
 
     shape = tuple(between(3, 6000 if rank == 2 else 600, rank).astype(int).tolist())
     spacing = tuple(between(0.3, 8, 3).tolist()) if rank == 3 else None
-    budget = ComputeBudget(between(1e12, 1e17), int(rng.choice([1, 3, 8])), between(4e9, 8e10))
+    work, seconds = between(1e12, 1e20), between(30, 1e5)
+    budget = ComputeBudget(work, int(rng.choice([1, 3, 8])), between(4e9, 8e10), seconds, work / seconds)
     experiment = plan(data(shape, between(1, 300), spacing, int(between(2, 1e5))), budget)
     check_batches(experiment, budget.devices)
     assert experiment.train.batch_size / budget.devices * math.prod(experiment.data.size) <= budget.positions_that_fit
 
 
-@pytest.mark.parametrize("scored_batch", [0.001, 0.3, 1, 10])
-def test_a_schedule_fills_the_budget_and_scores_for_at_most_a_fifth_of_it(scored_batch):
-    experiment = kireji.override(kireji.get("unetr_pets_small"), {"train.minutes": 10})
-    times = time_budget.Timings(30, 0.5, scored_batch)
-    keys, beyond = time_budget.schedule(experiment, times, time_budget.Batches(valid=20, test=50))
-    evaluations = math.ceil(keys["train.steps"] / keys["train.eval_every"])
-    within = scored_batch * ((evaluations + (evaluations > 1)) * 20 + 50) - beyond
-    assert within <= 120 and 30 + 0.5 * keys["train.steps"] + within == pytest.approx(600, rel=0.02)
-    assert "train.eval_batches" not in keys and (beyond == pytest.approx(50 * scored_batch)) == (scored_batch < 10)
-
-
-def test_frequent_evaluations_of_a_large_split_are_limited_to_keep_the_budget():
-    experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 10, "train.eval_every": 100})
-    keys, beyond = time_budget.schedule(experiment, time_budget.Timings(30, 0.5, 1), time_budget.Batches(500, 0))
-    scoring = math.ceil(keys["train.steps"] / 100) * keys["train.eval_batches"] + 500
-    assert keys["train.steps"] > 700 and 30 + 0.5 * keys["train.steps"] + scoring - beyond == pytest.approx(
-        600, rel=0.02
-    )
-
-
-def test_a_budget_that_compiling_uses_up_is_refused():
-    experiment = kireji.override(kireji.get("vit_fake"), {"train.minutes": 0.5})
-    with pytest.raises(kireji.UserError, match="took 40 s.*Try .*train.minutes=2"):
-        time_budget.schedule(experiment, time_budget.Timings(40, 0.1, 0.1), time_budget.Batches(1, 1))
-
-
 @pytest.mark.parametrize(("depth", "frozen"), [(2, 0), (6, 2), (24, 20)])
 def test_the_last_blocks_train_at_any_depth(depth, frozen):
     assert plan(data((400, 400), 60), model__encoder__depth=depth).optimizer.frozen_blocks == frozen
+
+
+def test_the_test_split_costs_the_plan_nothing():
+    assert plan(replace(data((1000, 1300), 3), test=20_000)) == plan(data((1000, 1300), 3))
+
+
+def test_a_minute_goes_to_a_probe_unless_only_a_stem_can_see_the_classes():
+    minute = ComputeBudget(1e13, 1, 16e9, seconds=50, rate=1.7e11)
+    broad, thin = plan(data((400, 400), 60), minute), plan(data((400, 400), 2), minute)
+    assert broad.train.steps == 0 and broad.train.probe_examples == 100 and broad.model.probe
+    assert thin.train.steps is None and thin.model.pretrained == "none" and not thin.train.probe_examples
+    longer = plan(data((400, 400), 60))
+    assert longer.train.steps is None and longer.train.probe_examples and longer.model.probe
+
+
+def test_costs_follow_the_encoder_that_is_named():
+    def pixels(size):
+        return math.prod(plan(data((600, 600), 90), named=kireji.Encoder(size=size), model__pretrained="a/b").data.size)
+
+    assert pixels("Ti") > pixels("S") > pixels("B")
+    large = plan(data((600, 600), 90), named=kireji.Encoder(size="L"), model__pretrained="a/b")
+    assert large.optimizer.frozen_blocks == 21
+
+
+def test_more_work_never_gives_a_smaller_plan():
+    found, encoders = data((1500, 1500), 30, train=5000), ["small", "base", "large"]
+    plans = [plan(found, ComputeBudget(work, 1, 8e10)) for work in np.geomspace(3e13, 2e19, 16)]
+    sizes = np.array([(encoders.index(p.model.pretrained.rpartition("-")[2]), -p.model.stride) for p in plans])
+    assert (np.diff(sizes, axis=0) >= 0).all() and sizes[[0, -1], 0].tolist() == [0, 2]
+    assert plans[-1].train.batch_size > plans[0].train.batch_size and plans[-1].optimizer.frozen_blocks == 0
+
+
+def test_without_a_budget_the_length_comes_from_the_data():
+    def positions(train):
+        experiment = plan(data((400, 400), 30, train=train), named_budget(None, "H100"), minutes=None)
+        return experiment.train.steps * experiment.train.batch_size * math.prod(experiment.data.size)
+
+    assert 5 * positions(30) < positions(300) < positions(3000) / 5
+
+
+# Each has its fingerprint, then nnU-Net's published patch and batch. It takes 250,000 steps.
+PUBLISHED = {
+    "acdc": (data((216, 256, 9), 8, (1.56, 1.56, 10), train=160), 256 * 224, 56),
+    "liver": (data((512, 512, 482), 14, (0.77, 0.77, 1), train=105), 128**3, 2),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_an_a100_gets_a_plan_of_nnu_nets_order_that_lowers_for_cuda(name):
+    found, patch, batch = PUBLISHED[name]
+    experiment = plan(found, named_budget(None, "A100"), minutes=None)
+    ours = math.prod(experiment.data.size), experiment.train.batch_size, experiment.train.steps
+    assert np.divide(ours, (patch, batch, 250_000)) == pytest.approx(1, abs=0.75), ours
+    assert experiment.model.stride == 1 and experiment.model.features == 32
+    keys = {"data.fake": True, "train.precision": "bfloat16"}
+    setup = set_up(kireji.override(experiment, keys), Devices(1, platform="gpu"))
+    program, arguments = step_shapes(setup)
+    assert "stablehlo.convolution" in jax.jit(program).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()

@@ -8,10 +8,12 @@ import pytest
 
 import kireji
 from kireji.common.config import flatten, from_dict, to_dict
-from kireji.training.planning import time_budget
+from kireji.training.hardware.devices import Devices
+from kireji.training.planning import memory, planner
 from kireji.training.resolve import set_up
+from kireji.training.sharded_step import step_of
 from tests.folders import classes_folder, masks_folder
-from tests.helpers import EXACT, TINY, VIT, checksums, documented, ok, photo, record, refused, save, saved_steps
+from tests.helpers import EXACT, TINY, VIT, documented, ok, photo, record, refused, save, saved_steps
 
 pytestmark = pytest.mark.slow
 SMALL = [*TINY, EXACT, "--model.pretrained=none", "--model.features=2", "--optimizer.name=adamw", "--devices=1"]
@@ -91,22 +93,24 @@ def test_masks_without_foreground_are_refused(tmp_path):
     assert "No training mask marks anything" in refused("show", *flags, "--data.mask_values=0,1")
 
 
-def test_minutes_become_steps_once_and_the_timing_leaves_no_trace(classifier, tmp_path, monkeypatch):
-    measure = time_budget._measure
+def test_show_plans_for_a_device_that_is_not_there(tmp_path):
+    flags = ["show", "--experiment=unetr_auto", f"--data.dir={masks_folder(tmp_path)}", "--model.pretrained=none"]
+    shown = ok(*flags, "--device=a100", "--devices=8", "--train.minutes=600").out
+    assert "model.encoder.width = 384" in shown and "train.batch_size = 8" in shown
+    assert "A100" in refused(*flags, "--device=A1000")
+    assert "planned" in refused("show", "--experiment=vit_fake", "--device=A100")
 
-    def with_set_timings(*arguments, patience):
-        assert measure(*arguments, patience=0).step > 0
-        return time_budget.Timings(spent=56, step=1, scored_batch=0)
 
-    monkeypatch.setattr(time_budget, "_measure", with_set_timings)
-    flags = [flag for flag in VIT if not flag.startswith("--train.steps")]
-    flags += ["--train.minutes=3", "--train.eval_every=60", f"--workdir={tmp_path}"]
-    said = ok(*flags).err
-    assert "--train.steps=120" in said and "0 s of it beyond the budget" in said
-    assert checksums(tmp_path) == checksums(classifier)
-    (tmp_path / "summary.json").unlink()
-    monkeypatch.delattr(time_budget, "_measure")
-    assert "Resuming from step 120" in ok(*flags).err
+def test_a_step_that_the_compiler_finds_too_large_is_recomputed_and_split(monkeypatch):
+    keys = {"plan.chosen": ["seed"], "train.batch_size": 64, "data.size": 64, "model.stride": 2}
+    setup = set_up(kireji.override(kireji.get("unetr_fake"), keys), Devices(1))
+    step = step_of(setup)
+    whole = memory.bytes_of(setup, step)
+    assert memory.fitted(setup, step) == (setup, step)
+    monkeypatch.setattr(planner, "memory_of", lambda devices: 0.7 * whole)
+    leaner, step = memory.fitted(setup, step)
+    assert leaner.experiment.model.encoder.remat and leaner.experiment.train.batch_size == 64
+    assert memory.bytes_of(leaner, step) < 0.6 * whole and "model.encoder.remat" in leaner.experiment.plan.chosen
 
 
 def test_a_limit_holds_only_during_training_and_a_subset_is_named_as_one(tmp_path):
