@@ -72,7 +72,8 @@ def attempt_all(
         results = itertools.chain.from_iterable(pool.map(attempt, chunk) for chunk in chunks)
         began = stopwatch.seconds()
         for done, result in enumerate(progress(results, label, len(items)), 1):
-            stopwatch.check_rate(label, began, done, len(items))
+            if done >= 4 * workers:  # Before that, one file's delay says little of the rate.
+                stopwatch.check_rate(label, began, done, len(items))
             yield result
 
 

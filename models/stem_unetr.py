@@ -126,6 +126,7 @@ class StemUNETR(Model, kind="stem_unetr"):
         return self.stride.bit_length() - 1
 
     def check(self, shape: tuple[int, ...]) -> None:
+        probes.check(self.probe, 2**self.levels)
         if len(self.delays) not in (0, len(shape)):
             raise UserError(f"--model.delays takes a number for each of the {len(shape)} axes.")
         if self._finest >= self.levels:

@@ -179,6 +179,7 @@ class UNETR(Model, kind="unetr"):
         return (hk.remat(block) if self.encoder.remat and mode.train else block)(x)
 
     def check(self, shape: tuple[int, ...]) -> None:
+        probes.check(self.probe, self.encoder.patch)
         self.decoder.check(self)
         self.encoder.check(shape)
 

@@ -47,6 +47,8 @@ def main(options: Options, replacing: Replacing, keys: dict[str, str]) -> None:
     devices, reads = runtime.start(), bool(options.output or requested.data.dir or requested.plan.auto)
     if options.device and not requested.is_unplanned:
         raise UserError("--device is for an experiment that is planned, such as unetr_auto.")
+    if options.devices > 1 and not options.device:
+        raise UserError("--devices counts those that --device names, as in --device=A100 --devices=8.")
     time_budget.check(requested)
     budget = options.device and named_budget(requested.train.minutes, options.device, options.devices)
     setup = set_up(planned(requested, devices, budget) if budget else requested, devices, read=reads)

@@ -52,7 +52,10 @@ class Comparison:
         first, notes = group.runs[0], []
         if first.status != "finished":
             steps = max(run.rows[-1]["step"] if run.rows else 0 for run in group.runs)
-            notes.append(f"{first.status}, logged to step {steps} of {first.manifest.total_steps}")
+            is_untimed = first.settings.get("train.minutes") and first.settings.get("train.steps") is None
+            notes.append(
+                f"{first.status}, logged to step {steps}" + f" of {first.manifest.total_steps}" * (not is_untimed)
+            )
         notes += _changes(first.manifest.changes_by_user)
         if any(run.manifest.was_edited for run in group.runs):
             notes.append("config.json was edited after training")

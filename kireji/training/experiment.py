@@ -17,6 +17,7 @@ from kireji.training.planning.segmenter import SegmentationPlanner
 from kireji.training.tasks.base import Task
 
 _UNTIL_TIMED = 1_000_000
+"""The length that a run with a budget assumes for its first two steps, which so get the warm-up's lowest rates."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,8 @@ class Loop:
         # A checkpoint is taken before its step is evaluated and logged, so that may still be due.
         if self._is_unlogged:
             self._do_what_is_due()
+        if self._thorough and not self._done:
+            self._keep_the_budget()
         sharded = (self._devices.shard(batch) for batch in self._dataset.train(self._done))
         profiler = Profiler(self._train.profile, workdir.profile, wait=self._catch_up)
         with contextlib.closing(prefetch(sharded, self._stopping_alone)) as batches, contextlib.closing(profiler):
@@ -81,13 +83,16 @@ class Loop:
         return Last(self._done, self._thorough)
 
     def _keep_the_budget(self) -> None:
-        if not (self._pace and (revision := self._pace.revised(self._done, self._total))):
+        if not (self._pace and self._pace.is_due(self._done, self._total)):
             return
-        if revision.is_change:
+        self._catch_up()
+        if not (revision := self._pace.revised(self._done, self._total)):
+            return
+        if revision.is_stored:
             self._save()  # A resume then never takes an earlier step under the later schedule.
         self._train = override(self._train, {key.removeprefix("train."): n for key, n in revision.keys.items()})
         self._total, self._evaluator.most_batches = revision.keys["train.steps"], self._train.eval_batches
-        self._rates = rates_by_step(self._step.experiment.optimizer, self._total)
+        self._rates = rates_by_step(self._step.experiment.optimizer, max(self._total, 1))
         self._listener.reschedule(self._done, revision)
 
     def _is_out_of_patience(self) -> bool:

@@ -43,7 +43,7 @@ class Sample(NamedTuple):
     weights: np.ndarray
 
 
-def fitted(setup: Setup, weights: Weights, deadline: float = math.inf) -> tuple[Weights, int]:
+def fit(setup: Setup, weights: Weights, deadline: float = math.inf) -> tuple[Weights, int]:
     """Returns the weights with the fitted layer, and the number of examples that it learned from.
 
     It stops reading examples when the stopwatch passes `deadline`.
@@ -83,13 +83,14 @@ def collect(setup: Setup, weights: Weights, deadline: float) -> Sample:
 
     batch_size = max(experiment.train.batch_size // devices.count, 1)
     batches = replace(setup.dataset, host=Host()).in_order(order, batch_size)
+    fewest = _FEWEST_EXAMPLES if examples.labels is None else max(_FEWEST_EXAMPLES, 2 * network.outputs)
     placed, parts, count = jax.device_put(weights), [], 0
     with contextlib.closing(prefetch(batches)) as ahead:
         for batch in progress(ahead, "Computing features", math.ceil(len(order) / batch_size)):
             real = batch["weights"] > 0
             parts.append([np.asarray(array)[real] for array in encoded(placed, batch)])
             count += real.sum()
-            is_late = count >= _FEWEST_EXAMPLES and stopwatch.seconds() > deadline
+            is_late = count >= fewest and stopwatch.seconds() > deadline
             if is_late or count * parts[0][0][0].size > _MOST_VALUES:
                 break
     features, targets = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
@@ -129,14 +130,14 @@ def solve(sample: Sample, network: Network) -> tuple[np.ndarray, np.ndarray]:
         raise UserError("--train.probe_examples needs a task with one output for each class or value.")
     x = sample.features.reshape(-1, sample.features.shape[-1])
     y = (targets if data.has_classes else targets / (targets.std(0) + 1e-12)).reshape(len(x), -1)
-    fit = ridge(x, y, _DENSE_PENALTY if data.target_type.dense else None)
-    gain, offset = _calibration(fit.predictions.reshape(targets.shape), sample, network)
-    kernel, bias = (array.reshape(*array.shape[:-1], *targets.shape[-2:]) for array in (fit.kernel, fit.bias))
+    found = ridge(x, y, _DENSE_PENALTY if data.target_type.dense else None)
+    gain, offset = _calibration(found.predictions.reshape(targets.shape), sample, network)
+    kernel, bias = (array.reshape(*array.shape[:-1], *targets.shape[-2:]) for array in (found.kernel, found.bias))
     return np.dot(kernel, gain), np.dot(bias, gain) + offset
 
 
 def _calibration(predictions: np.ndarray, sample: Sample, network: Network) -> tuple[np.ndarray, np.ndarray]:
-    """Finds the gain and offset that minimise the task's own loss. Dense outputs have the rows for a whole matrix."""
+    """Finds the gain and offset that minimise the task's own loss. The gain is a matrix for masks, else one number."""
     model, task, data = network.experiment.model, network.experiment.task, network.experiment.data
     columns, outputs = predictions.shape[-1], network.outputs
     if data.target_type.dense:
@@ -169,6 +170,9 @@ def _calibration(predictions: np.ndarray, sample: Sample, network: Network) -> t
     def on_host(flat: np.ndarray) -> tuple[np.ndarray, ...]:
         return tuple(np.asarray(result, float) for result in total(flat.astype(np.float32), *arrays))
 
-    best = scipy.optimize.minimize(on_host, np.asarray(flat), jac=True, method="L-BFGS-B", options={"maxiter": 50}).x
+    # A class's only example is never predicted once it is left out, which would make a single gain negative.
+    least = None if data.target_type.dense else 1 if data.has_classes else 0.1
+    bounds = [(least, None), *[(None, None)] * (flat.size - 1)]
+    best = scipy.optimize.minimize(on_host, np.asarray(flat), jac=True, bounds=bounds, options={"maxiter": 50}).x
     gain, offset = map(np.asarray, unflatten(best.astype(np.float32)))
     return gain / units, offset

@@ -120,10 +120,10 @@ class Setup:
         return replace(self, devices=used)
 
     def with_keys(self, keys: Mapping[str, object], network: bool = True) -> "Setup":
-        """Changes keys on which no dataset or teacher depends, and keeps those. It may keep the `network` too."""
+        """Changes keys that no example or teacher depends on. Without `network`, it and the batches are rebuilt."""
         changed = replace(self, experiment=override(self.experiment, keys))
-        vars(changed).update(dataset=self.dataset, teachers=self.teachers, unlabelled=self.unlabelled)
-        vars(changed).update({"network": self.network} if network else {})
+        vars(changed).update(teachers=self.teachers, unlabelled=self.unlabelled)
+        vars(changed).update({"network": self.network, "dataset": self.dataset} if network else {})
         return changed
 
     def sizes(self) -> str:
@@ -201,7 +201,8 @@ def planned(requested: Experiment, devices: Devices, budget: ComputeBudget | Non
     planner = requested.plan.planner
     planner.check(Draft(requested))
     named = loading.find_pretrained(requested.model.pretrained)
-    draft, (source, splits) = Draft(requested, named.encoder if named else None), fingerprint.first_look(requested.data)
+    draft = Draft(requested, named.encoder, named.model) if named else Draft(requested)
+    source, splits = fingerprint.first_look(requested.data)
     data = fingerprint.take(source, splits, requested.task.background_of(source))
     if not budget:
         devices = devices_for(requested, devices) if draft.is_given("train.batch_size") else devices

@@ -61,8 +61,9 @@ def train(
     requested = checked(requested)
     if not requested.is_unplanned:
         devices_for(requested, devices)  # A batch that cannot work is refused before a workdir is made.
-    time_budget.check(requested)
     path = Workdir.for_training(folder).path if folder else None
+    if requested.train.is_untimed and not devices.from_lead(lambda: bool(path and Workdir(path).config.exists())):
+        time_budget.check(requested)
     with Signals().installed() as signals, contextlib.ExitStack() as stack:
         claimed = claim(path, requested.name, functools.partial(resume.is_run_of, requested, flags))
         workdir = Workdir(Path(devices.from_lead(lambda: str(stack.enter_context(claimed)))))
@@ -95,7 +96,10 @@ def _train(
     seen = stored.seen if is_stored else None
     if seen and changed_keys:  # They may name another teacher.
         seen |= inherited(experiment)
-    with stopwatch.refusing_beyond(experiment.train.minutes if experiment.train.is_untimed else None):
+    may_refuse = (
+        experiment.train.is_untimed and not is_stored and devices.host.total == 1
+    )  # Hosts must refuse together.
+    with stopwatch.refusing_beyond(experiment.train.minutes if may_refuse else None):
         setup = set_up(experiment, devices, stored=is_stored, seen=seen).for_training()
     now = _describe(setup, requested, stored)
     stages.check_hosts_agree(now, devices)

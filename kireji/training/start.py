@@ -32,11 +32,11 @@ def prepare(setup: Setup, keeper: Keeper | None, pace: Pace | None, is_new: bool
     if not (is_new and setup.experiment.plan.auto and setup.total_steps):
         start = _first_state(setup, step, keeper, deadline)
     elif step.devices.host.total > 1:  # Hosts must compile and exchange in one order.
-        setup, step = memory.fitted(setup, step)
+        setup, step = memory.within_limit(setup, step)
         start = _first_state(setup, step, keeper, deadline)
     else:
         with ThreadPoolExecutor(1, "compile") as background:
-            compiled = background.submit(memory.fitted, setup, step)
+            compiled = background.submit(memory.within_limit, setup, step)
             start = _first_state(setup, step, keeper, deadline)
             setup, step = compiled.result()
     if start.probed and start.probed != setup.experiment.train.probe_examples:
@@ -53,7 +53,7 @@ def _first_state(setup: Setup, step: Step, keeper: Keeper | None, deadline: floa
             return restored[0], (restored[1], 0)
         weights, probed = setup.first_weights(), 0
         if setup.experiment.train.probe_examples:
-            weights, probed = probe.fitted(setup, weights, deadline)
+            weights, probed = probe.fit(setup, weights, deadline)
         return step.initial_state(weights), ({}, probed)
 
     state, facts = step.devices.arrays_from_lead(read, step.state_spec())

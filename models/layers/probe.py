@@ -6,6 +6,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from kireji.common.errors import UserError
 from kireji.models.encoder import Features
 from kireji.models.layers import kernels
 from kireji.models.layers.initialize import ZEROS
@@ -26,6 +27,11 @@ def tokens(features: Features) -> jax.Array:
     grids = [grid for grid in (features.final, *earlier_blocks(features)) if grid.shape == features.final.shape]
     centred = (grid - grid.mean(-1, keepdims=True) for grid in grids)
     return jnp.concatenate([x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) for x in centred], -1)
+
+
+def check(cells: int, patch: int) -> None:
+    if cells and patch % cells:
+        raise UserError(f"--model.probe={cells} must divide the side of a token, which is {patch}.")
 
 
 def added_to(logits: jax.Array, features: Features, cells: int, mode: Mode) -> jax.Array:

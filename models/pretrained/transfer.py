@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,8 @@ class Pretrained:
     """Reads the parameters and the state."""
     classes: tuple[str, ...] = ()
     """The codes behind the class names, where the weights come from a run."""
+    model: Any = None
+    """That run's `Model`."""
 
 
 @dataclass

@@ -41,7 +41,7 @@ def scores_of_a_probe(name, source=None, **keys):
     keys = dict(flag[2:].split("=") for flag in TINY) | {key.replace("__", "."): value for key, value in keys.items()}
     keys |= {"data.fake": not source, "model.pretrained": "none", "plan.auto": False, "train.precision": "float32"}
     setup = set_up(kireji.override(experiment, keys | {"train.probe_examples": 256}), devices := Devices(1))
-    weights, _ = probe.fitted(setup, setup.first_weights())
+    weights, _ = probe.fit(setup, setup.first_weights())
     return Evaluator(Predictor(setup.network, devices), setup.dataset)(devices.replicate(weights), "valid").metrics
 
 
@@ -67,6 +67,13 @@ def test_a_probe_on_slices_finds_each_cell_its_place():
     source = kireji.Arrays(train=(np.float32(bright[..., None]) - 0.5, np.uint8(bright)))
     keys = {"model__levels": 2, "model__features": 2, "model__encoder__width": 48}
     assert scores_of_a_probe("unetr_auto", source, model__probe=4, **keys)["valid/dice"] > 0.99
+
+
+@pytest.mark.slow
+def test_one_example_of_each_class_is_learned():
+    images, labels = np.random.default_rng(0).integers(0, 256, (6, 16, 16, 3), np.uint8), np.arange(6)
+    source = kireji.Arrays(train=(images, labels), valid=(images // 2 * 2, labels))
+    assert scores_of_a_probe("vit_auto", source, model__encoder__patch=4)["valid/accuracy"] == 1
 
 
 @pytest.mark.slow

@@ -93,7 +93,9 @@ class LabelFolder(LabelledFolder, kind="label_folder"):
         if (column := table.column(*self.usual_headings)) is not None:
             return [column]
         hint = REGRESSION if numeric_columns(table, spare) else ""
-        hint = hint if table.column(*choosing.LABELS) is None else MULTI_LABEL
+        listed = table.column(*choosing.LABELS)
+        if listed is not None and listed not in numeric_columns(table, spare):
+            hint = MULTI_LABEL if any(re.search(r"\w[|;, ]+\w", cell) for cell in table.cells(listed)) else ""
         if len(columns := choosing.columns_of_marks(table, spare)) > 1:
             marks = spelling.marks([[row.cells[column] for column in columns] for row in table.rows], len(columns))
             if np.mean((marks == spelling.YES).sum(1) == 1) > spelling.MOST:

@@ -192,7 +192,8 @@ def find_pretrained(name: str) -> Pretrained | None:
         )
     data, encoder = trained.experiment.data, next(iter(trained.experiment.model.encoders().values()), None)
     title = f"{name} ({trained.origin})"
-    return Pretrained(title, encoder, data.mean, data.std, data.class_names(), lambda: trained.weights, data.classes)
+    of_the_run = data.classes, trained.experiment.model
+    return Pretrained(title, encoder, data.mean, data.std, data.class_names(), lambda: trained.weights, *of_the_run)
 
 
 def load_teacher(name: str, place: str, student: Experiment) -> Trained:

@@ -15,7 +15,9 @@ from kireji.training.tasks.regression import ValueRegression
 
 _TINY, _LEAST_SIDE, _USUAL_SIDE = 64, 64, 256
 _PROBED, _EXAMPLES = 1000, 2400
-"""The examples that come before a higher resolution: for a probe, and for five minutes of training on a laptop."""
+"""The examples that come before a higher resolution: on a laptop, for a minute's probe and five of training."""
+_MOST_PROBED, _PROBE_SHARE = 4000, 0.35
+_SMALL_TRANSFORMER = EncoderCost(block=2e3, blocks=1, trained_blocks=1)
 _RARE = 3
 """A class is rare if the commonest has this many times its examples."""
 
@@ -40,22 +42,27 @@ class ClassifierPlanner(Planner, kind="classifier"):
         useful = rules.useful_positions(replace(data, shape=(_USUAL_SIDE, _USUAL_SIDE)), passes=30)
         if not draft["train.minutes"]:
             budget = replace(budget, work=rules.within_use(budget, useful))
-        is_short = _choose_encoder(draft, data, budget)
-        cost = EncoderCost.of(draft) if draft["model.pretrained"] != "none" else EncoderCost(2e3, 1, 1)
-        if is_short:
-            positions = rules.probe_work(budget) / cost.scoring / (data.valid + min(data.train, _PROBED))
+        only_probes = _choose_encoder(draft, data, budget)
+        cost = EncoderCost.of(draft) if draft["model.pretrained"] != "none" else _SMALL_TRANSFORMER
+        if only_probes:
+            positions = rules.probe_work(budget) / cost.scoring / (data.valid + _probed(data, budget))
         else:
-            examples = min(_EXAMPLES * math.sqrt(budget.work / rules.LAPTOP * 3), 30 * data.train)
+            examples = min(_EXAMPLES * math.sqrt(3 * budget.work / rules.LAPTOP), 30 * data.train)
             positions = rules.TRAINING_SHARE * budget.work / (examples * cost.training + 2 * data.valid * cost.scoring)
-        draft.choose(*input_size(data, min(positions, budget.positions_that_fit / 4), budget))
+        patch, positions = draft.experiment.model.encoder.patch, min(positions, budget.positions_that_fit / 4)
+        if data.rank == 2:
+            size = plane(data, data.shape, positions, budget, patch)
+            draft.choose({"data.size": size}, "the median aspect, as large as the time allows")
+        elif draft["model.pretrained"] == "none" or draft.pretrained and len(draft.pretrained.grid) == 3:
+            draft.choose(*block(data, positions, patch))
+        else:
+            draft.choose(*slices(data, positions, budget, patch, draft["data.size"] * draft.is_given("data.size")))
         size = draft["data.size"]
-        if data.rank == 3 and draft["model.pretrained"] != "none":
-            draft.choose({"model.slice_axis": size.index(min(size))}, "a pretrained encoder is 2-D, so it takes slices")
         if isinstance(draft.experiment.task, Classification):
             draft.choose(*rare_classes(data))
 
         scored = math.prod(size) * cost.scoring
-        if is_short:
+        if only_probes:
             draft.choose(*rules.batch(max(2**18 / math.prod(size), 1), size, data.train, budget))
             draft.choose(*rules.only_probe(data.train))
             return
@@ -64,7 +71,7 @@ class ClassifierPlanner(Planner, kind="classifier"):
         draft.choose(*rules.batch(max(min(math.sqrt(seen) / 6, data.train / 4, 1024), 2), size, seen, budget))
         seen = rules.length(draft, seen)
         if draft["model.pretrained"] != "none":
-            draft.choose(*rules.first_probe(min(0.2 * budget.work / scored, data.train)))
+            draft.choose(*rules.first_probe(min(_PROBE_SHARE * budget.work / scored, data.train, _MOST_PROBED)))
         draft.choose(*learning_rates(draft, seen / draft["train.batch_size"]))
         if not isinstance(draft.experiment.task, ValueRegression):  # A flip, a crop or a tint may change a quantity.
             draft.choose(*augmentation(data, seen / data.train, isinstance(draft.experiment.task, Classification)))
@@ -80,31 +87,43 @@ def _choose_encoder(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> b
         return False
     if _is_strokes(data) and EncoderCost.of(draft).blocks > 6:
         draft.choose({"model.encoder.depth": 6}, "tiny grey images hold strokes, which the first blocks describe")
-    if not (is_short := rules.is_probe_only(draft, budget)):
+    side = _TINY if _is_strokes(data) else 224
+    probe_work = (data.valid + min(data.train, _MOST_PROBED)) * side**2 * EncoderCost.of(draft).scoring
+    # A probe on all the examples beats a probe on some with a few steps after it.
+    if not (only_probes := rules.is_probe_only(draft, budget, least_work=probe_work / _PROBE_SHARE)):
         draft.choose(*rules.fine_tuning(EncoderCost.of(draft), budget))
-    return is_short
+    return only_probes
+
+
+def _probed(data: Fingerprint, budget: ComputeBudget) -> float:
+    """Returns the examples that a probe should have before its resolution grows. More work goes half to each."""
+    return min(data.train, _PROBED * math.sqrt(max(budget.work / 1.5e13, 1)))
 
 
 def _is_strokes(data: Fingerprint) -> bool:
     return data.rank == 2 and data.is_grey and max(data.shape) <= _TINY
 
 
-def input_size(data: Fingerprint, positions: float, budget: ComputeBudget) -> Choice:
-    """Chooses a size with the examples' aspect, and at most about this many `positions`."""
+def plane(data: Fingerprint, shape: Size, positions: float, budget: ComputeBudget, patch: int) -> Size:
+    """Sizes an image or a slice of this `shape`: with its aspect, and at most about this many `positions`."""
     most = min(_USUAL_SIDE * rules.growth(budget, 0.15), 512)
-    enlarged = _TINY if _is_strokes(data) else 4 * max(data.shape)
+    enlarged = _TINY if _is_strokes(data) else min(4 * max(shape), 224)
+    return rules.whole_image(shape, min(max(math.sqrt(positions), _LEAST_SIDE), most), enlarged, patch)
 
-    def plane(shape: Size, positions: float) -> Size:
-        return rules.whole_image(shape, min(max(math.sqrt(positions), _LEAST_SIDE), most), min(enlarged, 224))
 
-    if data.rank == 2:
-        return Choice({"data.size": plane(data.shape, positions)}, "the median aspect, as large as the time allows")
-    across = data.thick_axis if data.thick_axis is not None else min((2, 1, 0), key=data.shape.__getitem__)
-    slices = max(min(data.shape[across], round(positions ** (1 / 3) / 6)), 2)
-    first, second = plane(tuple(n for axis, n in enumerate(data.shape) if axis != across), positions / slices)
-    size = [first, second]
-    size.insert(across, min(slices, first - 1, second - 1))
-    return Choice({"data.size": size}, "as many slices, and as large, as the time allows")
+def slices(data: Fingerprint, positions: float, budget: ComputeBudget, patch: int, given: Size) -> Choice:
+    """Cuts a volume across its thick or shortest axis, or across the shortest side of a `given` size."""
+    across = data.thick_axis if data.thick_axis is not None else min((2, 1, 0), key=(given or data.shape).__getitem__)
+    count = max(min(data.shape[across], round(positions ** (1 / 3) / 6)), 2)
+    size = list(plane(data, data.shape[:across] + data.shape[across + 1 :], positions / count, budget, patch))
+    size.insert(across, count)
+    return Choice({"data.size": size, "model.slice_axis": across}, "a pretrained encoder is 2-D, so it takes slices")
+
+
+def block(data: Fingerprint, positions: float, patch: int) -> Choice:
+    factor = min((positions / math.prod(data.shape)) ** (1 / 3), 1)
+    size = [rules.multiple(factor * length, patch) for length in data.shape]
+    return Choice({"data.size": size}, "the median volume, as large as the time allows")
 
 
 def rare_classes(data: Fingerprint) -> Choice:

@@ -1,6 +1,7 @@
 """Compiles a planned step, and makes it fit its device by the compiler's own count of bytes."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import jax
@@ -17,7 +18,7 @@ _USABLE = 0.85
 """The rest is for batches under way, scoring and fragmentation."""
 
 
-def fitted(setup: Setup, step: Step) -> tuple[Setup, Step]:
+def within_limit(setup: Setup, step: Step) -> tuple[Setup, Step]:
     """Returns the setup and its compiled step, with as little recomputation and accumulation as fits."""
     limit = step.devices.from_lead(lambda: _USABLE * planner.memory_of(step.devices))
     savings = _savings(setup)
@@ -29,11 +30,17 @@ def fitted(setup: Setup, step: Step) -> tuple[Setup, Step]:
     return setup, step
 
 
-def bytes_of(setup: Setup, step: Step) -> int:
+def bytes_of(setup: Setup, step: Step) -> float:
     """Compiles the step, which JAX then keeps, and returns what it needs of one device."""
     state = step.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), step.state_spec()))
     with contextlib.closing(prefetch(setup.training_data.train())) as batches:
-        stats = step.lower(state, step.devices.shard(next(batches))).compile().memory_analysis()
+        lowered = step.lower(state, step.devices.shard(next(batches)))
+    try:
+        stats = lowered.compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return math.inf  # A TPU's compiler refuses what does not fit.
     if stats is None:  # Not every backend counts.
         return 0
     held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes

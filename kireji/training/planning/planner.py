@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kireji.common import stopwatch
 from kireji.common.config import Part, flatten, override, to_dict
 from kireji.common.errors import UserError, suggest
 from kireji.common.parts import keys_set
+from kireji.models.base import Model
 from kireji.models.encoder import Encoder
 from kireji.models.layers import kernels
 from kireji.models.mode import Mode
@@ -27,6 +27,8 @@ _MOST_CPU_WORK, _DAY = 2e15, 86_400
 _CPU_SHARE, _ACCELERATOR_SHARE = 0.75, 0.25
 """Of a large matmul's rate, what a transformer of this size reaches. The second is an assumption."""
 _BYTES_A_POSITION = 6e3
+_STARTING = 8
+"""The seconds that pass before a plan. They are not timed, so that a plan does not depend on what is cached."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ComputeBudget:
     memory: float
     """The bytes of one device."""
     seconds: float = math.inf
-    """What is left of `train.minutes`, now that the data has been measured."""
+    """Those of `train.minutes`, less the few that starting takes."""
     rate: float = math.inf
     """The FLOPs of a second."""
 
@@ -60,9 +62,9 @@ class Draft:
         >>> draft.choose({"train.steps": 10 * data.train // draft["train.batch_size"]}, "ten epochs")
     """
 
-    def __init__(self, requested: Any, pretrained: Encoder | None = None) -> None:
-        self.experiment, self.pretrained = requested, pretrained
-        """`pretrained` is the encoder of the weights that the user named."""
+    def __init__(self, requested: Any, pretrained: Encoder | None = None, origin: Model | None = None) -> None:
+        """`pretrained` is the encoder of the weights that the user named, and `origin` their model, if a run's."""
+        self.experiment, self.pretrained, self.origin = requested, pretrained, origin
         self.lines = ["Plan:       each choice with its reason; a flag wins over it"]
         self.chosen: list[str] = []
         reader = getattr(requested.data, "file_reader", None)  # A folder of volumes has taken its reader's size.
@@ -149,7 +151,7 @@ def named_budget(minutes: float | None, name: str, count: int = 1) -> ComputeBud
 def _budget(minutes: float | None, rate: float, devices: int, memory: float) -> ComputeBudget:
     if not minutes:
         return ComputeBudget(_DAY * rate, devices, memory, rate=rate)
-    return ComputeBudget(60 * minutes * rate, devices, memory, 60 * minutes - stopwatch.seconds(), rate)
+    return ComputeBudget(60 * minutes * rate, devices, memory, 60 * minutes - _STARTING, rate)
 
 
 def memory_of(devices: Devices) -> float:

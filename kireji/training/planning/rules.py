@@ -81,10 +81,11 @@ def within_use(budget: ComputeBudget, positions: float) -> float:
     return min(budget.work, max(positions * _REFERENCE_COST, LAPTOP))
 
 
-def is_probe_only(draft: Draft, budget: ComputeBudget) -> bool:
-    if draft.is_given("train.steps") or draft.is_given("train.probe_examples"):
+def is_probe_only(draft: Draft, budget: ComputeBudget, least_work: float = 0) -> bool:
+    """Tells whether a budget is too small for training steps. A user's own length decides it."""
+    if not draft["train.minutes"] or draft.is_given("train.steps") or draft.is_given("train.probe_examples"):
         return draft["train.steps"] == 0
-    return budget.seconds < _SHORTEST_FINE_TUNING or budget.work < _LEAST_WORK
+    return budget.seconds < _SHORTEST_FINE_TUNING or budget.work < max(_LEAST_WORK, least_work)
 
 
 def probe_work(budget: ComputeBudget) -> float:
@@ -144,10 +145,10 @@ def first_probe(examples: float) -> Choice:
     return Choice(keys, "training starts from a linear layer that is fitted to the frozen features")
 
 
-def whole_image(shape: Size, side: float, least: int) -> Size:
+def whole_image(shape: Size, side: float, least: int, patch: int = 16) -> Size:
     """Keeps the image's aspect, at about `side`² pixels. It is enlarged up to a long side of `least`."""
     factor = min(side / math.sqrt(math.prod(shape)), max(least / max(shape), 1))
-    return tuple(multiple(length * factor, 16) for length in shape)
+    return tuple(multiple(length * factor, patch) for length in shape)
 
 
 def multiple(length: float, of: int) -> int:

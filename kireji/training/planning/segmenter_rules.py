@@ -17,7 +17,7 @@ SIDES = (128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768)
 _EXAMPLES = 3600
 """A laptop's run sees this many images or patches. More work goes half to their number and half to their size."""
 _PROBED = 120
-_SCORING_SHARE, _PROBE_SHARE = 0.14, 0.06
+_SCORING_SHARE, _PROBE_SHARE = 0.14, 0.03
 _RICH = 1e15
 _CONVOLUTION_SHARE = 0.4
 """The share of a transformer's rate that narrow convolutions with their norms reach."""
@@ -53,12 +53,12 @@ def suits_a_probe(data: Fingerprint) -> bool:
     return data.thickness >= _THIN and not data.object_radius
 
 
-def encoder(data: Fingerprint, budget: ComputeBudget, is_short: bool) -> Choice:
+def encoder(data: Fingerprint, budget: ComputeBudget, only_probes: bool) -> Choice:
     if data.rank == 3:
         return Choice(
             {"model.pretrained": "none"}, "on volumes, a small transformer on the stem learns more in the time"
         )
-    if is_short and not suits_a_probe(data):
+    if only_probes and not suits_a_probe(data):
         return Choice({"model.pretrained": "none"}, "fine structures are the stem's work, and it needs all the time")
     return rules.encoder(budget)
 
@@ -129,6 +129,7 @@ def probe_grid(data: Fingerprint, cost: CostModel, budget: ComputeBudget) -> Cho
 
 
 def probe_cells(data: Fingerprint) -> Choice:
+    """Adds the probe's layer. The decoder's last layer then starts at zero, so it gets a higher rate."""
     keys = {"model.probe": 4 if len(data.classes) <= 4 else 2, "optimizer.multipliers": ["head/*=8", "probe/*=0.3"]}
     return Choice(keys, "a linear layer on the tokens gives a coarse mask, which the decoder only has to correct")
 

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ _ROUTINE_SHARE = 0.05
 """The share for the evaluations before the last, which only guard against overfitting."""
 _PROBE_SHARE = 0.25
 _SAVING, _SOLVING = 1.5, 5.0
+"""The seconds kept back for the last checkpoint, and for solving a probe."""
 _LATE, _EARLY = 0.03, 0.05
 """The steps change when the end would miss the budget by these shares of it."""
 _CHECK_SHARE, _LOOKS = 0.015, 9
@@ -58,7 +60,15 @@ class Revision:
     keys: dict[str, int]
     is_stored: bool
     """The first estimates only set the warm-up's rates, and are not stored."""
-    is_change: bool
+
+
+class _Look(NamedTuple):
+    """What host 0 makes of a look at the clock."""
+
+    keys: dict[str, int]
+    is_settled: bool
+    """Whether enough steps have been timed for the keys to be stored."""
+    next_step: float
 
 
 def check(experiment: Experiment) -> None:
@@ -104,13 +114,12 @@ class Pace:
         self._scored_batch = self._time_scoring(setup, evaluator)
         self._marks: list[tuple[int, float]] = []
         """Steps, each with the seconds until then that were not spent on evaluations."""
-        self._evaluating, self._next_check, self._is_settled = 0.0, 0.0, False
+        self._evaluating, self._next_look, self._is_settled = 0.0, 0.0, False
         final = (self._batches.valid + self._batches.test) * self._scored_batch
         if setup.experiment.train.minutes:
-            within = min(self._batches.valid * self._scored_batch, _SCORING_SHARE * self._budget)
             log.info(
                 "Time:       final scores cover every example, in about %.0f s, %.0f s of it beyond the budget",
-                *(final, final - within),
+                *(final, final - self._scoring),
             )
 
     @property
@@ -120,51 +129,61 @@ class Pace:
             return math.inf
         if self._experiment.train.steps != 0:
             return stopwatch.seconds() + _PROBE_SHARE * self._budget
-        scoring = min(self._batches.valid * self._scored_batch, _SCORING_SHARE * self._budget)
-        return self._budget - scoring - _SOLVING - _SAVING
+        return self._budget - self._scoring - _SOLVING - _SAVING
 
     def evaluated(self, seconds: float, limit: int | None) -> None:
         """Notes an evaluation's time, which is no step's, and tells what the next will take."""
         self._evaluating += seconds
         self._scored_batch = seconds / self._batches.in_evaluation(limit)
 
-    def revised(self, done: int, total: int) -> Revision | None:
-        """Returns other keys if the clock calls for them, once `done` of the `total` steps have run."""
-        if done < min(self._next_check, total) or self._next_check == math.inf:
-            return None
-        keys, is_settled, self._next_check = self._devices.from_lead(lambda: self._look(done, total))
-        was_settled, self._is_settled = self._is_settled, is_settled
-        return Revision(keys, is_settled, was_settled) if keys else None
+    def is_due(self, done: int, total: int) -> bool:
+        """Tells whether to call `revised`, once `done` of the `total` steps have run."""
+        return self._next_look < math.inf and done >= min(self._next_look, total)
 
-    def _look(self, done: int, total: int) -> tuple[dict[str, int], bool, float]:
-        """Returns the keys to change, whether the timing can be trusted, and the step at which to look again."""
+    def revised(self, done: int, total: int) -> Revision | None:
+        """Looks at the clock, and returns other keys if it calls for them."""
+        look = _Look(**self._devices.from_lead(lambda: self._look(done, total)._asdict()))
+        self._is_settled, self._next_look = look.is_settled, look.next_step
+        return Revision(look.keys, look.is_settled) if look.keys else None
+
+    def _look(self, done: int, total: int) -> _Look:
+        is_budgeted = self._experiment.train.is_untimed
+        if not done:  # The probe has been scored. A step would need another scoring, for which there may be no time.
+            is_over = is_budgeted and stopwatch.seconds() + self._scoring + _SAVING > self._budget
+            return _Look({"train.steps": 0} if is_over else {}, is_over, 1)
         now = stopwatch.seconds() - self._evaluating
         self._marks.append((done, now))
-        if len(self._marks) == 1:  # The first step's time is compilation.
-            return {}, False, done + 1
+        first_step, first_time = self._marks[0]
+        if done == first_step:  # Its time is compilation.
+            return _Look({}, False, done + 1)
         taken, seconds = np.diff(self._marks[-_LOOKS - 1 :], axis=0).T
         # A median passes over a checkpoint's or another program's burst, whose cost is in the time spent already.
         step, interval = max(float(np.median(seconds / taken)), 1e-6), min(_CHECK_SHARE * self._budget, 30)
-        is_settled = now - self._marks[0][1] >= interval
-        ahead = max(int(interval / step), 1)
-        next_check = done + (ahead if is_settled else min(ahead, 3 * (done - self._marks[0][0])))
-        if not self._experiment.train.is_untimed:
-            if is_settled:
+        is_timed, ahead = now - first_time >= interval, max(int(interval / step), 1)
+        next_step = done + (ahead if is_timed else min(ahead, 3 * (done - first_step)))
+        if not is_budgeted:
+            if is_timed:
                 self._say_expected(step, total - done)
-            return {}, is_settled, math.inf if is_settled else next_check
+            return _Look({}, is_timed, math.inf if is_timed else next_step)
 
-        before = (self._marks[0][0] - 1) * step  # A resumed run's earlier steps count toward its new budget.
-        times = Timings(stopwatch.seconds() + before, step, self._scored_batch)
-        keys = schedule(self._experiment, times, self._batches, done)
-        late, steps = (total - keys["train.steps"]) * step / self._budget, keys["train.steps"]
-        if self._is_settled and (-_EARLY < late < _LATE or done == total):
-            return {}, True, next_check
+        spent = stopwatch.seconds() + (first_step - 1) * step  # A resumed run's earlier steps count toward its budget.
+        keys = schedule(self._experiment, Timings(spent, step, self._scored_batch), self._batches, done)
+        steps = keys["train.steps"]
         if self._is_settled:
+            if -_EARLY < (total - steps) * step / self._budget < _LATE or done == total:
+                return _Look({}, True, next_step)
             log.info("Time:       a step now takes %.3g s, so the run ends at step %d, not %d", step, steps, total)
-        elif is_settled := is_settled or steps <= next_check:
+        elif is_timed or steps <= next_step:
             flags = " ".join(f"--{key}={value}" for key, value in keys.items())
             log.info("Time:       %.3g s a step, so the budget gives %s", step, flags)
-        return keys, is_settled, next_check
+        else:
+            return _Look(keys, False, next_step)
+        return _Look(keys, True, next_step)
+
+    @property
+    def _scoring(self) -> float:
+        """The seconds of the final validation that count toward the budget."""
+        return min(self._batches.valid * self._scored_batch, _SCORING_SHARE * self._budget)
 
     def _say_expected(self, step: float, steps: int) -> None:
         scored = 5 * self._batches.in_evaluation(self._experiment.train.eval_batches) + self._batches.test

@@ -171,7 +171,7 @@ def repair_logs(run: Any, workdir: Path) -> int:
 
     `wandb sync` stops at a log that is empty or ends within a record, and never reaches the starts that follow.
     """
-    on_server = 0 if run.offline else run.summary.get("step", 0)
+    on_server = -1 if run.offline else run.summary.get("step", -1)
     logs = Workdir(workdir).wandb.glob("*run-*/*.wandb")
     for path in sorted(logs, key=lambda path: path.parent.name.removeprefix("offline-"), reverse=True):
         offline = path.parent.name.startswith("offline")

@@ -73,6 +73,22 @@ print(json.dumps([x.tolist() for x in results] + [names]))
     assert names == ["red", "blue", "lime", "magenta"] and labels == [names[i] for i in np.argmax(probabilities, -1)]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--experiment=vit_auto", "--model.encoder.patch=8"],
+        ["--experiment=vit_auto", "--model.encoder.patch=8", "--data.reader=volumes", "--model.slice_axis=2"],
+        ["--experiment=unetr_auto", "--model.levels=3", "--model.stride=4", "--model.features=2", "--model.probe=4"],
+    ],
+    ids=["blocks", "slices", "masks"],
+)
+def test_a_probe_passes_its_trial_in_onnx(flags, tmp_path):
+    flags = [*flags, "--plan.auto=false", "--data.fake=true", "--data.size=16", *TINY, EXACT, "--devices=1"]
+    ok(*flags, "--train.steps=0", "--train.probe_examples=32", f"--workdir={tmp_path}/run")
+    ok("export", f"--workdir={tmp_path}/run", f"--output={tmp_path}/export", "--format=onnx")
+    assert onnxruntime.InferenceSession(tmp_path / "export/model.onnx").get_outputs()
+
+
 @pytest.fixture(params=["onnx", "tensorflow"])
 def built(request, tmp_path):
     """Builds `step(ops, x)` in a back end, for inputs of any size, and runs it."""

@@ -43,6 +43,7 @@ def plan(found, budget=LAPTOP, **keys):
         ("file,label", ["cat|dog", "dog"], {}, ("multi_label_folder", "multi_label_classification")),
         ("file,tags", ["cat", "dog;cat"], {}, ("multi_label_folder", "multi_label_classification")),
         ("file,cat,dog", ["1,1", "0,1", "0,0"], {}, ("multi_label_folder", "multi_label_classification")),
+        ("file,targets", ["1.5", "2.5"], {}, ("value_folder", "value_regression")),
         ("file,cat,dog", ["1,0", "0,1"], {}, ("label_folder", "classification")),
         ("file,age", ["31", "45", "31"], {}, ("value_folder", "value_regression")),
         ("file,target", [f"{n}.5" for n in range(10)], {}, ("value_folder", "value_regression")),
@@ -80,9 +81,14 @@ def test_a_class_that_a_flip_would_turn_into_another_forbids_that_flip(tmp_path)
 
 
 def test_the_input_keeps_the_aspect_and_grows_with_the_work():
-    sizes = [plan(data((600, 1800)), kireji.ComputeBudget(work, 1, 8e10)).data.size for work in (1e13, 1e14, 5e15)]
+    sizes = [plan(data((600, 1800)), kireji.ComputeBudget(work, 1, 8e10)).data.size for work in (2e12, 1e14, 5e15)]
     assert [width / height for height, width in sizes] == pytest.approx([3] * 3, rel=0.15)
     assert math.prod(sizes[0]) < math.prod(sizes[1]) < math.prod(sizes[2])
+
+
+def test_a_probe_gets_all_the_examples_before_any_step_is_taken():
+    few, many = (plan(data((300, 300), train=count)).train for count in (200, 3000))
+    assert (few.steps, few.probe_examples, many.steps, many.probe_examples) == (None, 200, 0, 3000)
 
 
 def test_rare_classes_are_drawn_and_scored_equally():
@@ -109,7 +115,7 @@ def test_any_data_on_any_hardware_gets_a_plan_that_fits(seed):
     found = data(tuple(shape.tolist()), train=int(between(2, 1e6)), spacing=tuple(spacing.tolist()) * (rank == 3))
     work, seconds = between(1e12, 1e20), between(30, 1e5)
     budget = kireji.ComputeBudget(work, int(rng.choice([1, 3, 8])), between(4e9, 8e10), seconds, work / seconds)
-    experiment = plan(found, budget)
+    experiment = plan(found, budget, **[{}, {"model__pretrained": "none"}, {"model__encoder__patch": 14}][seed % 3])
     check_batches(experiment, budget.devices)
     assert experiment.train.batch_size / budget.devices * math.prod(experiment.data.size) <= budget.positions_that_fit
 

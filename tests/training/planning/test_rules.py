@@ -32,10 +32,10 @@ def data(shape, thickness, spacing=None, train=100, sided=False):
     )
 
 
-def plan(found, budget=LAPTOP, named=None, minutes=15, **keys):
+def plan(found, budget=LAPTOP, named=None, origin=None, minutes=15, **keys):
     kind = "decathlon" if found.rank == 3 else "mask_folder"
     keys |= {"train__minutes": minutes} if minutes else {}
-    draft = kireji.Draft(checked(auto(data__kind=kind, **keys)), named)
+    draft = kireji.Draft(checked(auto(data__kind=kind, **keys)), named, origin)
     kireji.SegmentationPlanner()(draft, found, budget)
     return checked(kireji.override(draft.experiment, {"plan.chosen": draft.chosen}))
 
@@ -162,6 +162,15 @@ def test_a_minute_goes_to_a_probe_unless_only_a_stem_can_see_the_classes():
     assert thin.train.steps is None and thin.model.pretrained == "none" and not thin.train.probe_examples
     longer = plan(data((400, 400), 60))
     assert longer.train.steps is None and longer.train.probe_examples and longer.model.probe
+
+
+def test_a_trained_decoder_or_a_flag_leaves_no_room_for_a_probe():
+    found, minute = data((400, 400), 60), ComputeBudget(1e13, 1, 16e9, seconds=50, rate=1.7e11)
+    without = plan(found, minute, model__probe=0)
+    assert without.train.steps is None and not (without.train.probe_examples or without.optimizer.multipliers)
+    origin = kireji.StemUNETR(stride=2, features=24, probe=2)
+    further = plan(found, minute, origin=origin, model__pretrained="a/b")
+    assert (further.model.features, further.model.probe, further.train.probe_examples) == (24, 2, 0)
 
 
 def test_costs_follow_the_encoder_that_is_named():

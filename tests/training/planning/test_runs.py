@@ -106,9 +106,9 @@ def test_a_step_that_the_compiler_finds_too_large_is_recomputed_and_split(monkey
     setup = set_up(kireji.override(kireji.get("unetr_fake"), keys), Devices(1))
     step = step_of(setup)
     whole = memory.bytes_of(setup, step)
-    assert memory.fitted(setup, step) == (setup, step)
+    assert memory.within_limit(setup, step) == (setup, step)
     monkeypatch.setattr(planner, "memory_of", lambda devices: 0.7 * whole)
-    leaner, step = memory.fitted(setup, step)
+    leaner, step = memory.within_limit(setup, step)
     assert leaner.experiment.model.encoder.remat and leaner.experiment.train.batch_size == 64
     assert memory.bytes_of(leaner, step) < 0.6 * whole and "model.encoder.remat" in leaner.experiment.plan.chosen
 

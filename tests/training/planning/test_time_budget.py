@@ -100,6 +100,14 @@ def test_a_budget_that_compiling_uses_up_gives_the_model_so_far(clock, tmp_path)
     assert json.loads((tmp_path / "summary.json").read_text())["steps"] == 2 and kireji.load(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_probe_whose_scoring_uses_up_the_budget_is_the_result(clock, tmp_path):
+    clock.now = 119
+    ok(*BUDGETED, "--train.probe_examples=64", f"--workdir={tmp_path}")
+    assert clock.steps == stored(tmp_path)["experiment"]["train"]["steps"] == 0
+    assert stored(tmp_path)["experiment"]["train"]["probe_examples"] == 64 and saved_steps(tmp_path) == [0]
+
+
 def test_an_impossible_budget_is_refused_before_anything_is_written(tmp_path):
     for flags in (["--experiment=vit_fake", "--train.minutes=0.1"], ["--experiment=unetr_auto", "--train.minutes=0.3"]):
         assert "--train.minutes=1" in refused(*flags, "--data.fake=true", f"--workdir={tmp_path}/run")
