@@ -32,24 +32,24 @@ def unetr_fake() -> Experiment:
 
 
 def unetr_pets() -> Experiment:
-    """Oxford-IIIT Pet at 256×256: a fine-tuned DINOv2-small encoder and a batch-norm decoder."""
+    """Oxford-IIIT Pet at 256×256: a DINOv2-small encoder with its last blocks fine-tuned, and a batch-norm decoder."""
+    muon = Optimizer(name="muon", learning_rate=7e-3, schedule="linear", weight_decay=0.01, clip=1, muon_encoder=False)
     return Experiment(
         data=Pets(),
         model=UNETR(pretrained=DINOV2, stride=2),
         task=Segmentation(background=1),
         augment=Augment(flip=(1,), rotate=15, zoom=0.2, shift=0.08, brightness=0.2, contrast=0.2, saturation=0.2),
-        optimizer=Optimizer(learning_rate=7e-3, encoder_learning_rate=2e-5, weight_decay=0.01, clip=1),
-        train=Train(epochs=12, batch_size=4),
+        optimizer=replace(muon, encoder_learning_rate=5e-5, frozen_blocks=8),
+        train=Train(epochs=10, batch_size=4),
     )
 
 
 def unetr_pets_small() -> Experiment:
     """The same for a laptop: smaller inputs, a frozen encoder and a fixed number of steps."""
-    base = unetr_pets()
     return replace(
-        base,
+        unetr_pets(),
         data=Pets(size=(192, 192)),
-        optimizer=replace(base.optimizer, learning_rate=1e-2, encoder_learning_rate=0),
+        optimizer=Optimizer(learning_rate=1e-2, encoder_learning_rate=0, weight_decay=0.01, clip=1),
         train=Train(steps=180, batch_size=4, eval_every=60),
     )
 

@@ -40,6 +40,17 @@ VIT = [
     "--optimizer.learning_rate=0.02",
     "--train.batch_size=32",
 ]
+AS_RELEASED = {
+    "unetr_pets": {
+        "optimizer.name": "adamw", "optimizer.muon_encoder": True, "optimizer.schedule": "cosine",
+        "optimizer.frozen_blocks": 0, "optimizer.encoder_learning_rate": 2e-5, "train.epochs": 12,
+    }
+}  # fmt: skip
+"""The changelog's upgrade step for each recipe that has changed since a release."""
+
+
+def as_released(name):
+    return [f"--{key}={value}" for key, value in AS_RELEASED.get(name, {}).items()]
 
 
 @dataclass

@@ -100,7 +100,7 @@ _SMALL = {"data.fake": True, "model.pretrained": "none", "data.size": 32, "model
 _SMALL |= {"model.encoder.size": None, "model.encoder.width": 64, "model.encoder.depth": 2, "model.encoder.heads": 2}
 _RECIPES = {
     "vit_imagenet": _SMALL,
-    "unetr_pets": _SMALL | {"model.features": 8},
+    "unetr_pets": _SMALL | {"model.features": 8, "optimizer.frozen_blocks": 0},
     "unetr_msd": _SMALL | {"model.features": 8, "model.stride": 2, "data.size": 16},
 }
 _VIT_B_ATTENTION = (2, 197, 12, 64)

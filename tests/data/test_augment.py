@@ -130,3 +130,12 @@ def test_randaugment_draws_colour_or_geometry():
     moved, recoloured = (np.asarray(matrices) != np.eye(3)).any((1, 2)), (np.asarray(images) != image).any((1, 2, 3))
     assert moved.mean() == pytest.approx(5 / 16, abs=0.05)
     assert not (moved & recoloured).any() and recoloured.mean() > 0.5
+
+
+def test_rescaling_changes_a_quarter_of_the_examples_by_up_to_its_factor():
+    mask = np.pad(np.ones((400, 8, 8), np.uint8), [(0, 0), (28, 28), (28, 28)])
+    batch = {"inputs": np.repeat(255 * mask[..., None], 3, -1), "targets": mask}
+    source = FakeMasks(size=(64, 64), classes=("a", "b"))
+    moved = Augment(rescale=2)(KEY, batch, np.arange(400), source, None)
+    sides = np.sqrt(np.asarray(moved["targets"][..., 1]).sum((1, 2))) / 8
+    assert 0.15 < np.mean(sides != 1) < 0.3 and 1.7 < sides.max() < 2.1 and np.mean(sides < 0.8) > 0.04

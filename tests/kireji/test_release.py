@@ -11,7 +11,7 @@ from kireji.common.config import flatten, from_dict, to_dict
 from kireji.data.augment.encoding import network_inputs
 from kireji.experiments import REGISTRY
 from kireji.training.workdir.migrate import migrate_data
-from tests.helpers import EXACT, ROOT, TINY, UNETR, ok, public_surface, record, refused
+from tests.helpers import AS_RELEASED, EXACT, ROOT, TINY, UNETR, as_released, ok, public_surface, record, refused
 
 FIXTURES = ROOT / "tests/fixtures"
 RELEASED = json.loads((FIXTURES / "format_1_experiments.json").read_text())
@@ -86,7 +86,8 @@ def test_every_public_name_keeps_its_members_and_their_arguments():
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_experiment_keeps_its_recipe(name):
-    assert flatten(RELEASED[name]["recipe"]).items() <= flatten(to_dict(kireji.get(name))).items()
+    experiment = kireji.override(kireji.get(name), AS_RELEASED.get(name, {}))
+    assert flatten(RELEASED[name]["recipe"]).items() <= flatten(to_dict(experiment)).items()
 
 
 @pytest.mark.slow
@@ -102,7 +103,7 @@ def test_every_experiment_trains_on_fake_data_and_keeps_its_random_streams(name,
     data = ["--data.fake=true", "--data.size=16", "--train.batch_size=2", "--train.eval_batch_size=32"]
     length = ["--train.steps=2", "--train.eval_every=2", "--train.log_every=1"]
     hardware = [EXACT, "--devices=1", f"--workdir={tmp_path}"]
-    ok(f"--experiment={name}", "--model.pretrained=none", *shrunk, *data, *length, *hardware)
+    ok(f"--experiment={name}", "--model.pretrained=none", *as_released(name), *shrunk, *data, *length, *hardware)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert 0 < summary["test/examples"] <= 64 and np.isfinite(summary[kireji.get(name).best_metric])
     # Batch norm over two single pixels magnifies rounding, so only ResNet's first step repeats across CPUs.

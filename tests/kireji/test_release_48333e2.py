@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import kireji
-from tests.helpers import ROOT, ok, public_surface, record
+from tests.helpers import ROOT, as_released, ok, public_surface, record
 
 FIXTURES = ROOT / "tests/fixtures/format_1_48333e2"
 STOPPED = ["tiles", "volumes", "table", "self_training", "distillation"]
@@ -147,7 +147,8 @@ def test_the_command_of_a_finished_run_finds_it_finished(name, moved, tmp_path):
 
 
 def assert_begins_as_released(released, workdir):
-    ok(*released["flags"], f"--workdir={workdir}", "--devices=1")
+    upgrade = as_released(released["flags"][0].removeprefix("--experiment="))
+    ok(*upgrade, *released["flags"], f"--workdir={workdir}", "--devices=1")
     for row, pinned in zip(record(workdir)[: len(released["steps"])], released["steps"], strict=True):
         assert_holds(row, pinned)
 
