@@ -44,7 +44,8 @@ AS_RELEASED = {
     "unetr_pets": {
         "optimizer.name": "adamw", "optimizer.muon_encoder": True, "optimizer.schedule": "cosine",
         "optimizer.frozen_blocks": 0, "optimizer.encoder_learning_rate": 2e-5, "train.epochs": 12,
-    }
+    },
+    "unetr_auto": {"model.probe": 0, "augment.rescale": 1},
 }  # fmt: skip
 """The changelog's upgrade step for each recipe that has changed since a release."""
 

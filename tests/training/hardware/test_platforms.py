@@ -18,7 +18,7 @@ SMALL = dict(flag[2:].split("=") for flag in TINY) | {"data.size": 16, "train.ba
 DENSE = SMALL | {"model.encoder.patch": 4, "model.stride": 2, "model.features": 2}
 KINDS = {
     "vit": ("vit_imagenet", SMALL | {"model.encoder.patch": 8, "train.accumulate": 2, "model.encoder.remat": True}),
-    "unetr": ("unetr_pets", DENSE | {"train.precision": "tf32"}),
+    "unetr": ("unetr_pets", DENSE | {"train.precision": "tf32", "optimizer.name": "adamw"}),
     "volumes": ("unetr_msd", DENSE | {"train.shard_state": True, "train.ema": 0.9}),
     "fastmri": ("unetr_fastmri", DENSE | {"train.precision": "float32"}),
     "resnet": ("resnet_mlperf", {"data.size": 16, "train.batch_size": 8, "model.blocks": "1,1,1,1"}),
