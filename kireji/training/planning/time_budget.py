@@ -27,6 +27,8 @@ _SAVING, _SOLVING = 1.5, 5.0
 """The seconds kept back for the last checkpoint, and for solving a probe."""
 _LATE, _EARLY = 0.03, 0.05
 """The steps change when the end would miss the budget by these shares of it."""
+_CHECKPOINT = 4
+"""The seconds for which the checkpoint of a change slows the steps. No smaller miss is worth one, nor a look."""
 _CHECK_SHARE, _LOOKS = 0.015, 9
 """The share of the budget between two looks at the clock, and how many of those give a step's time."""
 
@@ -170,7 +172,8 @@ class Pace:
         keys = schedule(self._experiment, Timings(spent, step, self._scored_batch), self._batches, done)
         steps = keys["train.steps"]
         if self._is_settled:
-            if -_EARLY < (total - steps) * step / self._budget < _LATE or done == total:
+            late = (total - steps) * step
+            if -_EARLY < late / self._budget < _LATE or abs(late) < _CHECKPOINT or done == total:
                 return _Look({}, True, next_step)
             log.info("Time:       a step now takes %.3g s, so the run ends at step %d, not %d", step, steps, total)
         elif is_timed or steps <= next_step:
@@ -178,7 +181,7 @@ class Pace:
             log.info("Time:       %.3g s a step, so the budget gives %s", step, flags)
         else:
             return _Look(keys, False, next_step)
-        return _Look(keys, True, next_step)
+        return _Look(keys, True, max(next_step, done + int(_CHECKPOINT / step)))
 
     @property
     def _scoring(self) -> float:
