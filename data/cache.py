@@ -1,14 +1,16 @@
 """Decodes examples once into the cache, and reads them back by memory map: stacked, or one array a case."""
 
+import copy
 import hashlib
 import io
 import itertools
 import json
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -18,7 +20,7 @@ from kireji.common import stopwatch
 from kireji.common.cache import announce, cached, digest
 from kireji.common.console import progress
 from kireji.common.errors import UserError, bullets
-from kireji.data.examples import IGNORE, Batch, Threaded
+from kireji.data.examples import IGNORE, Batch, Computed, Threaded
 from kireji.data.formats import buckets
 from kireji.data.formats.images import BadFile
 
@@ -26,7 +28,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 VERSION = 3
 """Part of every cache key. Raise it when decoding changes."""
-_SPOTS = 2000
+_SPOTS, _ALIGNMENT = 2000, 64
 _MEND = "Mend or remove them."
 
 
@@ -130,7 +132,7 @@ def _append(path: Path, row: np.ndarray, rows: int) -> None:
 
 
 class Store:
-    """Cases in the cache, read by memory map, so that a patch costs only its own bytes."""
+    """Cases in one file of the cache, read by memory map, so that a patch costs only its own bytes."""
 
     def __init__(
         self, name: str, key: object, items: Sequence[T], decode: Callable[[T], Batch], at_once: int | None = None
@@ -144,23 +146,26 @@ class Store:
                 case |= _spots(case["mask"].astype(np.uint8, copy=False)) if "mask" in case else {}
                 if index == 0:
                     announce(folder, len(items) * sum(value.nbytes for value in case.values()), exact=False)
-                for column, value in case.items():
-                    (folder / f"{index}.{column}").write_bytes(np.ascontiguousarray(value).data if value.size else b"")
-                    entry[column] = (value.dtype.str, value.shape)
+                with lock:
+                    for column, value in case.items():
+                        entry[column] = (value.dtype.str, value.shape, file.tell())
+                        file.write(np.ascontiguousarray(value).data if value.size else b"")
+                        file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
                 return entry
 
-            entries = run_all(save, range(len(items)), f"Decoding {name}", at_once=at_once)
+            lock = threading.Lock()
+            with (folder / "cases").open("wb") as file:
+                entries = run_all(save, range(len(items)), f"Decoding {name}", at_once=at_once)
             (folder / "index.json").write_text(json.dumps(entries))
 
-        self.folder = cached(name, (key, VERSION), build)
+        self.folder = cached(name, (key, VERSION, "one file"), build)
         self.index = json.loads((self.folder / "index.json").read_text())
         self.content = digest([entry["hash"] for entry in self.index])
+        self._bytes = np.memmap(self.folder / "cases", mode="r") if self.index else b""
 
     def column(self, index: int, name: str) -> np.ndarray:
-        # Not `np.load`: it parses its header with `ast`, which some Python releases break when threads share it.
-        dtype, shape = self.index[index][name]
-        path = self.folder / f"{index}.{name}"
-        return np.memmap(path, dtype, "r", 0, tuple(shape)) if all(shape) else np.zeros(shape)
+        dtype, shape, offset = self.index[index][name]
+        return np.ndarray(shape, dtype, self._bytes, offset)
 
     def whole(self, names: Sequence[str], columns: dict[str, np.ndarray] | None = None) -> Threaded:
         """Returns the whole cases, for scoring, each with its row of any further `columns`."""
@@ -173,17 +178,19 @@ class Store:
         return Threaded(make, names)
 
 
-class Patches(Threaded):
+class Patches(Computed):
     """One random patch a case. With the chance `foreground`, it is centred on a random class other than 0."""
+
+    reads_in_threads: ClassVar = True
 
     def __init__(self, store: Store, names: Sequence[str], size: tuple[int, ...], foreground: float) -> None:
         super().__init__(self._labelled, names)
         self._store, self._size, self._foreground = store, size, foreground
 
-    def without_targets(self) -> Threaded:
-        examples = Threaded(self._unlabelled, self.names)
-        examples.ids = self.ids
-        return examples.select(self.stored)
+    def without_targets(self) -> Computed:
+        examples = copy.copy(self)
+        examples.make = self._unlabelled
+        return examples
 
     def _labelled(self, index: int, rng: np.random.Generator | None) -> Batch:
         assert rng is not None
@@ -210,9 +217,11 @@ def centre_of(inputs: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 
 def _cut(array: np.ndarray, corner: np.ndarray, size: tuple[int, ...], fill: int) -> np.ndarray:
-    """Cuts out a patch. An array that is smaller is padded on both sides."""
+    """Cuts out a patch. An array that is smaller is padded on both sides, and any other is not copied."""
     patch = array[tuple(slice(at, at + side) for at, side in zip(corner, size, strict=True))]
     missing = [side - length for side, length in zip(size, patch.shape, strict=False)]
+    if not any(missing):
+        return patch
     margins = [(n // 2, (n + 1) // 2) for n in missing] + [(0, 0)] * (array.ndim - len(missing))
     return np.pad(patch, margins, constant_values=fill)
 

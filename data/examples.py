@@ -4,11 +4,13 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
+from kireji.common.background import map_ahead
+from kireji.common.processor import usable_cores
 from kireji.data.sampler import InOrder, Plan, Rows
 
 Batch = dict[str, Any]
@@ -17,10 +19,15 @@ Batch = dict[str, Any]
 IGNORE = 255
 """The mask value of a position that counts for neither loss nor score."""
 _HASHED_BYTES, _HASHED_EXAMPLES = 2**28, 32
+_MOST_THREADS = 8
+"""Each holds a batch, and more would only wait for the memory bus."""
 
 
 class Examples:
     """A split's examples, any of which can be read without reading the others."""
+
+    reads_in_threads: ClassVar[bool] = False
+    """Whether `stream` reads several batches at once, which pays if `read` mostly copies arrays."""
 
     def __init__(self, names: Sequence[str] | np.ndarray, labels: np.ndarray | None = None) -> None:
         """Takes each example's name, and its class if there are `labels`. Those are then a batch's targets."""
@@ -50,7 +57,9 @@ class Examples:
 
     def stream(self, plan: Plan) -> Iterator[Batch]:
         """Reads each batch of `plan`. A subclass can read ahead instead."""
-        return (self.read(plan[batch]) for batch in range(len(plan)))
+        rows = (plan[batch] for batch in range(len(plan)))
+        threads = min(usable_cores(), _MOST_THREADS) if self.reads_in_threads else 1
+        return map_ahead(self.read, rows, threads) if threads > 1 else (self.read(batch) for batch in rows)
 
     def without_targets(self) -> "Examples":
         """Returns the examples as unlabelled ones. A subclass's crops must then not follow the targets."""
@@ -84,6 +93,8 @@ class InMemory(Examples):
     Example:
         >>> kireji.InMemory({"inputs": np.zeros((8, 32, 32, 3), np.uint8), "targets": np.arange(8) % 2})
     """
+
+    reads_in_threads: ClassVar = True
 
     def __init__(self, arrays: Any, names: Sequence[str] | np.ndarray | None = None) -> None:
         sizes = {len(leaf) for leaf in jax.tree.leaves(arrays)}

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import ndimage
-from scipy.special import logit
+import scipy
 
 from kireji.data.examples import IGNORE
 from kireji.data.targets import Target
@@ -71,9 +70,12 @@ def maps_of(outputs: np.ndarray) -> Maps:
 def with_depths(mask: np.ndarray, spacing: Sequence[float] = ()) -> np.ndarray:
     """Returns a mask of objects in its form for training."""
     ids, depths = mask >> 8, np.zeros(mask.shape, np.uint16)
-    highest, lowest = ndimage.maximum_filter(ids, 3), ndimage.minimum_filter(np.where(ids, ids, ids.max()), 3)
+    highest, lowest = (
+        scipy.ndimage.maximum_filter(ids, 3),
+        scipy.ndimage.minimum_filter(np.where(ids, ids, ids.max()), 3),
+    )
     touches = highest != lowest
-    for number, box in enumerate(ndimage.find_objects(ids), 1):
+    for number, box in enumerate(scipy.ndimage.find_objects(ids), 1):
         if box is None:
             continue
         # An object that the image's edge cuts is deep up to that edge.
@@ -81,12 +83,12 @@ def with_depths(mask: np.ndarray, spacing: Sequence[float] = ()) -> np.ndarray:
         region = ids[box] == number
         if not (apart := region & ~touches[box]).any():  # Seeds must not touch, but each object needs one.
             apart = region
-        distances = (region if region.all() else ndimage.distance_transform_edt(region, spacing or None)) * apart
+        distances = (region if region.all() else scipy.ndimage.distance_transform_edt(region, spacing or None)) * apart
         depths[box][region] = np.rint(255 * distances[region] / distances.max())
-    seeds = ndimage.label(_seeds(ids > 0, _logit(np.arange(256) / 255)[depths], _SLIGHT), _around(ids))[0]
-    for number, box in enumerate(ndimage.find_objects(ids), 1):
+    seeds = scipy.ndimage.label(_seeds(ids > 0, _logit(np.arange(256) / 255)[depths], _SLIGHT), _around(ids))[0]
+    for number, box in enumerate(scipy.ndimage.find_objects(ids), 1):
         if box and len(own := np.setdiff1d(seeds[box][region := ids[box] == number], 0)) > 1:
-            peaks = ndimage.maximum_position(depth := depths[box] * region, seeds[box], own)
+            peaks = scipy.ndimage.maximum_position(depth := depths[box] * region, seeds[box], own)
             depths[box][region] = np.rint(255 * _ridged(depth / 255, peaks)[region])
     return depths << 8 | mask.astype(np.uint8)
 
@@ -96,11 +98,12 @@ def _ridged(depth: np.ndarray, peaks: Sequence[tuple[int, ...]]) -> np.ndarray:
     from skimage.graph import MCP_Geometric
 
     paths, ridges = MCP_Geometric(np.where(depth > 0, 1 / np.maximum(depth, 1e-9) ** 2, -1)), np.zeros_like(depth, bool)
-    costs, _ = paths.find_costs([ndimage.maximum_position(depth)])
+    costs, _ = paths.find_costs([scipy.ndimage.maximum_position(depth)])
     for peak in peaks:
         if np.isfinite(costs[peak]):
             ridges[tuple(np.transpose(paths.traceback(peak)))] = True
-    ridges = ndimage.binary_dilation(ridges, _around(depth)) & (depth > 0)  # A warp would break a line of one pixel.
+    # A warp would break a line of one pixel.
+    ridges = scipy.ndimage.binary_dilation(ridges, _around(depth)) & (depth > 0)
     return np.maximum(depth, _RIDGE * ridges) * np.isfinite(costs)
 
 
@@ -109,7 +112,7 @@ def _seeds(inside: np.ndarray, depth: np.ndarray, prominence: float) -> np.ndarr
     seeds, areas = np.zeros_like(inside), np.zeros(inside.shape, np.int32)
     for level in (*_STEPS, None):
         low, high = (-128, -128) if level is None else _logit(np.array([level, level + prominence]))
-        is_new = np.zeros(1 + ndimage.label(inside & (depth > low), _around(inside), areas), bool)
+        is_new = np.zeros(1 + scipy.ndimage.label(inside & (depth > low), _around(inside), areas), bool)
         for rows in chunks(areas):
             is_new[areas[rows][depth[rows] > high]] = True
         is_new[0] = is_new[areas[seeds]] = False
@@ -129,7 +132,7 @@ def separated(maps: Maps, foreground: float = 0.5, prominence: float = 0.2, smal
     from skimage.segmentation import watershed
 
     inside = maps.foreground > _logit(np.array(foreground))
-    ids, count = ndimage.label(_seeds(inside, maps.depth, prominence), _around(inside))
+    ids, count = scipy.ndimage.label(_seeds(inside, maps.depth, prominence), _around(inside))
 
     # The seeds are numbered over the whole image, so an object that crosses blocks stays one.
     block, halo = _BLOCK[ids.ndim], _HALO[ids.ndim]
@@ -138,7 +141,7 @@ def separated(maps: Maps, foreground: float = 0.5, prominence: float = 0.2, smal
         wide = tuple(slice(max(at - halo, 0), at + block + halo) for at in corner)
         own = tuple(slice(at - side.start, at - side.start + block) for at, side in zip(corner, wide, strict=True))
         open_ = inside[wide] & (ids[wide] == 0)
-        near = inside[wide] & ndimage.maximum_filter(open_, 3)  # Only the rim of a seed has anywhere to grow.
+        near = inside[wide] & scipy.ndimage.maximum_filter(open_, 3)  # Only the rim of a seed has anywhere to grow.
         grown = watershed(-maps.depth[wide].astype(np.int16), ids[wide] * near, ids.ndim, mask=near)
         ids[wide][own] += (grown * open_)[own]
         if (open_ & (grown == 0))[own].any():  # Its seed lies beyond the halo, so it waits for the other blocks.
@@ -165,7 +168,7 @@ def _numbered(ids: np.ndarray, count: int, labels: np.ndarray | None, smallest: 
 
 def _logit(shares: np.ndarray) -> np.ndarray:
     """Returns values from 0 to 1 in the form of `Maps`."""
-    return np.rint(LEVELS * logit(shares.clip(0, 1))).clip(-127, 127).astype(np.int8)
+    return np.rint(LEVELS * scipy.special.logit(shares.clip(0, 1))).clip(-127, 127).astype(np.int8)
 
 
 def _around(array: np.ndarray) -> np.ndarray:

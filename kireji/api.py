@@ -128,7 +128,8 @@ def train(
     stopwatch.restart()
     try:
         with own_code.allowed(run_code):
-            return run.train(experiment, workdir, runtime.start(runtime.Hardware(devices)), accept_changes)
+            started = runtime.start(runtime.Hardware(devices), checked(experiment).mostly_float32)
+            return run.train(experiment, workdir, started, accept_changes)
     except Stopped as stop:
         raise (KeyboardInterrupt() if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
 

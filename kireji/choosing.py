@@ -8,6 +8,7 @@ from kireji.flags import Repeated
 from kireji.training.inference.loading import each_model, load_runs
 from kireji.training.inference.trained import Trained
 from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Chosen:
         if not self.workdir:
             raise UserError("This command needs --workdir. Add --help for its options.")
         return each_model([Workdir.at(folder) for folder in self.workdir])
+
+    @property
+    def mostly_float32(self) -> bool:
+        """Tells what `Experiment.mostly_float32` would, before JAX starts and any code of the run's is loaded."""
+        if not (stored := [workdir for workdir in self.workdirs if workdir.config.exists()]):
+            return False
+        keys = Manifest.read(stored[0]).keys()
+        return keys["train.precision"] == "float32" or len(keys["data.size"]) == 3
 
     @property
     def keys(self) -> dict[str, object]:

@@ -141,7 +141,7 @@ def main() -> NoReturn:
     if not sys.warnoptions:
         warnings.filterwarnings("ignore", category=DeprecationWarning)
         warnings.filterwarnings("ignore", module="(jax|orbax|tensorflow|keras|wandb|grain|huggingface_hub)")
-    for library in ("absl", "jax", "tensorflow", "huggingface_hub", "jax2onnx", "onnx_ir"):
+    for library in ("absl", "jax", "tensorflow", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     logging.getLogger().addFilter(lambda record: "wandb" not in record.pathname)  # It logs to the root.
     # A failure in one of Orbax's threads is raised again in this one, where it gets a message.

@@ -159,7 +159,7 @@ class Encoder(Part, kind="vit"):
             if self.layer_scale is not None:
                 y *= parameter(name, "scale", (width,), Normal(0.0, self.layer_scale))
             y = dropout(y, self.stochastic_depth * index / max(depth - 1, 1), mode, whole_example=True)
-            return kernels.stored(x + y, mode)
+            return x + y
 
         def attention_in(x: jax.Array) -> jax.Array:
             return linear(layer_norm(x, self.epsilon, "attention_norm"), 3 * width, name="qkv", bias=self.qkv_bias)

@@ -1,6 +1,6 @@
 """What every layer is told about a forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import haiku as hk
@@ -24,6 +24,8 @@ class Mode:
     """Each example's row in the global batch, or its place in a split. Random draws depend on it, not the device."""
     platform: str | None = None
     """What the pass is compiled for: cpu, gpu, tpu, or `plain` for no special kernels. By default JAX's own."""
+    first_order: bool = field(default=False, kw_only=True)
+    """Whether the only derivative taken is one plain gradient, so that a fused kernel can supply it."""
 
     def is_on(self, *platforms: str) -> bool:
         return (self.platform or jax.default_backend()) in platforms

@@ -32,8 +32,7 @@ def steps(options: argparse.Namespace) -> Rows:
     precision, on_cpu = machine["precision"], machine["platform"] == "cpu"
     print(f"Ours runs on {machine['kind']} in {precision}, where a large matmul reaches {matmul / 1e9:,.0f} GFLOP/s.\n")
     allocator = "tuned" if on_cpu else "stock"
-    fast = [(precision, mode, allocator) for mode in options.modes]
-    modes = dict.fromkeys([("float32", "eager", "stock"), ("float32", "eager", allocator), *fast])
+    modes = [(precision, mode, allocator) for mode in options.modes]
     for name in options.networks:
         net = NETWORKS[name]
         if not (batch := options.batch or (net.cpu_batch if on_cpu else net.gpu_batch)):
@@ -44,12 +43,10 @@ def steps(options: argparse.Namespace) -> Rows:
             ours["recipe"] = side("ours", "recipe", options.imagenet, batch)
         results = race(ours | peers, options.rounds)
         recipe, ours = results.pop("recipe", None), _alike(results).pop("ours")
-        plain = max((results[mode] for mode in results if "float32 eager" in mode), key=lambda result: result["rate"])
         mode, best = max(results.items(), key=lambda item: item[1]["rate"])
         yield {
             "Step": f"{net.title}, batch {batch}",
             "Images/s": f"{ours['rate']:.3g}",
-            "Peer, float32 eager": f"{plain['rate']:.3g} ({ours['rate'] / plain['rate']:.2f}×)",
             "Peer's best": f"{best['rate']:.3g} ({ours['rate'] / best['rate']:.2f}×), {mode}",
             "Peak GB": f"{ours['memory']:.2f} / {best['memory']:.2f} ({ours['memory'] / best['memory']:.2f}×)",
             "Of the matmul rate": f"{ours['rate'] * ours['flops'] / matmul:.0%}",
@@ -159,7 +156,9 @@ def main() -> None:
         "--modes", nargs="+", choices=MODES, default=MODES, help="the peer's; `compiled` needs a compiler"
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--float32", action="store_true", help="on both sides, even where bfloat16 is faster")
     options = parser.parse_args()
+    os.environ["BENCHMARK_PRECISION"] = "float32" if options.float32 else "auto"
     for flag in ("peers", "pets", "imagenet"):
         if path := getattr(options, flag):
             if not Path(path).expanduser().exists():

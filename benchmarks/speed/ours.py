@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 from dataclasses import replace
 
@@ -34,16 +35,22 @@ from kireji.training.step import Controls, Step
 from kireji.training.tasks.classification import Classification
 from kireji.training.tasks.segmentation import Segmentation
 
+_PRECISION = os.environ.get("BENCHMARK_PRECISION", "auto")
+
 
 def hardware() -> None:
     device = jax.local_devices()[0]
-    print(json.dumps({"platform": device.platform, "kind": device.device_kind, "bfloat16": bfloat16_is_faster()}))
+    print(json.dumps({"platform": device.platform, "kind": device.device_kind, "bfloat16": _in_bfloat16()}))
+
+
+def _in_bfloat16() -> bool:
+    return _PRECISION == "auto" and bfloat16_is_faster()
 
 
 def matmul() -> None:
     """FLOP/s of a large matmul, in the precision that training takes."""
     n = 2048 if jax.default_backend() == "cpu" else 8192
-    x = jax.random.normal(jax.random.key(0), (n, n), jnp.bfloat16 if bfloat16_is_faster() else jnp.float32)
+    x = jax.random.normal(jax.random.key(0), (n, n), jnp.bfloat16 if _in_bfloat16() else jnp.float32)
     square = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
 
     def work() -> int:
@@ -61,11 +68,12 @@ def _experiment(net: Net, batch_size: int) -> Experiment:
     data = {"size": (net.size,) * net.rank, "classes": tuple(map(str, range(net.classes)))}
     encoder = Encoder(width=net.width, depth=12, heads=net.heads, qkv_bias=net.kind == "vit")
     if net.kind == "unetr":
-        parts = FakeMasks(**data), UNETR(encoder=encoder, norm="instance"), Segmentation()
+        source = FakeMasks(**data) if net.rank == 2 else Decathlon(fake=True, channels=3, **data)
+        parts = source, UNETR(encoder=encoder, norm="instance"), Segmentation()
     else:
         parts = FakeLabels(**data), ViT(encoder=encoder), Classification()
     optimizer = Optimizer(learning_rate=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
-    return Experiment(*parts, optimizer=optimizer, train=Train(batch_size=batch_size))
+    return Experiment(*parts, optimizer=optimizer, train=Train(batch_size=batch_size, precision=_PRECISION))
 
 
 def step(name: str, batch_size: str) -> None:
@@ -80,12 +88,12 @@ def bare_step(name: str) -> None:
 
 def recipe(folder: str, batch_size: str) -> None:
     """`vit_imagenet`'s step as the loop takes it: on files that are read meanwhile, and with its augmentation."""
-    keys = {"data.dir": folder, "train.batch_size": batch_size}
+    keys = {"data.dir": folder, "train.batch_size": batch_size, "train.precision": _PRECISION}
     _serve_step(override(experiments.get("vit_imagenet"), keys), reads=True)
 
 
 def _serve_step(experiment: Experiment, reads: bool = False) -> None:
-    devices = runtime.start(runtime.Hardware(devices=1))
+    devices = runtime.start(runtime.Hardware(devices=1), experiment.mostly_float32)
     setup = set_up(experiment, devices)
     network, size = setup.network, experiment.train.batch_size
     advance, rates = Step(network, devices, setup.teachers), np.full(2, LEARNING_RATE, np.float32)
@@ -111,7 +119,8 @@ def _serve_step(experiment: Experiment, reads: bool = False) -> None:
 def windows(name: str) -> None:
     """From a whole input on the host to its mask there, as `predict` does it."""
     net, shape = WINDOWED[name]
-    experiment, devices = _experiment(net, 1), runtime.start(runtime.Hardware(devices=1))
+    experiment = _experiment(net, 1)
+    devices = runtime.start(runtime.Hardware(devices=1), experiment.mostly_float32)
     source = MaskFolder(tiles=True) if net.rank == 2 else Decathlon(channels=3)
     data = replace(source, size=experiment.data.size, classes=experiment.data.classes)
     setup = set_up(replace(experiment, data=data), devices, read=False)

@@ -25,7 +25,7 @@ def _network(net: Net) -> tuple[torch.nn.Module, torch.nn.Module, tuple[int, ...
     model = monai.networks.nets.UNETR(3, net.classes, *sizes, spatial_dims=net.rank)
     for block in model.vit.blocks:
         block.attn.use_flash_attention = True  # UNETR does not pass this option on.
-    return model, monai.losses.DiceCELoss(to_onehot_y=True, softmax=True, jaccard=True), (1, net.size, net.size)
+    return model, monai.losses.DiceCELoss(to_onehot_y=True, softmax=True, jaccard=True), (1, *[net.size] * net.rank)
 
 
 def step(name: str, batch_size: str, precision: str, mode: str, allocator: str = "stock") -> None:
@@ -34,9 +34,9 @@ def step(name: str, batch_size: str, precision: str, mode: str, allocator: str =
     net, size, device = NETWORKS[name], int(batch_size), "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     model, criterion, shape = _network(net)
-    model.to(device, memory_format=torch.channels_last)
+    model.to(device, memory_format=torch.channels_last if net.rank == 2 else torch.channels_last_3d)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
-    pixels = torch.randint(256, (size, net.size, net.size, 3), dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
+    pixels = torch.randint(256, (size, *[net.size] * net.rank, 3), dtype=torch.uint8, device=device).movedim(-1, 1)
     targets = torch.randint(net.classes, (size, *shape), device=device)
 
     def loss() -> torch.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from kireji.data.formats.images import PALETTE, Raster, geotiff
 
@@ -17,7 +17,7 @@ def save(ids: np.ndarray, labels: Sequence[int], classes: Sequence[str], path: P
     crs = {"crs": {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{code}"}}} if code else {}
     with path.open("w") as file:
         file.write(json.dumps({"type": "FeatureCollection", **crs, "features": []})[:-2])
-        boxes = ((number, box) for number, box in enumerate(ndimage.find_objects(ids), 1) if box)
+        boxes = ((number, box) for number, box in enumerate(scipy.ndimage.find_objects(ids), 1) if box)
         for written, (number, box) in enumerate(boxes):
             corner = np.array([box[1].start, box[0].start])
             found = [[_placed(ring + corner, grid) for ring in rings] for rings in _polygons(ids[box] == number)]

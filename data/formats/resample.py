@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 
 def resample(array: np.ndarray, shape: tuple[int, ...], antialias: bool = False) -> np.ndarray:
@@ -16,7 +16,7 @@ def resample(array: np.ndarray, shape: tuple[int, ...], antialias: bool = False)
     for axis in np.argsort(np.divide(shape, array.shape[: len(shape)])):  # Shrinking first keeps the copies small.
         old, new = array.shape[axis], shape[axis]
         if antialias and old >= 2 * new:
-            array = ndimage.uniform_filter1d(array, old // new | 1, axis)
+            array = scipy.ndimage.uniform_filter1d(array, old // new | 1, axis)
         if old != new:
             array = interpolate(array, positions(old, new), axis)
     return array

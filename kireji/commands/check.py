@@ -99,7 +99,7 @@ LIMITS = {"float32": 2e-3, "tf32": 5e-2, "bfloat16": 2e-1}
 _SMALL = {"data.fake": True, "model.pretrained": "none", "data.size": 32, "model.encoder.patch": 8}
 _SMALL |= {"model.encoder.size": None, "model.encoder.width": 64, "model.encoder.depth": 2, "model.encoder.heads": 2}
 _RECIPES = {
-    "vit_imagenet": _SMALL,
+    "vit_imagenet": _SMALL | {"model.encoder.width": 256},  # Wide enough for the matmuls that large networks get.
     "unetr_pets": _SMALL | {"model.features": 8, "optimizer.frozen_blocks": 0},
     "unetr_msd": _SMALL | {"model.features": 8, "model.stride": 2, "data.size": 16},
 }
@@ -107,7 +107,7 @@ _VIT_B_ATTENTION = (2, 197, 12, 64)
 
 
 def steps(devices: Devices) -> Iterator[Finding]:
-    """Compares the gradient of each recipe's whole step, on a small network, with that of one CPU in float32."""
+    """Compares the gradient of each recipe's whole step, on a small network, with that of one CPU's plain kernels."""
     one_cpu = Devices(1, local=jax.devices("cpu"), platform="plain")
     precisions = [name for name in LIMITS if name != "tf32" or devices.platform == "gpu"]
     for name, keys in _RECIPES.items():
@@ -136,7 +136,10 @@ def _gradient(experiment: Experiment, precision: str, devices: Devices) -> Any:
     # A head that starts at zero would pass no gradient on.
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.02, x.shape).astype(x.dtype), weights.params)
     state = step.place(step.initial_state(weights._replace(params=params)))
-    state, _ = step(state, devices.shard(next(setup.dataset.train())), Controls(rates=np.zeros(2)))
+    batch, program = devices.shard(next(setup.dataset.train())), step.program
+    if devices.platform == "plain" and kernels.has_onednn():
+        program = step.lower(state, batch).compile({"xla_cpu_experimental_onednn_custom_call": False})
+    state, _ = program(*step.arguments(state, batch, Controls(rates=np.zeros(2))))
     return step.fetch(state).optimizer
 
 
@@ -148,7 +151,7 @@ def fused_attention(devices: Devices) -> Finding:
 
     def attended(device: Any, dtype: Any, platform: str) -> Any:
         def total(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
-            values = kernels.attention(q, k, v, Mode(platform=platform))
+            values = kernels.attention(q, k, v, Mode(platform=platform, first_order=True))
             return (values * cotangent).sum(), values
 
         placed = (jax.device_put(x.astype(dtype), device) for x in inputs)
@@ -191,7 +194,7 @@ def _findings(options: Options) -> Iterator[Finding]:
     yield beside_the_peers(options.peers)
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", f"{platforms},cpu")
-    devices = runtime.start(runtime.Hardware(options.devices, num_processes=1))
+    devices = runtime.start(runtime.Hardware(options.devices, num_processes=1), mostly_float32=True)
     trouble = runtime.gpu_trouble()
     yield Finding("Devices", "FAILED" if trouble else "ok", trouble or str(devices))
     yield from steps(devices)

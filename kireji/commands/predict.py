@@ -1,26 +1,33 @@
 """Runs a trained model on a file or a folder. It goes on past a bad file, and then exits with 2."""
 
+import contextlib
 import heapq
 import itertools
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from kireji.choosing import Chosen
+from kireji.common.background import Background
 from kireji.common.console import log, progress
 from kireji.common.errors import UserError, bullets
 from kireji.common.outputs import Output, Replacing
 from kireji.data import files
 from kireji.data.formats import images, unread, volumes
 from kireji.data.formats.images import BadFile
-from kireji.data.source import Source
+from kireji.data.source import Case, Source
 from kireji.training.hardware import runtime
 from kireji.training.inference.exports import trial
 from kireji.training.inference.results import Results, Wanted
+from kireji.training.inference.trained import Prediction
 from kireji.training.workdir.layout import local_path
 
 _LEAST_CONFIDENT = 5
+_MOST_OVERLAPPED = 2**25
+"""The values of an input."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ def main(chosen: Chosen, options: Options, wanted: Wanted, replacing: Replacing,
     given, folder = local_path(options.input, "input"), local_path(options.output, "output")
     if not given.exists():
         raise UserError(f"--input: there is no {given}.")
-    runtime.start()
+    runtime.start(mostly_float32=chosen.mostly_float32)
     trained = chosen.load(keys)
     source, task = trained.experiment.data, trained.experiment.task
     root = given if given.is_dir() else given.parent
@@ -58,30 +65,65 @@ def main(chosen: Chosen, options: Options, wanted: Wanted, replacing: Replacing,
 
     sample, done = trial.kept_sample(chosen.workdirs), 0
     doubtful: list[tuple[float, str]] = []
+
+    def predicted(case: Case) -> Prediction:
+        if sample is not None and sample.dtype.kind == "f" and case.inputs.dtype.kind != "f":
+            raise UserError(
+                f"This run trained on floats, but {source.kind} data reads a file as whole numbers. "
+                "Give the source a `prepare` method that makes the floats that its `load` gives."
+            )
+        return trained.assess(case, wanted.probabilities)
+
+    def finish(case: Case, prediction: Prediction, path: Path, saved: Path) -> None:
+        nonlocal done, doubtful
+        name = path.relative_to(root) if path != root else Path(path.name)
+        try:
+            write(case, prediction, name, saved)
+        except BadFile as error:
+            return problems.append(str(error))
+        output.publish(draft, results.files(path, saved))
+        done += 1
+        if prediction.confidence >= 0:
+            doubtful = heapq.nsmallest(_LEAST_CONFIDENT, [*doubtful, (prediction.confidence, name.as_posix())])
+        if case.original and case.original.passed_over:
+            log.info("%s: %d files are no slices of it, such as localizers.", path, case.original.passed_over)
+
     with output.draft() as draft, results.writer(draft, output) as write:
-        for path, saved in progress(inputs, "Predicting", len(inputs)):
-            try:
-                case = source.read_case(path)
-                if sample is not None and sample.dtype.kind == "f" and case.inputs.dtype.kind != "f":
-                    raise UserError(
-                        f"This run trained on floats, but {source.kind} data reads a file as whole numbers. "
-                        "Give the source a `prepare` method that makes the floats that its `load` gives."
-                    )
-                confidence = write(case, name := path.relative_to(root) if path != root else Path(path.name), saved)
-            except BadFile as error:
-                problems.append(str(error))
-                continue
-            output.publish(draft, results.files(path, saved))
-            done += 1
-            if confidence >= 0:
-                doubtful = heapq.nsmallest(_LEAST_CONFIDENT, [*doubtful, (confidence, name.as_posix())])
-            if case.original and case.original.passed_over:
-                log.info("%s: %d files are no slices of it, such as localizers.", path, case.original.passed_over)
+        _overlapped(inputs, source.read_case, predicted, finish, problems)
     log.info("Wrote predictions for %d of %d files to %s.", done, done + len(problems), folder)
     if len(doubtful) > 1:
         log.info("Check these first, as the least confident:%s", bullets([f"{c:.3f}  {name}" for c, name in doubtful]))
     if problems:
         raise UserError(f"These files were not predicted ({len(problems)}):{bullets(problems, len(problems))}")
+
+
+def _overlapped(
+    inputs: list[tuple[Path, Path]],
+    read: Callable[[Path], Case],
+    predict: Callable[[Case], Prediction],
+    write: Callable[[Case, Prediction, Path, Path], None],
+    problems: list[str],
+) -> None:
+    """Reads the next input and writes the last while one is predicted. A large one has the memory to itself."""
+    writing, ahead = Background("write"), None
+    with ThreadPoolExecutor(1, "read") as reader, contextlib.ExitStack() as stack:
+        stack.callback(writing.wait)
+        for number, (path, saved) in enumerate(progress(inputs, "Predicting", len(inputs))):
+            reading, ahead = ahead or reader.submit(read, path), None
+            try:
+                case = reading.result()
+                is_small = max(case.inputs.size, math.prod(case.shape)) < _MOST_OVERLAPPED
+                if is_small and number + 1 < len(inputs):
+                    ahead = reader.submit(read, inputs[number + 1][0])
+                prediction = predict(case)
+            except BadFile as error:
+                writing.submit(problems.append, str(error))
+                continue
+            writing.wait()
+            writing.submit(write, case, prediction, path, saved)
+            del reading, case, prediction
+            if not is_small:
+                writing.wait()
 
 
 def _passed_over(folder: Path, skip: tuple[str, ...], inputs: list[Path], source: Source) -> list[str]:

@@ -40,7 +40,7 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
             f"Give --experiment=NAME to train, or --workdir=DIR to resume. `{command('list')}` has the names."
         )
     experiment = checked(flags.apply(experiment, keys))
-    devices = runtime.start(hardware)
+    devices = runtime.start(hardware, experiment.mostly_float32)
     run = train(experiment, options.workdir, devices, options.accept_changes, flags.with_implied(keys))
     if devices.lead:
         print(score_table(run.summary, f"best step: {run.summary['best_step']}"), flush=True)

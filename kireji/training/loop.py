@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from kireji.common import stopwatch
 from kireji.common.config import override
@@ -48,6 +49,8 @@ class Loop:
         self._saved, self._is_unlogged, self._pace = -1 if start.probed else self._done, start.is_unlogged, pace
         self._saved_at = time.monotonic()
         self._running: deque[tuple[int, Results]] = deque()
+        self._rows_due: dict[int, np.ndarray] = {}
+        """The rates of the running steps that are to be logged once they have finished."""
         self._pictures: dict[str, Any] = {}
         self._stop_agreed = self._save_agreed = False
         self._listener = Listener()
@@ -141,6 +144,8 @@ class Loop:
                     raise self._diverged(number, name.removesuffix("_norm"))
             self._meter.add(metrics)
             self._listener.advance(number, metrics["loss"])
+            if number in self._rows_due:
+                self._write(self._training_row(number, self._rows_due.pop(number)))
 
     def _do_what_is_due(self) -> None:
         """Saves, stops, evaluates and logs as this step requires. Every host takes the same branches."""
@@ -150,8 +155,12 @@ class Loop:
             self._save()
         if stop:
             raise Stopped(self._signals.received)
-        if evaluate or self._is_due(self._train.log_every):
-            self._log(evaluate)
+        if evaluate:
+            self._evaluate()
+        elif self._is_due(self._train.log_every) and self._running:
+            self._rows_due[self._done] = self._rate
+        elif self._is_due(self._train.log_every):
+            self._write(self._training_row(self._done, self._rate))
 
     def _is_due(self, every: int | None) -> bool:
         return self._done == self._total or bool(every and self._done % every == 0)
@@ -174,27 +183,28 @@ class Loop:
             raise self._diverged(self._done, "state")
         self._listener.save(self._step.fetch(self._state), self._meter.save())
 
-    def _log(self, evaluate: bool) -> None:
-        self._catch_up()
-        row, began = self._training_row() if self._done else {"step": 0, "epoch": 0}, stopwatch.seconds()
-        if evaluate and self._train.eval_train:
+    def _evaluate(self) -> None:
+        row, began = self._training_row(self._done, self._rate), stopwatch.seconds()
+        if self._train.eval_train:
             row |= self._evaluator(self._step.scored(self._state), "eval_train").metrics
-        if evaluate:
-            thorough = self._done in (0, self._total)  # If one of these is the best, it needs no second scoring.
-            self._scores = self._evaluator(self._step.scored(self._state), "valid", thorough=thorough)
-            self._thorough |= {self._done: self._scores} if thorough else {}
-            row |= self._scores.metrics
-        if evaluate and self._pace:
+        thorough = self._done in (0, self._total)  # If one of these is the best, it needs no second scoring.
+        self._scores = self._evaluator(self._step.scored(self._state), "valid", thorough=thorough)
+        self._thorough |= {self._done: self._scores} if thorough else {}
+        if self._pace:
             self._pace.evaluated(stopwatch.seconds() - began, self._train.eval_batches)
-        if evaluate and self._pictures:
+        if self._pictures:
             self._listener.draw(self._done, self._devices.first(self._pictures))
-        self._listener.write(row, self._scores)
+        self._write(row | self._scores.metrics, self._scores)
+
+    def _write(self, row: Row, scores: Scores | None = None) -> None:
+        self._listener.write(row, scores)
         self._meter = Meter()
 
-    def _training_row(self) -> Row:
-        batch_size = self._dataset.batch_size
-        rate, encoder_rate = self._rate.tolist()
-        row = {"step": self._done, "epoch": self._done * batch_size / self._epoch_size}
+    def _training_row(self, step: int, rates: np.ndarray) -> Row:
+        if not step:
+            return {"step": 0, "epoch": 0}
+        batch_size, (rate, encoder_rate) = self._dataset.batch_size, rates.tolist()
+        row = {"step": step, "epoch": step * batch_size / self._epoch_size}
         row |= self._meter.row(batch_size) | memory(self._devices.local[0])
         row["train/learning_rate"] = rate
         if self._step.experiment.optimizer.encoder_learning_rate is not None:

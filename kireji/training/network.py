@@ -90,7 +90,8 @@ class Network:
     def spec(self) -> Weights:
         """The names and shapes of the weights."""
         data = self.experiment.data
-        params, state, _ = blanks(lambda x: self._forward(x, Mode(train=True)), (1, *data.size, data.channels))
+        mode = Mode(train=True, platform="plain")  # Special kernels take longer to trace.
+        params, state, _ = blanks(lambda x: self._forward(x, mode), (1, *data.size, data.channels))
         return Weights(params, state)
 
     def initial(self, pretrained: Pretrained | None) -> Weights:

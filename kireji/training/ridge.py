@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 PENALTIES = np.logspace(-2, 2, 9, dtype=np.float32)
 """Relative to the features' mean variance."""

@@ -48,6 +48,9 @@ def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
 
 
 def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    if dtype == jnp.float32 and formula != "no,io->ni" and b.shape[1] % 1024 == 0 and has_onednn():
+        # oneDNN's matmul runs at half speed when the rows of `b` are whole pages apart. Its convolution repacks them.
+        return plain_conv((a.T if formula == "ni,no->io" else a)[None, None], b[None, None])[0, 0]
     return jnp.einsum(formula, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
@@ -75,31 +78,71 @@ def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
     return jax.lax.conv_general_dilated(x, w, (1,) * len(space), padding, dimension_numbers=layout)
 
 
+@functools.cache
+def has_onednn() -> bool:
+    """Tells whether XLA runs this process's CPU convolutions on oneDNN, which depends on its version and flags."""
+    with ThreadPoolExecutor(1) as thread:  # It knows nothing of the step that is being traced, nor of its mesh.
+        device = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+        x = jax.ShapeDtypeStruct((3, 3, 8, 8), jnp.float32, sharding=device)
+        return "onednn" in thread.submit(lambda: jax.jit(plain_conv).lower(x, x).compile().as_text() or "").result()
+
+
 def conv(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
     """Applies a stride-1 convolution that keeps the spatial shape."""
-    if x.ndim < 4 or not mode.is_on("cpu", "plain"):
-        return plain_conv(x, w)
-    conv_2d = _cpu_conv if mode.is_on("cpu") else plain_conv
-    if x.ndim == 4:
-        return conv_2d(x, w)
-    # A CPU runs 2-D convolutions several times faster, and converters know no others. The depth taps become channels.
-    taps, depth = len(w), x.shape[1]
-    y = conv_2d(jax.lax.collapse(x, 0, 2), jnp.concatenate(list(w), axis=-1))
-    y = y.reshape(*x.shape[:-1], y.shape[-1])
-    y = jnp.pad(y, [(0, 0), ((taps - 1) // 2, taps // 2), (0, 0), (0, 0), (0, 0)])
-    return functools.reduce(jnp.add, (part[:, i : i + depth] for i, part in enumerate(jnp.split(y, taps, -1))))
+    if x.ndim > 3 and mode.is_on("cpu"):
+        return _cpu_conv(x, w)
+    return _by_slices(x, w, _margins(w)) if x.ndim == 5 and mode.is_on("plain") else plain_conv(x, w)
+
+
+Margins = list[tuple[int, int]]
+
+
+def _margins(w: jax.Array) -> Margins:
+    return [((taps - 1) // 2, taps // 2) for taps in w.shape[:-2]]
+
+
+def _by_slices(x: jax.Array, w: jax.Array, margins: Margins) -> jax.Array:
+    """Computes a 3-D convolution as a 2-D one whose channels hold the depth taps, which Eigen runs faster."""
+    y = plain_conv(jax.lax.collapse(x, 0, 2), jnp.concatenate(list(w), axis=-1), margins[1:])
+    y = jnp.pad(y.reshape(*x.shape[:-1], y.shape[-1]), [(0, 0), margins[0], (0, 0), (0, 0), (0, 0)])
+    parts = jnp.split(y, len(w), -1)
+    return functools.reduce(jnp.add, (part[:, i : i + x.shape[1]] for i, part in enumerate(parts)))
+
+
+def _fastest_conv(x: jax.Array, w: jax.Array, margins: Margins) -> jax.Array:
+    return (plain_conv if x.ndim == 4 or has_onednn() else _by_slices)(x, w, margins)
 
 
 def _conv_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, w = saved
-    margins = [((taps - 1) // 2, taps // 2) for taps in w.shape[:2]]
-    dx = plain_conv(g, w[::-1, ::-1].swapaxes(2, 3), [margin[::-1] for margin in margins])
-    return dx, plain_conv(x.swapaxes(0, 3), jnp.moveaxis(g, 0, 2), margins).transpose(1, 2, 0, 3)
+    margins, turned = _margins(w), jnp.flip(w, range(w.ndim - 2)).swapaxes(-1, -2)
+    dx = _fastest_conv(g, turned, [margin[::-1] for margin in margins])
+    if x.ndim == 4:
+        return dx, _correlation(x, g, margins)
+    padded, depth = jnp.pad(g, [(0, 0), margins[0][::-1], (0, 0), (0, 0), (0, 0)]), x.shape[1]
+    taps = jnp.concatenate([padded[:, i : i + depth] for i in reversed(range(len(w)))], -1)
+    dw = _correlation(jax.lax.collapse(x, 0, 2), jax.lax.collapse(taps, 0, 2), margins[1:])
+    return dx, jnp.stack(jnp.split(dw, len(w), -1))
+
+
+def _correlation(x: jax.Array, g: jax.Array, margins: Margins) -> jax.Array:
+    """Computes a 2-D kernel's gradient as a convolution of `x` with `g`, whose channels are the examples."""
+    if not has_onednn():
+        return plain_conv(x.swapaxes(0, 3), jnp.moveaxis(g, 0, 2), margins).transpose(1, 2, 0, 3)
+    # oneDNN needs many channels to sum over, so a few examples are cut into strips. It also needs a long last axis in
+    # space, which the input's channels become.
+    (examples, height), x = g.shape[:2], jnp.pad(x, [(0, 0), *margins, (0, 0)])
+    strips = max(n for n in range(1, math.ceil(16 / examples) + 1) if n == 1 or height % n == 0 and height >= 8 * n)
+    rows = height // strips
+    if strips > 1:
+        x = jax.lax.collapse(x[:, np.arange(0, height, rows)[:, None] + np.arange(rows + sum(margins[0]))], 0, 2)
+    g = g.reshape(examples * strips, rows, *g.shape[2:])
+    return plain_conv(jnp.moveaxis(x, 0, 3)[None], jnp.moveaxis(g, 0, 2)[:, :, None], "VALID")[0]
 
 
 # Autodiff's gradients have other layouts. Inside a loop, as in accumulation, a CPU runs those many times slower.
-_cpu_conv = jax.custom_vjp(lambda x, w: plain_conv(x, w))
-_cpu_conv.defvjp(lambda x, w: (plain_conv(x, w), (x, w)), _conv_gradients)
+_cpu_conv = jax.custom_vjp(lambda x, w: _fastest_conv(x, w, _margins(w)))
+_cpu_conv.defvjp(lambda x, w: (_fastest_conv(x, w, _margins(w)), (x, w)), _conv_gradients)
 
 
 def gelu(x: jax.Array, exact: bool) -> jax.Array:
@@ -110,34 +153,38 @@ def gelu(x: jax.Array, exact: bool) -> jax.Array:
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
     """Applies softmax attention to `[batch, tokens, heads, head_width]`, fused where cuDNN can run it."""
     if mode.is_on("gpu") and q.dtype == jnp.bfloat16 and cudnn_takes(q.shape[1:]):
-        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+        return (fused_attention if mode.first_order else _fused_until_differentiated)(q, k, v)
+    return _plain_attention(q, k, v)
+
+
+def _plain_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     q, k, v = (x.swapaxes(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
     logits = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
-    softmax = _cpu_softmax if mode.train and mode.is_on("cpu") else jax.nn.softmax
-    return (softmax(logits).astype(v.dtype) @ v).swapaxes(1, 2)
+    return (jax.nn.softmax(logits).astype(v.dtype) @ v).swapaxes(1, 2)
 
 
-@jax.custom_jvp
-def _cpu_softmax(logits: jax.Array) -> jax.Array:
-    """Computes a softmax whose gradient needs only its result, where autodiff keeps the exponentials too."""
-    return jax.nn.softmax(logits)
+def fused_attention(q: jax.Array, k: jax.Array, v: jax.Array, implementation: Any = "cudnn") -> jax.Array:
+    """Calls cuDNN. Its gradient takes only even numbers of tokens, so an odd one is padded, and the padding masked."""
+    attend = functools.partial(jax.nn.dot_product_attention, implementation=implementation)
+    if not (q.shape[1] % 2 or k.shape[1] % 2):
+        return attend(q, k, v)
+    queries, keys = (jnp.full(x.shape[0], x.shape[1], jnp.int32) for x in (q, k))
+    padded = (jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))
+    return attend(*padded, query_seq_lengths=queries, key_value_seq_lengths=keys)[:, : q.shape[1]]
 
 
-@_cpu_softmax.defjvp
-def _softmax_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    shares, change = _cpu_softmax(*primals), tangents[0]
-    return shares, shares * (change - (shares * change).sum(-1, keepdims=True))
+# cuDNN has one gradient and no other derivative. This form takes all of them from the plain kernel.
+_fused_until_differentiated = jax.custom_jvp(lambda q, k, v: fused_attention(q, k, v))
+_fused_until_differentiated.defjvp(lambda primals, tangents: jax.jvp(_plain_attention, primals, tangents))
 
 
 @functools.cache
 def cudnn_takes(shape: tuple[int, ...]) -> bool:
     """Tells whether cuDNN fuses attention of this shape. Its limits vary with version and GPU, so it tries."""
 
-    def total(x: jax.Array) -> jax.Array:
-        return jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()
-
     def attempt() -> None:
-        jax.jit(jax.grad(total)).lower(jax.ShapeDtypeStruct((1, *shape), jnp.bfloat16)).compile()
+        gradient = jax.grad(lambda x: fused_attention(x, x, x).sum())
+        jax.jit(gradient).lower(jax.ShapeDtypeStruct((1, *shape), jnp.bfloat16)).compile()
 
     try:
         with ThreadPoolExecutor(1) as thread:  # It knows nothing of the step that is being traced, nor of its mesh.
@@ -149,20 +196,6 @@ def cudnn_takes(shape: tuple[int, ...]) -> bool:
 
 
 Parameters = dict[str, jax.Array]
-
-
-def stored(x: jax.Array, mode: Mode) -> jax.Array:
-    """Forces XLA to store `x`. It would sum all earlier branches again wherever a residual stream is read."""
-    return _stored(x) if mode.is_on("cpu") else x
-
-
-def _unfusable(x: jax.Array) -> jax.Array:
-    # XLA fuses through its own barrier, but not through a scatter, which works in place.
-    return x.at[(np.zeros(2, int),) * x.ndim].add(0) if x.size else x
-
-
-_stored = jax.custom_vjp(_unfusable)
-_stored.defvjp(lambda x: (_unfusable(x), None), lambda _, g: (_unfusable(g),))
 
 
 def lean(layer: Callable[[jax.Array], jax.Array], x: jax.Array, mode: Mode) -> jax.Array:

@@ -122,7 +122,6 @@ def interpolate(x: jax.Array, factors: tuple[int, ...]) -> jax.Array:
 
 
 def _enlarged(x: jax.Array, axis: int, factor: int) -> jax.Array:
-    """Enlarges one axis, without `jnp.pad` and `jnp.stack`, which the ONNX converter gets wrong or lacks."""
     side = x.shape[axis]
     first, last = (jax.lax.index_in_dim(x, index, axis) for index in (0, side - 1))
     padded = jnp.concatenate([first, x, last], axis)

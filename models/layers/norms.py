@@ -40,8 +40,10 @@ def _by_own_moments(average: Average, x: jax.Array, mean: jax.Array, factor: jax
 @_by_own_moments.defjvp
 def _standardize_jvp(average: Average, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Differentiates through the moments too. It keeps one array of the input's size, where autodiff keeps two."""
-    y, factor, change = _by_own_moments(average, *primals), primals[2], tangents[0]
-    return y, factor * (change - average(change) - y * average(change * y))
+    (x, mean, factor), change = primals, tangents[0]
+    centred = x - mean
+    along = centred * (factor * factor * average(change * centred))
+    return _by_own_moments(average, *primals), factor * (change - average(change) - along)
 
 
 def _affine(x: jax.Array, scale_init: Normal = ONES) -> jax.Array:

@@ -114,7 +114,7 @@ def test_stored_cases_say_their_size_and_come_back_after_damage(capsys):
     written = sum(path.stat().st_size for path in store.folder.iterdir())
     said = capsys.readouterr().err.split("Caching about ")[1].split(" kB")[0]
     assert float(said) * 1000 == pytest.approx(written, rel=0.02)
-    (store.folder / "3.inputs").write_bytes(b"")
+    (store.folder / "cases").write_bytes(b"")
     assert (Store("cases", 1, range(1, 11), decode_case).column(3, "inputs") == 4).all()
 
 

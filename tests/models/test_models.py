@@ -159,8 +159,13 @@ def value_and_gradients(function, *arguments):
     return jax.jit(both)(*arguments)
 
 
-@pytest.mark.parametrize("space, taps", [((5, 6), (3, 3)), ((4, 5, 6), (3, 3, 3)), ((4, 5, 6), (2, 4, 1))])
-def test_fast_convolution_equals_scipy_and_the_plain_gradient(space, taps):
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(
+    "space, taps",
+    [((5, 6), (3, 3)), ((24, 5), (4, 3)), ((4, 5, 6), (3, 3, 3)), ((2, 16, 3), (3, 3, 3)), ((4, 5, 6), (2, 4, 1))],
+)
+def test_fast_convolution_equals_scipy_and_the_plain_gradient(space, taps, onednn, monkeypatch):
+    monkeypatch.setattr(kernels, "has_onednn", lambda: onednn)
     x, w = noise(2, *space, 3), noise(*taps, 3, 4, seed=1)
     ours = value_and_gradients(lambda x, w: kernels.conv(x, w, Mode()), x, w)
     chex.assert_trees_all_close(ours, value_and_gradients(kernels.plain_conv, x, w), atol=1e-4, rtol=1e-4)
@@ -177,6 +182,25 @@ def test_fast_matmul_equals_the_plain_one_and_in_bfloat16_comes_close():
     mixed = value_and_gradients(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=True)), x, w)
     chex.assert_trees_all_close(mixed, value_and_gradients(jnp.matmul, x, w), atol=0.06)
     assert mixed[0].dtype == jnp.float32 and not np.allclose(mixed[0], x @ w, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_matmul_whose_rows_are_whole_pages_equals_numpys(dtype):
+    x, w, g = (
+        np.asarray(noise(*shape, seed=9).astype(dtype), np.float32) for shape in [(96, 128), (128, 1024), (96, 1024)]
+    )
+    y, pull = jax.vjp(jax.jit(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=dtype != np.float32))), x, w)
+    chex.assert_trees_all_close((y, *pull(g)), (x @ w, g @ w.T, x.T @ g), atol=1e-3)
+
+
+@pytest.mark.parametrize("queries, keys", [(5, 5), (4, 7), (6, 6)])
+def test_padding_for_fused_attention_changes_no_value_and_no_gradient(queries, keys):
+    qkv = [noise(2, tokens, 3, 4, seed=seed) for seed, tokens in enumerate((queries, keys, keys))]
+    chex.assert_trees_all_close(
+        value_and_gradients(lambda *qkv: kernels.fused_attention(*qkv, implementation="xla"), *qkv),
+        value_and_gradients(lambda *qkv: kernels.attention(*qkv, Mode()), *qkv),
+        atol=1e-5,
+    )
 
 
 @pytest.mark.parametrize("widths", [(128, 160), (160, 128), (128, 128)])

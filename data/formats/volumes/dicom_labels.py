@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from kireji.data.formats import segments
 from kireji.data.formats.images import BadFile, Raster, dicom
@@ -87,5 +87,5 @@ def _painted(found: Any, grid: _Grid) -> Iterator[tuple[str, np.ndarray]]:
             to_frame = np.linalg.inv(np.transpose(ends - origin) / marked.shape)
             for plane in (np.moveaxis(region, axis, 0)[index] for index in planes):
                 options: dict[str, Any] = {"output_shape": plane.shape, "order": 0, "mode": "grid-constant"}
-                plane |= ndimage.affine_transform(marked, to_frame, -to_frame @ origin, **options)
+                plane |= scipy.ndimage.affine_transform(marked, to_frame, -to_frame @ origin, **options)
         yield str(segment.SegmentLabel), region

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from kireji.data.formats.images import BadFile, Raster
 from kireji.data.formats.images.raster import Segment
@@ -83,7 +83,9 @@ class Scan:
         scale = np.diag([1 if is_unitless else self.unit / other.unit] * 3 + [1])
         to_theirs = np.linalg.inv(other._canonical) @ scale @ self._canonical
         options: dict[str, Any] = {"output_shape": self.shape, "order": 0, "mode": "grid-constant"}
-        return np.stack([ndimage.affine_transform(b, to_theirs, **options) for b in np.moveaxis(labels, -1, 0)], -1)
+        return np.stack(
+            [scipy.ndimage.affine_transform(b, to_theirs, **options) for b in np.moveaxis(labels, -1, 0)], -1
+        )
 
     def oriented(self, voxels: np.ndarray) -> np.ndarray:
         """Turns an array from the stored order of the axes to RAS."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import special
+import scipy
 
 from kireji.training.tasks.base import Stats
 
@@ -80,7 +80,7 @@ class Bootstrap(NamedTuple):
         if self.groups < needed:
             return TOO_FEW
         centre = values.mean()
-        deviations = (values - centre) * special.stdtrit(self.groups - 1, 0.975) / special.ndtri(0.975)
+        deviations = (values - centre) * scipy.special.stdtrit(self.groups - 1, 0.975) / scipy.special.ndtri(0.975)
         if is_fraction:
             # A split can miss a rare failure. As in Clopper and Pearson's, each end allows for an unseen extreme.
             scores, unseen = np.clip(centre + deviations, 0, 1), _unseen_share(int(self.groups), len(values))
@@ -99,7 +99,7 @@ class Bootstrap(NamedTuple):
 @functools.cache
 def _unseen_share(groups: int, count: int) -> np.ndarray:
     """Returns quantiles of an unseen group's share. Its weight lies between Jeffreys's 0.5 and the exact 1."""
-    return special.betaincinv(0.75, groups, (np.arange(count) + 0.5) / count)
+    return scipy.special.betaincinv(0.75, groups, (np.arange(count) + 0.5) / count)
 
 
 def _quantile(values: np.ndarray, level: float) -> float:
@@ -114,7 +114,7 @@ def p_value(difference: float, examples: Variance | None, seeds: Sequence[Varian
     if not (total := sum(part.value for part in parts)):
         return least
     freedom = total**2 / sum(part.value**2 / part.degrees_of_freedom for part in parts)
-    p = float(2 * special.stdtr(freedom, -abs(difference) / math.sqrt(total)))
+    p = float(2 * scipy.special.stdtr(freedom, -abs(difference) / math.sqrt(total)))
     return max(p, least) if examples else p
 
 

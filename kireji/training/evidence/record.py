@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from kireji.common.cache import digest
 from kireji.common.console import log
@@ -142,4 +142,4 @@ def _class_counts(stats: Stats, metric: str, examples: int) -> Any:
 
 
 def _one_hot(indices: np.ndarray) -> Any:
-    return sparse.csr_array((np.ones(len(indices)), (np.arange(len(indices)), indices)))
+    return scipy.sparse.csr_array((np.ones(len(indices)), (np.arange(len(indices)), indices)))

@@ -18,7 +18,7 @@ from kireji.common.processor import cpu_flags, cpu_has_bfloat16
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _GROWTH = 32e6
-_NEWEST_WITH_FLAGS = [0, 12, 1]
+_NEWEST_WITH_FLAGS = [0, 12, 2]
 """The last jaxlib that they were tried on. XLA aborts on a flag that it does not know."""
 
 
@@ -26,23 +26,25 @@ def _only_cpu() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
-def _flags() -> list[str]:
-    """Chooses XLA's flags. Eigen beats YNNPACK at kernel gradients, and on x86 at large float32 matmuls."""
-    matmuls = ",-individual_dot" if "avx2" in cpu_flags() and not cpu_has_bfloat16() else ""
-    return [
-        f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution{matmuls}",
-        "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    ]
+def _flags(mostly_float32: bool) -> list[str]:
+    """Chooses XLA's flags. On x86, oneDNN takes convolutions and matmuls, or Eigen does in a jaxlib without it."""
+    flags = ["--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"]
+    without = "--xla_cpu_experimental_ynn_fusion_type=-individual_convolution"
+    if "avx2" not in cpu_flags() or (cpu_has_bfloat16() and not mostly_float32):
+        return [*flags, without]
+    # With oneDNN, XLA runs a bfloat16 matmul in float32, and would not even round its inputs.
+    onednn = ["--xla_cpu_experimental_onednn_custom_call=true", "--xla_allow_excess_precision=false"]
+    return [*flags, f"{without},-individual_dot", *onednn]
 
 
 @contextlib.contextmanager
-def xla_flags() -> Iterator[None]:
+def xla_flags(mostly_float32: bool = False) -> Iterator[None]:
     """Sets XLA's flags while the backend starts. TensorFlow has an XLA of its own, which must not see them."""
     theirs = os.environ.get("XLA_FLAGS", "")
     names_a_file = theirs.strip()[:1] not in ("", "-")
     version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]]
     if _only_cpu() and version <= _NEWEST_WITH_FLAGS and not names_a_file:
-        os.environ["XLA_FLAGS"] = " ".join([*_flags(), theirs])  # The user's come later, and so win.
+        os.environ["XLA_FLAGS"] = " ".join([*_flags(mostly_float32), theirs])  # The user's come later, and so win.
     try:
         yield
     finally:

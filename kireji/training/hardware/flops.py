@@ -21,7 +21,9 @@ def step_flops(network: Network) -> int:
 
     def total(trained: Any, frozen: Any, state: Any) -> jax.Array:
         x = jnp.zeros((1, *data.size, data.channels))
-        outputs, _ = network.apply(Weights(merged(trained, frozen), state), jax.random.key(0), x, Mode())
+        outputs, _ = network.apply(
+            Weights(merged(trained, frozen), state), jax.random.key(0), x, Mode(platform="plain")
+        )
         return outputs["main"].sum()
 
     traced = jax.make_jaxpr(jax.value_and_grad(total))(*optimizer.partition(weights.params), weights.state).jaxpr

@@ -12,7 +12,7 @@ from kireji.common.outputs import Output
 from kireji.data.formats import dicom_seg, probabilities, volumes
 from kireji.data.formats.images import Raster
 from kireji.data.source import Case
-from kireji.training.inference.trained import Trained
+from kireji.training.inference.trained import Prediction, Trained
 from kireji.training.tasks import writing
 
 
@@ -26,7 +26,7 @@ class Wanted:
 
 class Results:
     def __init__(self, trained: Trained, wanted: Wanted) -> None:
-        self._trained, self._wanted = trained, wanted
+        self._wanted = wanted
         self._task, self._source = trained.experiment.task, trained.experiment.data
         self._has_masks = self._task.served_as in ("mask", "maps")
         self._file_each = self._task.file_each and self._source.target_type.dense
@@ -63,8 +63,8 @@ class Results:
             dicom_seg.library()
 
     @contextlib.contextmanager
-    def writer(self, folder: Path, output: Output) -> Iterator[Callable[[Case, Path, Path], float]]:
-        """Yields a function of a case, its name and its output's name, which predicts it and returns its confidence.
+    def writer(self, folder: Path, output: Output) -> Iterator[Callable[[Case, Prediction, Path, Path], None]]:
+        """Yields a function that writes a case's prediction, given those two, its name and its output's name.
 
         `folder` is a draft of `output`. Masks that were predicted into that before keep their rows in its tables.
         """
@@ -72,9 +72,8 @@ class Results:
         source, table = self._source, writing.MEASUREMENTS if self._has_masks else writing.ALL_PROBABILITIES
         with self._task.writer(folder, source) as write_own, writing.rows(folder / table) as add_row:
 
-            def write(case: Case, name: Path, saved: Path) -> float:
-                values, certainty, confidence = self._trained.assess(case, self._wanted.probabilities)
-                like = case.original
+            def write(case: Case, prediction: Prediction, name: Path, saved: Path) -> None:
+                (values, certainty, _), like = prediction, case.original
                 if self._wanted.dicom_seg and like and like.path and volumes.is_dicom(like.path):
                     labels = dict(enumerate(source.classes))
                     labels.pop(self._task.background_of(source), None)
@@ -89,7 +88,6 @@ class Results:
                     columns = (f"probability_{label}" for label in source.class_names())
                     add_row({"file": name.as_posix()} | dict(zip(columns, values.tolist(), strict=True)))
                 names.append(name)
-                return confidence
 
             yield write
         for table in self.tables * self._file_each:

@@ -63,7 +63,7 @@ class Trained:
     @functools.cached_property
     def _on_device(self) -> Weights:
         with jax.ensure_compile_time_eval():  # The first call may come from inside `jit`.
-            return jax.tree.map(jnp.asarray, self.weights)
+            return jax.device_put(self.weights)
 
     @functools.cached_property
     def _placed(self) -> Weights:

@@ -20,9 +20,8 @@ _SMALL_SLAB = 2**24
 """Values. Up to this size, a slab's sides are rounded up, so that cases of many sizes share compiled programs."""
 
 
-_CPU_POSITIONS, _ACCELERATOR_POSITIONS = 2**16, 2**21
-"""The pixels or voxels in one device's batch. A CPU gains nothing from more than its caches hold."""
-_MOST_PADDING = 1 / 8
+_CPU_BATCH, _ACCELERATOR_BATCH = (2**16, 4), (2**21, 32)
+"""The most pixels or voxels, and the most windows, in one device's batch. A CPU gains nothing beyond its caches."""
 
 Observer = Callable[[np.ndarray], None]
 """Takes `[*space, classes]` on the network's grid, as successive slabs along the first axis."""
@@ -46,8 +45,9 @@ class BatchedForward:
     def rows(self, windows: Sequence[np.ndarray]) -> Iterator[WindowOutputs]:
         """Yields each window's outputs, in order, on the first device."""
         first = self.devices.local[0]
-        most = _CPU_POSITIONS if first.platform == "cpu" else _ACCELERATOR_POSITIONS
-        size = batch_size(len(windows), most // math.prod(windows[0].shape[:-1]), len(self.devices.local))
+        positions, most = _CPU_BATCH if first.platform == "cpu" else _ACCELERATOR_BATCH
+        # The size ignores the number of windows, so that one compiled network serves inputs of every size.
+        size = min(max(positions // math.prod(windows[0].shape[:-1]), 1), most) * len(self.devices.local)
         under_way = []
         for start in range(0, len(windows), size):
             real = windows[start : start + size]
@@ -57,15 +57,6 @@ class BatchedForward:
             if len(under_way) > self.devices.lag:
                 under_way.pop(0).block_until_ready()
             yield from zip(itertools.repeat(outputs), range(len(real)))
-
-
-def batch_size(windows: int, fitting: int, devices: int) -> int:
-    """Picks the largest batch that fits and wastes little on padding, from few sizes, since each is compiled."""
-    each_device = math.ceil(windows / devices)
-    size = 1 << (max(fitting, 1).bit_length() - 1)
-    while -each_device % size > _MOST_PADDING * each_device:
-        size = max(size // 4, 1)
-    return size * devices
 
 
 def outputs_of(forward: Callable[[np.ndarray], Any], windows: Sequence[np.ndarray]) -> Iterator[WindowOutputs]:

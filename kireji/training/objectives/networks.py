@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
 from kireji.common.errors import UserError, suggest
 from kireji.data.augment.encoding import denormalize, normalize
@@ -59,6 +60,7 @@ class InTraining:
         assert mode.rows is not None
         self.network, self.weights, self.rows = network, weights, mode.rows
         self._key, self._mode, self._calls = key, mode, 0
+        self._trace = get_opaque_trace_state()
 
     def __call__(self, inputs: jax.Array) -> Outputs:
         return by_example(self._pass(self.network.apply, inputs))
@@ -78,7 +80,11 @@ class InTraining:
 
     def _pass(self, function: Callable[..., tuple[T, Tree]], inputs: jax.Array) -> T:
         key = jax.random.fold_in(self._key, self._calls) if self._calls else self._key
-        result, state = function(self.weights, key, inputs, replace(self._mode, rows=_rows_for(inputs, self.rows)))
+        # Under an objective's own `grad`, `jvp` or `vmap`, the trace is another than the step's.
+        mode = replace(
+            self._mode, rows=_rows_for(inputs, self.rows), first_order=get_opaque_trace_state() == self._trace
+        )
+        result, state = function(self.weights, key, inputs, mode)
         self.weights = self.weights._replace(state=state)
         self._calls += 1
         return result

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from kireji.common.console import quiet
 from kireji.data import identity
@@ -199,7 +199,7 @@ def _median(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
 
 def _regions(mask: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yields each class, its region within its own box, and its centre as a share of each side."""
-    for label, box in enumerate(ndimage.find_objects(mask.astype(np.int16) + 1, IGNORE)):
+    for label, box in enumerate(scipy.ndimage.find_objects(mask.astype(np.int16) + 1, IGNORE)):
         if box:
             region = mask[box] == label
             profiles = [region.sum(tuple(set(range(mask.ndim)) - {axis})) for axis in range(mask.ndim)]
@@ -210,14 +210,14 @@ def _regions(mask: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
 def _stats_of(region: np.ndarray, positions: int, axes: list[int]) -> ClassStats:
     area = np.count_nonzero(region)
     crossings = sum(np.count_nonzero(np.diff(region, axis=axis, prepend=False, append=False)) for axis in axes)
-    pieces, _ = ndimage.label(region, np.ones((3,) * region.ndim))
+    pieces, _ = scipy.ndimage.label(region, np.ones((3,) * region.ndim))
     largest = np.bincount(pieces[region]).max()
     # A slanted outline crosses more pixel borders than its length, by 4/π on average.
     return ClassStats(area / positions, 2 * area / (crossings * math.pi / 4), float(largest > 0.98 * area))
 
 
 def _median_radius(ids: np.ndarray, axes: list[int]) -> float:
-    boxes = [(number, box) for number, box in enumerate(ndimage.find_objects(ids), 1) if box]
+    boxes = [(number, box) for number, box in enumerate(scipy.ndimage.find_objects(ids), 1) if box]
     sample = boxes[:: 1 + len(boxes) // _MOST_EXAMPLES]
     return float(np.median([_stats_of(ids[box] == number, 1, axes).thickness for number, box in sample]))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from kireji.common.background import Background
 from kireji.common.console import interactive, log
 from kireji.training.evaluation import Scores
 from kireji.training.experiment import Experiment
@@ -13,6 +14,7 @@ from kireji.training.planning.time_budget import Revision
 from kireji.training.reporting.pictures import as_pictures, save_album, save_sheet
 from kireji.training.reporting.tracker import Tracker
 from kireji.training.state import State
+from kireji.training.tasks.base import Picture
 from kireji.training.workdir.history import Row
 from kireji.training.workdir.keeper import Keeper
 
@@ -52,43 +54,57 @@ class Listener:
 
 
 class Report(Listener):
+    """Writes and draws in two threads, so that no step waits for the disk. Only one thread has the keeper at a time."""
+
     def __init__(self, experiment: Experiment, keeper: Keeper) -> None:
         self._source, self._class_names, self._keeper = experiment.data, experiment.data.class_names(), keeper
         self._tracker = Tracker(experiment, keeper.workdir.path, keeper.manifest.run_id)
         self._tracker.start()
+        self._records, self._drawing = Background("records"), Background("drawing")
         is_untimed = experiment.train.is_untimed
         self._terminal = Terminal(experiment, keeper.start, None if is_untimed else keeper.manifest.total_steps)
 
     def advance(self, step: int, loss: float) -> None:
         self._terminal.advance(loss)
-        self._keeper.settle_if_saved()
+        if self._records.is_idle:
+            self._records.submit(self._keeper.settle_if_saved)
 
     def save(self, state: State, sums: dict[str, Any]) -> None:
+        self._records.wait()
         self._keeper.save(state, sums)
 
     def draw(self, step: int, arrays: dict[str, np.ndarray]) -> None:
         pictures = as_pictures(arrays, self._source)
-        save_sheet(pictures, self._class_names, self._keeper.workdir.sheet("train", step))
+        self._draw(pictures, "train", step)
         self._tracker.show(Scores("train", {}, None, pictures))
 
     def write(self, row: Row, scores: Scores | None) -> None:
-        self._keeper.log(row)
+        self._records.submit(self._keeper.log, row)
         self._tracker.log(row, scores)
         if scores:
-            save_sheet(scores.pictures, self._class_names, self._keeper.workdir.sheet(scores.split, row["step"]))
+            self._draw(scores.pictures, scores.split, row["step"])
         self._terminal.write(row)
+
+    def _draw(self, pictures: list[Picture], split: str, step: int) -> None:
+        self._drawing.submit(save_sheet, pictures, self._class_names, self._keeper.workdir.sheet(split, step))
 
     def reschedule(self, step: int, revision: Revision) -> None:
         self._terminal.resize(revision.keys["train.steps"])
         if revision.is_stored:
+            self._records.wait()
             self._keeper.reschedule(step, revision.keys)
             self._tracker.configure(revision.keys)
 
     def evaluations_since_best(self) -> int:
+        self._records.wait()
         return self._keeper.evaluations_since_best()
 
     def settle(self) -> None:
-        self._keeper.settle()
+        try:
+            self._records.wait()
+        finally:
+            self._keeper.settle()
+        self._drawing.wait()
 
     def conclude(self, summary: Row, scores: list[Scores]) -> None:
         for split in scores:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from kireji.common.console import log
 from kireji.common.errors import brief
@@ -207,7 +207,7 @@ def confusion(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
 
 def _cells(matrix: Any) -> np.ndarray:
     """Lists (actual, predicted, count) for a dense or sparse matrix, with the zeros only if all cells fit."""
-    matrix = sparse.coo_array(matrix).tocsr().tocoo()  # This adds up repeated cells, in a copy.
+    matrix = scipy.sparse.coo_array(matrix).tocsr().tocoo()  # This adds up repeated cells, in a copy.
     if matrix.shape[0] ** 2 <= _MOST_CELLS:
         actual, predicted = np.indices(matrix.shape).reshape(2, -1)
         counts = matrix.toarray().ravel()

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax
+import scipy
 
 from kireji.common.console import log
 
@@ -52,7 +52,7 @@ def tally(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     logits, labels = logits[counted].T.astype(np.float32, order="C"), labels[counted].astype(int)
     is_right, rows = logits.argmax(0) == labels, []
     for temperature in _TEMPERATURES.astype(np.float32):
-        logs = log_softmax(logits / temperature, axis=0)
+        logs = scipy.special.log_softmax(logits / temperature, axis=0)
         confidence = np.nan_to_num(np.exp(logs.max(0)))
         gaps = np.bincount(np.ceil(confidence * _BINS).clip(1, _BINS).astype(int) - 1, confidence - is_right, _BINS)
         rows.append([len(labels), -logs[labels, np.arange(len(labels))].sum(), -logs.mean(0).sum(), *gaps])

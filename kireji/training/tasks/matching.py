@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from kireji.data.examples import IGNORE
 
@@ -76,8 +76,8 @@ class Matching(NamedTuple):
 def outlined(image: np.ndarray, mask: np.ndarray, codes: np.ndarray, colours: np.ndarray) -> np.ndarray:
     """Draws the rim of each of the objects `codes` on an RGB image, and greys what is ignored."""
     drawn = np.where((mask == IGNORE)[..., None], image // 2 + 64, image) if (mask == IGNORE).any() else image.copy()
-    rim, cross = np.zeros(mask.shape, bool), ndimage.generate_binary_structure(2, 1)
-    for extreme in (ndimage.minimum_filter, ndimage.maximum_filter):
+    rim, cross = np.zeros(mask.shape, bool), scipy.ndimage.generate_binary_structure(2, 1)
+    for extreme in (scipy.ndimage.minimum_filter, scipy.ndimage.maximum_filter):
         rim |= extreme(mask, footprint=cross) != mask
     rim[rim] = np.isin(mask[rim], codes)
     drawn[rim] = colours[np.searchsorted(codes, mask[rim])]

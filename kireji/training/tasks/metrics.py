@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import ndimage, spatial
+import scipy
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 
 
 def strays(region: np.ndarray) -> np.ndarray:
     """Marks what lies outside the largest component. Corners connect."""
-    pieces, count = ndimage.label(region, np.ones((3,) * region.ndim))
+    pieces, count = scipy.ndimage.label(region, np.ones((3,) * region.ndim))
     return region & (pieces != np.bincount(pieces[region]).argmax()) if count > 1 else np.zeros_like(region)
 
 
@@ -65,13 +65,13 @@ def surface_scores(
     if not (predicted.any() and true.any()):
         return 0.0, float(np.linalg.norm(np.multiply(true.shape, spacing)))
     ours, theirs = (_surface(region) * spacing for region in (predicted, true))
-    there, back = spatial.KDTree(theirs).query(ours)[0], spatial.KDTree(ours).query(theirs)[0]
+    there, back = scipy.spatial.KDTree(theirs).query(ours)[0], scipy.spatial.KDTree(ours).query(theirs)[0]
     near = np.concatenate([there, back]) <= tolerance * (1 + 1e-6)
     return float(near.mean()), float(max(np.percentile(there, 95), np.percentile(back, 95)))
 
 
 def _surface(region: np.ndarray) -> np.ndarray:
     """Finds the voxels that have a face to the outside."""
-    (box,) = ndimage.find_objects(region.view(np.uint8))
+    (box,) = scipy.ndimage.find_objects(region.view(np.uint8))
     inside = region[box]
-    return np.argwhere(inside & ~ndimage.binary_erosion(inside)) + [side.start for side in box]
+    return np.argwhere(inside & ~scipy.ndimage.binary_erosion(inside)) + [side.start for side in box]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from kireji.data.formats.images import Raster, geotiff
 from kireji.data.formats.volumes import Scan
@@ -29,7 +29,7 @@ def rows(mask: np.ndarray, original: Raster | None, classes: Sequence[str]) -> I
     to_map = geotiff.grid_of(image.header) if image.georeferenced else None
 
     ids = mask >> 8
-    for number, box in enumerate(ndimage.find_objects(ids), 1):
+    for number, box in enumerate(scipy.ndimage.find_objects(ids), 1):
         if not box:
             continue
         region = ids[box] == number

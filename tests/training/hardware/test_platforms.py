@@ -3,12 +3,14 @@
 import math
 import os
 import re
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 import kireji
 from benchmarks.compiler import augmentation_shapes, step_shapes
+from kireji.models.layers import kernels
 from kireji.training.hardware import flops, runtime
 from kireji.training.hardware.devices import Devices
 from kireji.training.resolve import set_up
@@ -48,6 +50,53 @@ def test_every_kind_of_step_lowers_with_the_platforms_own_kernels(kind, platform
     assert sum(bool(re.search(mark, line)) for line in heavy) > len(heavy) / 2 and "all_reduce" in text
     if kind == "volumes":  # A CPU would take 2-D convolutions.
         assert "[b, 0, 1, 2, f]" in text and "reduce_scatter" in text
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    """Lets JAX lower cuDNN's attention for an H100, with its own checks of shapes."""
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    monkeypatch.setattr(fused, "cuda_versions", SimpleNamespace(cudnn_get_version=lambda: 91300))
+    monkeypatch.setattr(fused, "check_compute_capability", lambda capability: float(capability) <= 9)
+    monkeypatch.setattr(kernels, "cudnn_takes", lambda shape: True)
+
+
+def fused_calls(text):
+    return set(re.findall(r"__cudnn\$fmha\w*", text))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["vit", "unetr", "volumes", "fastmri", "masked", "self_training"])
+def test_each_recipes_step_holds_fused_attention_and_its_gradient(kind, cudnn):
+    name, keys = KINDS[kind]
+    keys = keys | {"train.precision": "bfloat16", "model.encoder.class_token": True, "optimizer.frozen_blocks": 0}
+    assert fused_calls(lowered(step_shapes, name, keys, "cuda")) == {
+        "__cudnn$fmhaSoftmax",
+        "__cudnn$fmhaSoftmaxBackward",
+    }
+
+
+@pytest.mark.slow
+def test_higher_derivatives_and_gradients_by_example_take_the_plain_kernel(cudnn):
+    class GradientPenalty(kireji.Objective):
+        def __call__(self, batch, keys, networks):
+            def score(x):
+                return networks.trained(x[None])["main"].sum()
+
+            x = batch["inputs"]
+            penalty = jax.vmap(jax.grad(score))(x).sum((1, 2, 3)) ** 2 + jax.jvp(score, [x[0]], [x[0]])[1]
+            return {"loss": networks.task_loss(networks.trained(x), batch)["loss"] + penalty}
+
+    keys = SMALL | {"model.encoder.patch": 8, "objective": GradientPenalty()}
+    assert len(fused_calls(lowered(step_shapes, "vit_fake", keys, "cuda"))) == 2
+
+    def total(x):
+        return kernels.attention(x, x, x, kireji.Mode(platform="gpu")).sum()
+
+    for function, calls in ((total, 1), (jax.hessian(total), 0)):
+        traced = jax.jit(function).trace(jax.ShapeDtypeStruct((1, 3, 1, 8), "bfloat16"))
+        assert len(fused_calls(traced.lower(lowering_platforms=("cuda",)).as_text())) == calls
 
 
 @pytest.mark.slow

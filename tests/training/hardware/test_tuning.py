@@ -5,16 +5,22 @@ import platform
 import re
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 from benchmarks.speed import commands, ours, turns
+from kireji.models.layers import kernels
 from kireji.training.hardware import cpu
+from kireji.training.hardware.devices import Devices
 from kireji.training.network import count
+from kireji.training.reporting import report
 from kireji.training.resolve import set_up
 from kireji.training.step import Step
-from tests.helpers import ROOT, UNETR, VIT, in_process_of_its_own, record
+from kireji.training.workdir.history import History
+from kireji.training.workdir.keeper import Keeper
+from tests.helpers import ROOT, UNETR, VIT, in_process_of_its_own, ok, record
 from tests.training.test_step import prepared
 
 HOLES = """
@@ -51,13 +57,23 @@ def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
         assert os.environ["XLA_FLAGS"] == "flags.txt"
 
 
+@pytest.mark.parametrize("has_bfloat16, mostly_float32", [(False, False), (True, False), (True, True)])
+def test_onednn_is_left_off_where_it_would_cost_bfloat16_matmuls(has_bfloat16, mostly_float32, monkeypatch):
+    monkeypatch.setattr(cpu, "cpu_flags", lambda: {"avx2"})
+    monkeypatch.setattr(cpu, "cpu_has_bfloat16", lambda: has_bfloat16)
+    with cpu.xla_flags(mostly_float32):
+        assert ("onednn" in os.environ["XLA_FLAGS"]) == (mostly_float32 or not has_bfloat16)
+
+
 @pytest.mark.slow
 def test_convolutions_keep_the_fast_layout_under_accumulation():
     setup = prepared(UNETR, **{"train.accumulate": 2})
     step = Step(setup.network, setup.devices, {})
     state = setup.devices.replicate(step.initial_state(setup.first_weights()))
     program = step.lower(state, setup.devices.shard(next(setup.dataset.train()))).compile()
-    assert set(re.findall(r"dim_labels=([\w>-]+)", program.as_text())) == {"b01f_01io->b01f"}
+    assert set(re.findall(r"dim_labels=([\w>-]+)", program.as_text())) == (
+        set() if kernels.has_onednn() else {"b01f_01io->b01f"}
+    )
 
 
 @pytest.mark.parametrize("name, peers", [("unetr_small", 6_574_163), ("unetr_base", 87_708_947), ("vit_s", 22_050_280)])
@@ -73,6 +89,28 @@ def test_the_compiler_as_users_have_it_gives_the_run_of_the_tests_quick_one(segm
     )
     assert len(stock) == 6
     np.testing.assert_allclose(stock, quick, rtol=5e-3)
+
+
+@pytest.mark.same_programs
+def test_a_device_that_runs_ahead_is_not_waited_for_to_log_prune_or_draw(segmenter, tmp_path, monkeypatch):
+    events, in_the_loop = [], set()
+
+    def spy(owner, name, note):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (note(*args), real(*args))[1])
+
+    def note_thread(name):
+        return lambda *_: threading.current_thread() is threading.main_thread() and events.append(name)
+
+    monkeypatch.setattr(Devices, "lag", 2)
+    spy(Step, "__call__", lambda *_: events.append("step"))
+    spy(report.Report, "write", lambda _, row, scores: in_the_loop.add((row["step"], events.count("step"))))
+    spy(History, "append", lambda _, row: row["step"] % 12 and row["step"] < 12 and note_thread("append")())
+    spy(report, "save_sheet", lambda *args: "valid_" in args[2].name and note_thread("draw")())
+    spy(Keeper, "settle_if_saved", note_thread("prune"))
+    ok(*UNETR, f"--workdir={tmp_path}/run")
+    assert set(events) == {"step"} and {(5, 7), (15, 17), (20, 22)} < in_the_loop
+    assert record(tmp_path / "run") == record(segmenter)
 
 
 @pytest.mark.slow

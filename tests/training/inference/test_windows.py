@@ -7,7 +7,7 @@ import pytest
 
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference import windows
-from kireji.training.inference.windows import BatchedForward, batch_size
+from kireji.training.inference.windows import BatchedForward
 
 
 def by_its_window(batch):
@@ -50,9 +50,13 @@ def test_batches_of_windows_blend_as_a_plain_loop_does(shape, window, devices, s
     assert used == (devices or jax.local_device_count())
 
 
-@pytest.mark.parametrize("devices", [1, 8])
-def test_batches_come_in_few_sizes_and_waste_little(devices):
-    sizes = {count: batch_size(count, 20, devices) for count in range(1, 2000)}
-    assert set(sizes.values()) == {devices, 4 * devices, 16 * devices}
-    assert all(-count % size < devices + (count + devices) / 8 for count, size in sizes.items())
-    assert batch_size(100, 0, devices) == devices
+def test_inputs_of_any_size_share_one_compiled_network():
+    shapes = set()
+
+    def run(batch):
+        shapes.add(batch.shape)
+        return batch
+
+    for side in (5, 8, 13, 60):
+        list(windows.sliding_window(BatchedForward(run, Devices(1)), np.ones((side, 9, 1), np.float32), (8, 8)))
+    assert len(shapes) == 1

@@ -1,9 +1,10 @@
 """`model.onnx`, with the inputs and outputs of the SavedModel. It needs the extra `kireji[onnx]`.
 
-The predictor goes through jax2onnx. A windowed model takes single windows, and what must see the whole input or the
-whole mask is in `prepare.onnx` and `finish.onnx`.
+A windowed model takes single windows, and what must see the whole input or the whole mask is in `prepare.onnx` and
+`finish.onnx`.
 """
 
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax2onnx
 import numpy as np
 import onnx
 import onnxruntime
-from jax.extend.core import jaxpr_as_fun
 
 from kireji.common.console import log
 from kireji.common.errors import UserError, brief
@@ -24,6 +23,7 @@ from kireji.data.preparation import AsGiven
 from kireji.data.source import Source
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference.exports import steps
+from kireji.training.inference.exports.onnx_network import translate
 from kireji.training.inference.exports.steps import Results, Value
 from kireji.training.inference.trained import Trained
 from kireji.training.inference.windows import sliding_window
@@ -37,6 +37,7 @@ class Graph(steps.Ops):
 
     def __init__(self, numbers: Iterator[int] | None = None) -> None:
         self.proto, self._numbers = onnx.GraphProto(name="kireji"), numbers or itertools.count()
+        self._constants: dict[object, Value] = {}
 
     def apply(self, operator: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Value:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
@@ -45,9 +46,13 @@ class Graph(steps.Ops):
         return name
 
     def _constant(self, value: Any) -> Value:
-        name = f"constant_{next(self._numbers)}"
-        self.proto.initializer.append(onnx.numpy_helper.from_array(steps.as_array(value), name))
-        return name
+        """Stores each array once, though mirroring uses the weights several times."""
+        array = steps.as_array(value)
+        key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+        if key not in self._constants:
+            self._constants[key] = name = f"constant_{next(self._numbers)}"
+            self.proto.initializer.append(onnx.numpy_helper.from_array(array, name))
+        return self._constants[key]
 
     def input(self, dtype: Any, shape: Sequence[int | str] | None, name: str = "inputs") -> Value:
         self.proto.input.append(onnx.helper.make_tensor_value_info(name, _onnx_type(dtype), shape))
@@ -123,21 +128,10 @@ def _network(graph: Graph, inputs: Value, trained: Trained) -> Results:
     predictor = trained.predictor_on(Devices(platform="plain"))
 
     def forward(x: jax.Array) -> dict[str, jax.Array]:
-        outputs = predictor.outputs(trained.weights, x[None].astype(steps.network_dtype(source)))["main"]
-        return {name: batch[0] for name, batch in task.exported(outputs, source).items()}
+        outputs = predictor.outputs(trained.weights, x.astype(steps.network_dtype(source)))["main"]
+        return task.exported(outputs, source)
 
-    # The converter patches JAX's functions, so it gets only the primitives of a finished trace.
-    traced, results = jax.make_jaxpr(forward, return_shape=True)(jax.ShapeDtypeStruct(shape, np.float32))
-    try:
-        model = jax2onnx.to_onnx(jaxpr_as_fun(traced), [shape], opset=_OPSET)
-    except Exception as error:  # The converter has no error type of its own for what it lacks.
-        raise UserError(f"This model cannot be written as ONNX: {brief(error)}") from error
-
-    # It fails on a free batch size in steps as common as padding. So a Scan takes the examples one by one.
-    body = onnx.compose.add_prefix_graph(model.graph, "network/")
-    outputs = {name: f"scanned/{name}" for name in sorted(results)}
-    graph.proto.node.append(onnx.helper.make_node("Scan", [inputs], [*outputs.values()], body=body, num_scan_inputs=1))
-    return outputs
+    return translate(graph, forward, inputs, shape)
 
 
 def save(graph: Graph, results: Results, path: Path, metadata: dict[str, Any]) -> None:
