@@ -19,9 +19,9 @@ class State(NamedTuple):
         """The weights that selection, `evaluate`, `predict` and `export` use."""
         return self.ema or self.weights
 
-    def is_finite(self) -> jax.Array:
+    def is_finite(self, xp: Any = jnp) -> jax.Array:
         """Whether every array is finite. A scalar of the optimizer may be infinite, as a best loss is at first."""
         numbers = [leaf for leaf in self.optimizer.values() if not leaf.ndim]
         arrays = jax.tree.leaves((self.weights, self.ema)) + [leaf for leaf in self.optimizer.values() if leaf.ndim]
-        verdicts = [jnp.isfinite(leaf).all() for leaf in arrays] + [~jnp.isnan(number) for number in numbers]
-        return jnp.stack(verdicts).all()
+        verdicts = [xp.isfinite(leaf).all() for leaf in arrays] + [~xp.isnan(number) for number in numbers]
+        return xp.stack(verdicts).all()

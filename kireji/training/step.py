@@ -117,7 +117,10 @@ class Step:
 
     def is_finite(self, state: State) -> bool:
         """Checks one replica for NaN and infinity, on its device."""
-        return bool(_is_finite(self.devices.one_replica(state)))
+        replica = self.devices.one_replica(state)
+        if self.devices.local[0].platform == "cpu":  # NumPy reads the same memory, and needs no compiling.
+            return bool(jax.tree.map(lambda x: np.asarray(x)[0], replica).is_finite(np))
+        return bool(_is_finite(replica))
 
     def __call__(self, state: State, batch: Batch, controls: Controls) -> tuple[State, Results]:
         """Takes one step. `state` is placed and is donated, and `batch` is sharded."""
