@@ -5,12 +5,13 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -29,6 +30,8 @@ R = TypeVar("R")
 VERSION = 3
 """Part of every cache key. Raise it when decoding changes."""
 _SPOTS, _ALIGNMENT = 2000, 64
+_WORTH_THREADS = 2**17
+"""The positions of a patch. Cutting a smaller one is mostly Python, over which threads would only fight."""
 _MEND = "Mend or remove them."
 
 
@@ -135,9 +138,19 @@ class Store:
     """Cases in one file of the cache, read by memory map, so that a patch costs only its own bytes."""
 
     def __init__(
-        self, name: str, key: object, items: Sequence[T], decode: Callable[[T], Batch], at_once: int | None = None
+        self,
+        name: str,
+        key: object,
+        items: Sequence[T],
+        decode: Callable[[T], Batch],
+        at_once: int | None = None,
+        patch: tuple[int, ...] = (),
     ) -> None:
-        """Fills the cache. `decode` gives `inputs` and a `hash`; with labels, a `mask` and any other `targets`."""
+        """Fills the cache. `decode` gives `inputs` and a `hash`; with labels, a `mask` and any other `targets`.
+
+        If a `patch` is one slice, the cases are laid out by slices, so that it is one run of bytes.
+        """
+        outer = patch.index(1) if 1 in patch else 0
 
         def build(folder: Path) -> None:
             def save(index: int) -> dict[str, Any]:
@@ -146,10 +159,13 @@ class Store:
                 case |= _spots(case["mask"].astype(np.uint8, copy=False)) if "mask" in case else {}
                 if index == 0:
                     announce(folder, len(items) * sum(value.nbytes for value in case.values()), exact=False)
-                with lock:
-                    for column, value in case.items():
-                        entry[column] = (value.dtype.str, value.shape, file.tell())
-                        file.write(np.ascontiguousarray(value).data if value.size else b"")
+                for column, value in case.items():
+                    axis = outer if column in ("inputs", "mask") else 0
+                    value = np.ascontiguousarray(np.moveaxis(value, axis, 0))
+                    view = np.moveaxis(value, 0, axis)
+                    with lock:
+                        entry[column] = (view.dtype.str, view.shape, file.tell(), view.strides)
+                        file.write(value.data if value.size else b"")
                         file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
                 return entry
 
@@ -158,14 +174,14 @@ class Store:
                 entries = run_all(save, range(len(items)), f"Decoding {name}", at_once=at_once)
             (folder / "index.json").write_text(json.dumps(entries))
 
-        self.folder = cached(name, (key, VERSION, "one file"), build)
+        self.folder = cached(name, (key, VERSION, outer), build)
         self.index = json.loads((self.folder / "index.json").read_text())
         self.content = digest([entry["hash"] for entry in self.index])
         self._bytes = np.memmap(self.folder / "cases", mode="r") if self.index else b""
 
     def column(self, index: int, name: str) -> np.ndarray:
-        dtype, shape, offset = self.index[index][name]
-        return np.ndarray(shape, dtype, self._bytes, offset)
+        dtype, shape, offset, strides = self.index[index][name]
+        return np.ndarray(shape, dtype, self._bytes, offset, strides)
 
     def whole(self, names: Sequence[str], columns: dict[str, np.ndarray] | None = None) -> Threaded:
         """Returns the whole cases, for scoring, each with its row of any further `columns`."""
@@ -181,11 +197,10 @@ class Store:
 class Patches(Computed):
     """One random patch a case. With the chance `foreground`, it is centred on a random class other than 0."""
 
-    reads_in_threads: ClassVar = True
-
     def __init__(self, store: Store, names: Sequence[str], size: tuple[int, ...], foreground: float) -> None:
         super().__init__(self._labelled, names)
         self._store, self._size, self._foreground = store, size, foreground
+        self.reads_in_threads = math.prod(size) >= _WORTH_THREADS
 
     def without_targets(self) -> Computed:
         examples = copy.copy(self)
@@ -199,7 +214,7 @@ class Patches(Computed):
         corner = rng.integers(room + 1)
         if len(spots) and rng.random() < self._foreground:
             centre = spots[rng.integers(len(spots)), rng.integers(_SPOTS)]
-            corner = np.clip(centre - np.array(self._size) // 2, 0, room)
+            corner = np.minimum(np.maximum(centre - np.array(self._size) // 2, 0), room)
         return {"inputs": _cut(inputs, corner, self._size, 0), "targets": _cut(mask, corner, self._size, IGNORE)}
 
     def _unlabelled(self, index: int, rng: np.random.Generator | None) -> Batch:
@@ -218,12 +233,12 @@ def centre_of(inputs: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def _cut(array: np.ndarray, corner: np.ndarray, size: tuple[int, ...], fill: int) -> np.ndarray:
     """Cuts out a patch. An array that is smaller is padded on both sides, and any other is not copied."""
-    patch = array[tuple(slice(at, at + side) for at, side in zip(corner, size, strict=True))]
-    missing = [side - length for side, length in zip(size, patch.shape, strict=False)]
-    if not any(missing):
+    patch = array[tuple(slice(at, at + side) for at, side in zip(corner.tolist(), size, strict=True))]
+    if patch.shape[: len(size)] == size:
         return patch
-    margins = [(n // 2, (n + 1) // 2) for n in missing] + [(0, 0)] * (array.ndim - len(missing))
-    return np.pad(patch, margins, constant_values=fill)
+    padded = np.full(size + patch.shape[len(size) :], fill, patch.dtype)
+    padded[tuple(slice((side - n) // 2, (side + n) // 2) for side, n in zip(size, patch.shape, strict=False))] = patch
+    return padded
 
 
 def count_classes(mask: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ _MOST_THREADS = 8
 class Examples:
     """A split's examples, any of which can be read without reading the others."""
 
-    reads_in_threads: ClassVar[bool] = False
+    reads_in_threads = False
     """Whether `stream` reads several batches at once, which pays if `read` mostly copies arrays."""
 
     def __init__(self, names: Sequence[str] | np.ndarray, labels: np.ndarray | None = None) -> None:
@@ -94,7 +94,7 @@ class InMemory(Examples):
         >>> kireji.InMemory({"inputs": np.zeros((8, 32, 32, 3), np.uint8), "targets": np.arange(8) % 2})
     """
 
-    reads_in_threads: ClassVar = True
+    reads_in_threads = True
 
     def __init__(self, arrays: Any, names: Sequence[str] | np.ndarray | None = None) -> None:
         sizes = {len(leaf) for leaf in jax.tree.leaves(arrays)}

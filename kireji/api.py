@@ -128,8 +128,7 @@ def train(
     stopwatch.restart()
     try:
         with own_code.allowed(run_code):
-            started = runtime.start(runtime.Hardware(devices), checked(experiment).mostly_float32)
-            return run.train(experiment, workdir, started, accept_changes)
+            return run.train(experiment, workdir, runtime.start(runtime.Hardware(devices)), accept_changes)
     except Stopped as stop:
         raise (KeyboardInterrupt() if stop.status == 128 + signal.SIGINT else SystemExit(stop.status)) from None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.flags import Repeated
+from kireji.training.hardware import cpu
 from kireji.training.inference.loading import each_model, load_runs
 from kireji.training.inference.trained import Trained
 from kireji.training.workdir.layout import Workdir
@@ -28,12 +29,10 @@ class Chosen:
         return each_model([Workdir.at(folder) for folder in self.workdir])
 
     @property
-    def mostly_float32(self) -> bool:
-        """Tells what `Experiment.mostly_float32` would, before JAX starts and any code of the run's is loaded."""
-        if not (stored := [workdir for workdir in self.workdirs if workdir.config.exists()]):
-            return False
-        keys = Manifest.read(stored[0]).keys()
-        return keys["train.precision"] == "float32" or len(keys["data.size"]) == 3
+    def suits_onednn(self) -> bool:
+        """Decides from the stored configs alone, since JAX must start before the runs are loaded."""
+        stored = [(run.code.exists(), Manifest.read(run).keys()) for run in self.workdirs if run.config.exists()]
+        return all(cpu.suits_onednn(own, keys["train.precision"], len(keys["data.size"])) for own, keys in stored)
 
     @property
     def keys(self) -> dict[str, object]:

@@ -168,7 +168,7 @@ class Encoder(Part, kind="vit"):
             return linear(layer_norm(x, self.epsilon, "mlp_norm"), 2 * mlp if self.swiglu else mlp, name="mlp_in")
 
         def mlp_out(y: jax.Array) -> jax.Array:
-            return linear(dropout(self._activated(y), self.dropout, mode), width, name="mlp_out")
+            return linear(dropout(self._activated(y, mode), self.dropout, mode), width, name="mlp_out")
 
         with hk.name_scope(f"block_{index}"):
             qkv = kernels.lean(attention_in, x, mode)
@@ -178,9 +178,9 @@ class Encoder(Part, kind="vit"):
             y = kernels.lean(mlp_in, x, mode)
             return added(x, kernels.lean(mlp_out, y, mode), "mlp_scale")
 
-    def _activated(self, x: jax.Array) -> jax.Array:
+    def _activated(self, x: jax.Array, mode: Mode) -> jax.Array:
         if not self.swiglu:
-            return kernels.gelu(x, exact=self.gelu == "exact")
+            return kernels.gelu(x, self.gelu == "exact", mode)
         gate, values = jnp.split(x, 2, -1)
         return jax.nn.silu(gate) * values
 

@@ -29,6 +29,8 @@ def pytest_configure(config):
     flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
     if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it does not know.
         flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+    else:  # Every process gets the same kernels, so that their results can be compared exactly.
+        flags += cpu.ONEDNN
     os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)

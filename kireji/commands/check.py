@@ -96,10 +96,11 @@ def beside_the_peers(python: str | None) -> Finding:
 
 LIMITS = {"float32": 2e-3, "tf32": 5e-2, "bfloat16": 2e-1}
 """Of a gradient's relative error. Rounding that flips a ReLU counts far more than its size."""
+# The encoder is just wide enough to get the kernels of a large one.
 _SMALL = {"data.fake": True, "model.pretrained": "none", "data.size": 32, "model.encoder.patch": 8}
-_SMALL |= {"model.encoder.size": None, "model.encoder.width": 64, "model.encoder.depth": 2, "model.encoder.heads": 2}
+_SMALL |= {"model.encoder.size": None, "model.encoder.width": 256, "model.encoder.depth": 2, "model.encoder.heads": 2}
 _RECIPES = {
-    "vit_imagenet": _SMALL | {"model.encoder.width": 256},  # Wide enough for the matmuls that large networks get.
+    "vit_imagenet": _SMALL,
     "unetr_pets": _SMALL | {"model.features": 8, "optimizer.frozen_blocks": 0},
     "unetr_msd": _SMALL | {"model.features": 8, "model.stride": 2, "data.size": 16},
 }
@@ -194,7 +195,7 @@ def _findings(options: Options) -> Iterator[Finding]:
     yield beside_the_peers(options.peers)
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", f"{platforms},cpu")
-    devices = runtime.start(runtime.Hardware(options.devices, num_processes=1), mostly_float32=True)
+    devices = runtime.start(runtime.Hardware(options.devices, num_processes=1), onednn=True)
     trouble = runtime.gpu_trouble()
     yield Finding("Devices", "FAILED" if trouble else "ok", trouble or str(devices))
     yield from steps(devices)

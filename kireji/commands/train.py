@@ -10,7 +10,8 @@ from kireji.common.errors import UserError
 from kireji.score_table import score_table
 from kireji.training.checks import checked
 from kireji.training.experiment import Experiment
-from kireji.training.hardware import runtime
+from kireji.training.hardware import cpu, runtime
+from kireji.training.inference.loading import each_model
 from kireji.training.run import train
 from kireji.training.tasks.autoencoding import Autoencoding
 from kireji.training.workdir.layout import Workdir
@@ -40,7 +41,9 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
             f"Give --experiment=NAME to train, or --workdir=DIR to resume. `{command('list')}` has the names."
         )
     experiment = checked(flags.apply(experiment, keys))
-    devices = runtime.start(hardware, experiment.mostly_float32)
+    teachers = [Workdir(Path(place)) for place in experiment.objective.teachers().values()]
+    has_own_code = bool(experiment.code) or any(teacher.code.exists() for teacher in each_model(teachers))
+    devices = runtime.start(hardware, cpu.suits_onednn(has_own_code, experiment.train.precision, experiment.data.rank))
     run = train(experiment, options.workdir, devices, options.accept_changes, flags.with_implied(keys))
     if devices.lead:
         print(score_table(run.summary, f"best step: {run.summary['best_step']}"), flush=True)

@@ -148,11 +148,6 @@ class Experiment:
         return self.data.scored_whole or self.task.scored_whole
 
     @property
-    def mostly_float32(self) -> bool:
-        """Whether a CPU spends its time in float32, as it does on the convolutions of a volume at any precision."""
-        return self.train.precision == "float32" or self.data.rank == 3
-
-    @property
     def is_unplanned(self) -> bool:
         return self.plan.auto and not self.plan.chosen
 

@@ -144,7 +144,8 @@ class Step:
 
     def _advance(self, state: State, inputs: StepInputs) -> tuple[State, Results]:
         grads, aux = self.gradients(state, inputs)
-        state, metrics = self.updated(state, jax.lax.psum(grads, AXIS), aux, inputs.controls.rates)
+        grads = jax.lax.psum(grads, AXIS) if self.devices.count > 1 else grads  # On one CPU it would be a copy.
+        state, metrics = self.updated(state, grads, aux, inputs.controls.rates)
         return state, Results(metrics, jax.lax.psum(inputs.controls.requests, AXIS), aux.pictures)
 
     def gradients(self, state: State, inputs: StepInputs) -> tuple[Tree, StepAux]:

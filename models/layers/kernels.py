@@ -20,6 +20,7 @@ from kireji.models.mode import Mode
 
 _WORTH_TRANSPOSING = 128
 """The least width at which a kernel gradient is bound by arithmetic, not by memory."""
+_SUMMED = 16
 
 
 def bfloat16_is_faster() -> bool:
@@ -72,10 +73,10 @@ _cpu_matmul.defvjp(
 )
 
 
-def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME") -> jax.Array:
+def plain_conv(x: jax.Array, w: jax.Array, padding: Any = "SAME", dilation: tuple[int, ...] | None = None) -> jax.Array:
     space = "DHW"[5 - x.ndim :]
     layout = (f"N{space}C", f"{space}IO", f"N{space}C")
-    return jax.lax.conv_general_dilated(x, w, (1,) * len(space), padding, dimension_numbers=layout)
+    return jax.lax.conv_general_dilated(x, w, (1,) * len(space), padding, None, dilation, layout)
 
 
 @functools.cache
@@ -117,27 +118,32 @@ def _conv_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[j
     x, w = saved
     margins, turned = _margins(w), jnp.flip(w, range(w.ndim - 2)).swapaxes(-1, -2)
     dx = _fastest_conv(g, turned, [margin[::-1] for margin in margins])
+    return dx, (_onednn_kernel_gradient if has_onednn() else _eigen_kernel_gradient)(x, g, margins)
+
+
+def _onednn_kernel_gradient(x: jax.Array, g: jax.Array, margins: Margins) -> jax.Array:
+    """Convolves `x` with `g`, with the examples as the channels to sum over, since oneDNN has no such gradient here.
+
+    It needs many of those, so few examples are cut into strips. And it needs a long last axis in the result, so the
+    channels of `x` join that axis, where a dilation steps over them.
+    """
+    (examples, height), channels = g.shape[:2], x.shape[-1]
+    strips = max(n for n in range(1, math.ceil(_SUMMED / examples) + 1) if n == 1 or height % n == 0 and height > 2 * n)
+    rows, x = height // strips, jnp.pad(x, [(0, 0), *margins, (0, 0)])
+    x = jnp.stack([x[:, top : top + rows + sum(margins[0])] for top in range(0, height, rows)], 1)
+    x = jnp.moveaxis(x.reshape(examples * strips, *x.shape[2:-2], -1), 0, -1)
+    g = jnp.moveaxis(g.reshape(examples * strips, rows, *g.shape[2:]), 0, -2)
+    taps = plain_conv(x[None], g, "VALID", dilation=(*[1] * (len(margins) - 1), channels))
+    return taps.reshape(*(1 + sum(margin) for margin in margins), channels, g.shape[-1])
+
+
+def _eigen_kernel_gradient(x: jax.Array, g: jax.Array, margins: Margins) -> jax.Array:
     if x.ndim == 4:
-        return dx, _correlation(x, g, margins)
-    padded, depth = jnp.pad(g, [(0, 0), margins[0][::-1], (0, 0), (0, 0), (0, 0)]), x.shape[1]
-    taps = jnp.concatenate([padded[:, i : i + depth] for i in reversed(range(len(w)))], -1)
-    dw = _correlation(jax.lax.collapse(x, 0, 2), jax.lax.collapse(taps, 0, 2), margins[1:])
-    return dx, jnp.stack(jnp.split(dw, len(w), -1))
-
-
-def _correlation(x: jax.Array, g: jax.Array, margins: Margins) -> jax.Array:
-    """Computes a 2-D kernel's gradient as a convolution of `x` with `g`, whose channels are the examples."""
-    if not has_onednn():
         return plain_conv(x.swapaxes(0, 3), jnp.moveaxis(g, 0, 2), margins).transpose(1, 2, 0, 3)
-    # oneDNN needs many channels to sum over, so a few examples are cut into strips. It also needs a long last axis in
-    # space, which the input's channels become.
-    (examples, height), x = g.shape[:2], jnp.pad(x, [(0, 0), *margins, (0, 0)])
-    strips = max(n for n in range(1, math.ceil(16 / examples) + 1) if n == 1 or height % n == 0 and height >= 8 * n)
-    rows = height // strips
-    if strips > 1:
-        x = jax.lax.collapse(x[:, np.arange(0, height, rows)[:, None] + np.arange(rows + sum(margins[0]))], 0, 2)
-    g = g.reshape(examples * strips, rows, *g.shape[2:])
-    return plain_conv(jnp.moveaxis(x, 0, 3)[None], jnp.moveaxis(g, 0, 2)[:, :, None], "VALID")[0]
+    count, padded = 1 + sum(margins[0]), jnp.pad(g, [(0, 0), margins[0][::-1], (0, 0), (0, 0), (0, 0)])
+    taps = jnp.concatenate([padded[:, i : i + x.shape[1]] for i in reversed(range(count))], -1)
+    flat = _eigen_kernel_gradient(jax.lax.collapse(x, 0, 2), jax.lax.collapse(taps, 0, 2), margins[1:])
+    return jnp.stack(jnp.split(flat, count, -1))
 
 
 # Autodiff's gradients have other layouts. Inside a loop, as in accumulation, a CPU runs those many times slower.
@@ -145,7 +151,10 @@ _cpu_conv = jax.custom_vjp(lambda x, w: _fastest_conv(x, w, _margins(w)))
 _cpu_conv.defvjp(lambda x, w: (_fastest_conv(x, w, _margins(w)), (x, w)), _conv_gradients)
 
 
-def gelu(x: jax.Array, exact: bool) -> jax.Array:
+def gelu(x: jax.Array, exact: bool, mode: Mode) -> jax.Array:
+    if mode.is_on("cpu") and has_onednn():
+        # XLA would fuse it into the matmul before it, and hand the activated values to all other readers of `x` too.
+        x = jax.lax.optimization_barrier(x)
     # `jax.nn.gelu` goes through erfc, which costs far more than erf.
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))) if exact else jax.nn.gelu(x)
 

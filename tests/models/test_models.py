@@ -193,6 +193,18 @@ def test_a_matmul_whose_rows_are_whole_pages_equals_numpys(dtype):
     chex.assert_trees_all_close((y, *pull(g)), (x @ w, g @ w.T, x.T @ g), atol=1e-3)
 
 
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("width", [768, 1024])
+def test_a_gelu_leaves_its_input_alone_for_other_readers(exact, width):
+    x, w = noise(128, 128), noise(128, width, seed=1) / 11
+
+    def both(x, w):
+        y = kernels.matmul(x, w, Mode())
+        return kernels.gelu(y, exact, Mode()), y * y
+
+    chex.assert_trees_all_close(jax.jit(both)(x, w), (jax.nn.gelu(x @ w, not exact), (x @ w) ** 2), atol=1e-3)
+
+
 @pytest.mark.parametrize("queries, keys", [(5, 5), (4, 7), (6, 6)])
 def test_padding_for_fused_attention_changes_no_value_and_no_gradient(queries, keys):
     qkv = [noise(2, tokens, 3, 4, seed=seed) for seed, tokens in enumerate((queries, keys, keys))]
@@ -221,7 +233,7 @@ def test_attention_and_gelu(mode):
         value_and_gradients(jax.nn.dot_product_attention, q, k, v),
         atol=1e-5,
     )
-    np.testing.assert_allclose(kernels.gelu(q, exact=True), q * special.ndtr(q), atol=1e-6)
+    np.testing.assert_allclose(kernels.gelu(q, True, mode), q * special.ndtr(q), atol=1e-6)
 
 
 @pytest.mark.parametrize(

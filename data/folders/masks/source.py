@@ -243,7 +243,7 @@ class MaskFolder(finding.MaskKeys, kind="mask_folder"):
 
         geometry = self._geometry(surveys)
         if self.windowed:
-            store = Store("patches", key, surveys, example, reader.at_once)
+            store = Store("patches", key, surveys, example, reader.at_once, self.size)
             sizes, kept = (
                 np.array([store.column(i, c).tolist() for i in range(len(names))]) for c in ("sizes", "kept")
             )

@@ -20,31 +20,42 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _GROWTH = 32e6
 _NEWEST_WITH_FLAGS = [0, 12, 2]
 """The last jaxlib that they were tried on. XLA aborts on a flag that it does not know."""
+ONEDNN = ["--xla_cpu_experimental_onednn_custom_call=true", "--xla_allow_excess_precision=false"]
+"""They are for that version alone. Without the second, a bfloat16 matmul would not even round its inputs."""
 
 
 def _only_cpu() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
-def _flags(mostly_float32: bool) -> list[str]:
-    """Chooses XLA's flags. On x86, oneDNN takes convolutions and matmuls, or Eigen does in a jaxlib without it."""
-    flags = ["--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"]
-    without = "--xla_cpu_experimental_ynn_fusion_type=-individual_convolution"
-    if "avx2" not in cpu_flags() or (cpu_has_bfloat16() and not mostly_float32):
-        return [*flags, without]
-    # With oneDNN, XLA runs a bfloat16 matmul in float32, and would not even round its inputs.
-    onednn = ["--xla_cpu_experimental_onednn_custom_call=true", "--xla_allow_excess_precision=false"]
-    return [*flags, f"{without},-individual_dot", *onednn]
+def _flags(onednn: bool) -> list[str]:
+    """Chooses XLA's flags. Eigen beats YNNPACK at kernel gradients, and on x86 at large float32 matmuls."""
+    is_x86, flags = "avx2" in cpu_flags(), ["--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"]
+    matmuls = ",-individual_dot" if is_x86 and (onednn or not cpu_has_bfloat16()) else ""
+    flags.append(f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution{matmuls}")
+    return flags + ONEDNN * (onednn and is_x86)
+
+
+def suits_onednn(has_own_code: bool, precision: str, rank: int) -> bool:
+    """Tells whether a command's whole process may run its convolutions and matmuls on oneDNN.
+
+    XLA then gets a GELU or SiLU after either of them wrong if their result has another reader, as it has in training.
+    The built-in layers guard against that, and no other code does. It also loses the speed of bfloat16 matmuls, which
+    matter little beside the convolutions of a volume.
+    """
+    return not has_own_code and (precision == "float32" or rank == 3 or not cpu_has_bfloat16())
 
 
 @contextlib.contextmanager
-def xla_flags(mostly_float32: bool = False) -> Iterator[None]:
+def xla_flags(onednn: bool = False) -> Iterator[None]:
     """Sets XLA's flags while the backend starts. TensorFlow has an XLA of its own, which must not see them."""
     theirs = os.environ.get("XLA_FLAGS", "")
     names_a_file = theirs.strip()[:1] not in ("", "-")
     version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]]
     if _only_cpu() and version <= _NEWEST_WITH_FLAGS and not names_a_file:
-        os.environ["XLA_FLAGS"] = " ".join([*_flags(mostly_float32), theirs])  # The user's come later, and so win.
+        os.environ["XLA_FLAGS"] = " ".join(
+            [*_flags(onednn and version == _NEWEST_WITH_FLAGS), theirs]
+        )  # The user's come later, and so win.
     try:
         yield
     finally:

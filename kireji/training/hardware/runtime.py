@@ -43,10 +43,10 @@ class Hardware:
     """Seconds to wait for the other processes."""
 
 
-def start(hardware: Hardware = Hardware(), mostly_float32: bool = False) -> Devices:
+def start(hardware: Hardware = Hardware(), onednn: bool = False) -> Devices:
     """Starts JAX and joins the cluster. Call it before anything else uses a JAX backend.
 
-    `mostly_float32` says that a CPU's bfloat16 matmuls matter less than its float32 kernels. It cannot have both fast.
+    `onednn` is for a process that runs only built-in layers: see `cpu.suits_onednn`.
     """
     programs.use_cache()
     if hardware.devices and jax.config.jax_num_cpu_devices < hardware.devices:  # type: ignore[attr-defined]
@@ -54,7 +54,7 @@ def start(hardware: Hardware = Hardware(), mostly_float32: bool = False) -> Devi
             jax.config.update("jax_num_cpu_devices", hardware.devices)
         except RuntimeError:
             log.debug("JAX has started already, so the number of virtual devices stays as it is.")
-    with cpu.xla_flags(mostly_float32):
+    with cpu.xla_flags(onednn):
         if not jax.distributed.is_initialized() and (options := cluster_options(hardware)) is not None:
             _keep_stdout_for_results()
             _join(options, hardware.connect_timeout)

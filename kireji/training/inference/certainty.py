@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 
 import numpy as np
-import scipy
 
 from kireji.data.formats.resample import interpolate, positions, resample
 
@@ -32,7 +31,7 @@ class Certainty:
             flat = block.reshape(-1, block.shape[-1]).T.astype(np.float32, order="C")
             if self._file:
                 self._file.write(block.astype(np.float32).tobytes())
-            chances, labels = scipy.special.softmax(flat / np.float32(self._temperature), axis=0), flat.argmax(0)
+            chances, labels = _softmax(flat / np.float32(self._temperature), axis=0), flat.argmax(0)
             joint, inside = self._unions @ chances, self._unions[:, labels]
             self._mass += np.r_[chances.sum(1), joint.sum(1)]
             self._own += np.r_[np.bincount(labels, chances.max(0), len(flat)), (joint * inside).sum(1)]
@@ -68,6 +67,10 @@ class Certainty:
                 file.seek(4 * row * first)
                 logits = np.frombuffer(file.read(4 * row * (last + 1 - first)), np.float32)
                 logits = interpolate(logits.reshape(-1, *self.shape[1:], classes), at - first, 0)
-                yield scipy.special.softmax(
-                    resample(logits, (len(at), *shape[1:])) / np.float32(self._temperature), axis=-1
-                )
+                yield _softmax(resample(logits, (len(at), *shape[1:])) / np.float32(self._temperature), axis=-1)
+
+
+def _softmax(logits: np.ndarray, axis: int) -> np.ndarray:
+    """Equals SciPy's, whose import would be a tenth of the time to the first prediction."""
+    powers = np.exp(logits - logits.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)

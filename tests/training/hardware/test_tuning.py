@@ -7,20 +7,22 @@ import subprocess
 import sys
 import threading
 
+import jax
 import numpy as np
 import pytest
 
+import kireji
 from benchmarks.speed import commands, ours, turns
 from kireji.models.layers import kernels
-from kireji.training.hardware import cpu
+from kireji.training.hardware import cpu, runtime
 from kireji.training.hardware.devices import Devices
 from kireji.training.network import count
 from kireji.training.reporting import report
 from kireji.training.resolve import set_up
-from kireji.training.step import Step
+from kireji.training.step import Controls, Step
 from kireji.training.workdir.history import History
 from kireji.training.workdir.keeper import Keeper
-from tests.helpers import ROOT, UNETR, VIT, in_process_of_its_own, ok, record
+from tests.helpers import EXACT, ROOT, UNETR, VIT, in_process_of_its_own, ok, record
 from tests.training.test_step import prepared
 
 HOLES = """
@@ -57,12 +59,59 @@ def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
         assert os.environ["XLA_FLAGS"] == "flags.txt"
 
 
-@pytest.mark.parametrize("has_bfloat16, mostly_float32", [(False, False), (True, False), (True, True)])
-def test_onednn_is_left_off_where_it_would_cost_bfloat16_matmuls(has_bfloat16, mostly_float32, monkeypatch):
-    monkeypatch.setattr(cpu, "cpu_flags", lambda: {"avx2"})
-    monkeypatch.setattr(cpu, "cpu_has_bfloat16", lambda: has_bfloat16)
-    with cpu.xla_flags(mostly_float32):
-        assert ("onednn" in os.environ["XLA_FLAGS"]) == (mostly_float32 or not has_bfloat16)
+def test_onednn_is_left_off_where_it_would_cost_bfloat16_matmuls(monkeypatch):
+    monkeypatch.setattr(cpu, "cpu_has_bfloat16", lambda: True)
+    assert [cpu.suits_onednn(False, *case) for case in [("auto", 2), ("float32", 2), ("auto", 3)]] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.same_programs
+def test_no_code_of_a_users_ever_runs_on_onednn(segmenter, tmp_path, monkeypatch):
+    class Started(Exception):
+        pass
+
+    def start(hardware=None, onednn=False):
+        raise Started(onednn)
+
+    monkeypatch.setattr(runtime, "start", start)
+    (file := tmp_path / "mine.py").write_text("import kireji\ndef experiment():\n    return kireji.get('vit_fake')\n")
+    for expected, begin in [
+        (True, lambda: ok(*UNETR)),
+        (True, lambda: ok("predict", f"--workdir={segmenter}", f"--input={tmp_path}", f"--output={tmp_path}/out")),
+        (False, lambda: ok(f"--experiment={file}", EXACT)),
+        (False, lambda: kireji.train(kireji.get("vit_fake"))),
+    ]:
+        with pytest.raises(Started, match=str(expected)):
+            begin()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("unetr_auto", {"plan.auto": False, "model.encoder.layer_scale": 0.5, "model.probe": 4, "model.stride": 2}),
+        ("vit_mae", {"model.encoder.swiglu": True, "model.encoder.patch": 4, "optimizer.name": "sgd"}),
+    ],
+)
+def test_onednn_gives_a_wide_network_the_step_that_the_stock_compiler_does(name, keys):
+    if not kernels.has_onednn():
+        pytest.skip("this jaxlib has no oneDNN")
+    keys |= {"data.fake": True, "data.size": 64, "train.batch_size": 4, "train.precision": "float32"}
+    keys |= {"model.encoder.width": 256, "model.encoder.depth": 1, "model.encoder.heads": 2}
+    setup = set_up(kireji.override(kireji.get(name), keys), Devices(1))
+    step, rng = Step(setup.network, setup.devices, {}), np.random.default_rng(0)
+    weights = jax.tree.map(lambda x: x + rng.normal(0, 0.02, x.shape).astype(x.dtype), setup.first_weights())
+    state, batch, moves = step.initial_state(weights), setup.devices.shard(next(setup.dataset.train())), []
+    lowered = step.lower(step.place(state), batch)
+    for onednn in (True, False):
+        program = lowered.compile({"xla_cpu_experimental_onednn_custom_call": onednn})
+        after = step.fetch(program(*step.arguments(step.place(state), batch, Controls(np.ones(2))))[0]).weights.flat()
+        moves.append({key: after[key] - before for key, before in weights.flat().items() if key.endswith("/w")})
+    for key, expected in moves[1].items():
+        assert np.linalg.norm(moves[0][key] - expected) <= 0.02 * np.linalg.norm(expected), key
 
 
 @pytest.mark.slow
