@@ -1,13 +1,14 @@
-"""The options by which `evaluate`, `predict` and `export` choose their model."""
+"""The options by which commands choose their model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.flags import Repeated
 from kireji.training.hardware import cpu
-from kireji.training.inference.loading import each_model, load_runs
+from kireji.training.inference.loading import each_model, load, load_runs
 from kireji.training.inference.trained import Trained
+from kireji.training.workdir import artifacts
 from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.manifest import Manifest
 
@@ -15,7 +16,7 @@ from kireji.training.workdir.manifest import Manifest
 @dataclass(frozen=True)
 class Chosen:
     workdir: Repeated = ()
-    """A run, finished or live, or an export. Give it several times for an ensemble."""
+    """A run, finished or live, an export or a W&B artifact. Give it several times for an ensemble."""
     checkpoint: str = "best"
     """best, latest or a step."""
     mirror: bool | None = None
@@ -42,4 +43,27 @@ class Chosen:
         trained = load_runs(self.workdirs, self.checkpoint, {**keys, **self.keys})
         if self.mirror and not trained.experiment.mirrored_axes:
             log.warning("--mirror has no effect: this run flipped no axis in training.")
-        return trained
+        fetched = [artifacts.pinned(name) for name in self.workdir if artifacts.is_artifact(name)]
+        return replace(trained, origin=f"{trained.origin}, from {', '.join(fetched)}") if fetched else trained
+
+
+@dataclass(frozen=True)
+class ChosenEncoder:
+    encoder: str
+    """A hub name, a folder of hub weights, a run, an export or a W&B artifact."""
+    checkpoint: str = "best"
+    """Of a run: best, latest or a step."""
+
+    @property
+    def workdirs(self) -> list[Workdir]:
+        """The run or export, or none for hub weights."""
+        workdir = Workdir.at(self.encoder)
+        return [workdir] if workdir.is_run or workdir.is_export else []
+
+    @property
+    def name(self) -> str:
+        name = artifacts.pinned(self.encoder) if artifacts.is_artifact(self.encoder) else self.encoder
+        return name if self.checkpoint == "best" else f"{name} at {self.checkpoint}"
+
+    def load(self) -> Trained:
+        return load(self.encoder, self.checkpoint)

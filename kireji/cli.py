@@ -28,14 +28,17 @@ VERBS = {
     "evaluate": "score a run, an export or pretrained weights",
     "predict": "run a trained model on files",
     "export": "write safetensors, a TensorFlow SavedModel or ONNX",
-    "compare": "rank runs in a table, CSV, LaTeX or HTML",
-    "sweep": "run a grid or a random search",
+    "probe": "score an encoder's frozen features on labelled data",
+    "features": "write an encoder's features for a folder of files",
+    "compare": "rank runs in a table, CSV, LaTeX or HTML, or draw their curves",
+    "dashboard": "save a W&B view of runs",
+    "sweep": "run a grid, a random or a Bayesian search",
     "folds": "train every fold, and report the out-of-fold score",
     "convert": "write raw ImageNet folders as MLPerf shards",
     "check": "try this machine's numbers and a killed run, after installing",
     "cache": "list, verify or clear the cache",
 }
-_OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "sweep", "folds")
+_OPEN_RUNS = ("train", "show", "prepare", "evaluate", "predict", "export", "probe", "features", "sweep", "folds")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +72,7 @@ def _dispatch(arguments: list[str]) -> int:
         hint = f"Did you mean --experiment={verb}?" if "_" in verb or verb.endswith(".py") else suggest(verb, VERBS)
         raise UserError(f"There is no command {verb!r}. {hint}")
     if not named and arguments in ([], ["--help"], ["-h"]):
-        verbs = "".join(f"\n  {name:10}{text}" for name, text in VERBS.items())
+        verbs = "".join(f"\n  {name:11}{text}" for name, text in VERBS.items())
         print(f"usage: {command()} [COMMAND] [--KEY=VALUE ...]\n\ncommands:{verbs}\n")
         print(
             f"Start with:  {command('--experiment=unetr_fake')}\n"

@@ -9,6 +9,7 @@ import jax
 from kireji.common.config import Part
 from kireji.common.errors import UserError
 from kireji.models.encoder import Encoder, Features
+from kireji.models.layers.initialize import Tree
 from kireji.models.layers.norms import BatchNorm
 from kireji.models.mode import Mode
 
@@ -56,6 +57,14 @@ class Model(Part):
     def probe_outputs(self, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Arranges that layer's values as the outputs for inputs of `shape`, on a grid that divides it."""
         return values
+
+    def merged(self, params: Tree) -> tuple["Model", Tree]:
+        """Returns the model and the parameters to export. By default each encoder folds its adapters in."""
+        model = self
+        for name, encoder in self.encoders().items():
+            plain, params = encoder.merged(params)
+            model = replace(model, **{name: plain})  # type: ignore[arg-type]
+        return model, params
 
     def encoders(self) -> dict[str, Encoder]:
         """Returns the fields that hold an `Encoder`. The first takes pretrained weights."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from kireji.common.config import Amount, Count, Natural, Part, Rate, setting
 from kireji.common.errors import UserError
 from kireji.models.layers import kernels
-from kireji.models.layers.initialize import Normal
+from kireji.models.layers.initialize import Normal, Tree
 from kireji.models.layers.linear import dense, dropout, embed_patches, parameter
 from kireji.models.layers.norms import layer_norm
 from kireji.models.layers.positions import resize_grid, sincos
@@ -123,6 +123,10 @@ class Encoder(Part, kind="vit"):
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, mode: Mode) -> jax.Array:
         """Computes softmax(q kᵀ / √d) v on `[batch, tokens, heads, d]`, in its block's Haiku scope."""
         return kernels.attention(q, k, v, mode)
+
+    def merged(self, params: Tree) -> tuple["Encoder", Tree]:
+        """Returns the encoder and the whole model's parameters to export. A subclass folds its adapters in here."""
+        return self, params
 
     def some_patches(self, x: jax.Array, share: float, mode: Mode) -> jax.Array:
         """Draws a random `share` of each example's patches, for `visible`. It is at least one, and not all."""

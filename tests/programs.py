@@ -26,7 +26,9 @@ def _key(owner):
     is_scoring = type(owner) is Evaluator and any(type(value) is Predictor for value in vars(owner).values())
     if not (is_training or is_scoring) or has_own_parts(experiment := owner.experiment):
         return None
-    train = Train(**{name: getattr(experiment.train, name) for name in ("accumulate", "ema", "precision", "mirror")})
+    train = Train(
+        **{name: getattr(experiment.train, name) for name in ("accumulate", "ema", "precision", "mirror", "watch")}
+    )
     optimizer = replace(experiment.optimizer, learning_rate=1, schedule="constant", warmup=0)
     parts = {"data": replace(experiment.data, dir=None), "train": train, "optimizer": is_training and optimizer}
     return replace(experiment, name="", wandb=Wandb(), plan=Plan(), **parts)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.common.outputs import OutputFile, Replacing
+from kireji.comparison.curves import save_figure
+from kireji.comparison.latex import latex
 from kireji.comparison.page import page
 from kireji.comparison.runs import group, read_runs
 from kireji.comparison.table import Comparison
@@ -14,7 +16,7 @@ from kireji.training.workdir.layout import local_path
 @dataclass(frozen=True)
 class Options:
     output: str | None = None
-    """Also write a .csv, .tex or .html file."""
+    """Also write a table as .csv or .tex, a report as .html, or the curves as .pdf or .svg."""
     metrics: tuple[str, ...] = ()
     """More metrics to show, such as dice,iou/border."""
     over: tuple[str, ...] = ("seed",)
@@ -24,13 +26,14 @@ class Options:
 
 
 OPTIONS, TAKES = (Options, Replacing), "words"
-_FORMATS = {".csv": Comparison.csv, ".tex": Comparison.latex, ".html": page}
+_FORMATS = {".csv": Comparison.csv, ".tex": latex, ".html": page}
+_FIGURES = (".pdf", ".svg")
 
 
 def main(options: Options, replacing: Replacing, folders: list[str]) -> None:
     output = local_path(options.output, "output") if options.output else None
-    if output and output.suffix.lower() not in _FORMATS:
-        raise UserError(f"--output must end in one of {', '.join(_FORMATS)}.")
+    if output and output.suffix.lower() not in (*_FORMATS, *_FIGURES):
+        raise UserError(f"--output must end in one of {', '.join([*_FORMATS, *_FIGURES])}.")
     if not folders:
         raise UserError("Name the folders of the runs: compare DIR [DIR ...]")
     runs = read_runs(folders)
@@ -42,5 +45,8 @@ def main(options: Options, replacing: Replacing, folders: list[str]) -> None:
     print(table.text())
     if file:
         with file.drafted() as draft:
-            draft.write_text(_FORMATS[draft.suffix.lower()](table), "utf-8", "replace", newline="")
+            if draft.suffix.lower() in _FIGURES:
+                save_figure(table, draft)
+            else:
+                draft.write_text(_FORMATS[draft.suffix.lower()](table), "utf-8", "replace", newline="")
         log.info("Wrote %s.", output)

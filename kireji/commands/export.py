@@ -3,33 +3,27 @@
 import functools
 import importlib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
 import numpy as np
-from safetensors.numpy import save
 
 from kireji.choosing import Chosen
-from kireji.common.config import flatten, override, to_dict
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.common.outputs import Output, Replacing
 from kireji.data.preparation import AsGiven
-from kireji.data.seen import Seen
 from kireji.training.hardware import runtime
 from kireji.training.inference.ensemble import Ensemble
 from kireji.training.inference.exports import saved_model, trial
+from kireji.training.inference.exports.weights import write_model
 from kireji.training.inference.loading import load_run
 from kireji.training.inference.trained import Trained
 from kireji.training.workdir import own_code
-from kireji.training.workdir.checkpoints import checksum
 from kireji.training.workdir.layout import Workdir, local_path
-from kireji.training.workdir.manifest import Manifest
 
-_DECIDED_LATER = ("train.mirror", "task.")
-"""The starts of the keys that may change how a model predicts after it has trained."""
 _OPTIONAL_FILES = {
     "safetensors": r"member_\d+/|examples\.npz$",
     "saved_model": r"variables/variables\.",
@@ -100,9 +94,9 @@ def _write_served(served: ModuleType, trained: Trained, sample: np.ndarray, fold
 def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.ndarray, export: Workdir) -> None:
     if isinstance(trained, Ensemble):
         for number, (member, workdir) in enumerate(zip(trained.members, workdirs, strict=True)):
-            write_model(member, workdir, export.member(number))
+            write_model(member, workdir, export.member(number).path)
     else:
-        write_model(trained, workdirs[0], export)
+        write_model(trained, workdirs[0], export.path)
     with own_code.set_aside():
         reopened = load_run(export)
     found, expected = (
@@ -110,21 +104,3 @@ def _write_safetensors(trained: Trained, workdirs: list[Workdir], sample: np.nda
     )
     name = "mask" if trained.experiment.task.served_as == "mask" else "prediction"
     trial.check_agrees({name: found}, {name: expected})
-
-
-def write_model(trained: Trained, run: Workdir, export: Workdir) -> None:
-    """Writes one model as Kireji opens it again: weights, config, what it has seen and its own code."""
-    now = flatten(to_dict(trained.experiment))
-    manifest = Manifest.read(run)
-    stored = manifest.resolved()
-    predicting = override(stored, {key: now[key] for key in now if key.startswith(_DECIDED_LATER)})
-    if predicting != stored:
-        manifest = replace(manifest, experiment=to_dict(predicting))
-    export.path.mkdir(exist_ok=True)
-    manifest.for_export().write(export)
-    if seen := Seen.read(run.seen):
-        export.seen.write_bytes(replace(seen, split=None).to_bytes())
-    arrays = {name: np.array(leaf, order="C") for name, leaf in trained.weights.flat().items()}
-    export.weights.write_bytes(save(arrays, {"origin": trained.origin, "checksum": str(checksum(arrays))}))
-    if trained.experiment.code:
-        own_code.keep(trained.experiment.code, export)

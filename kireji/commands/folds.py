@@ -87,7 +87,8 @@ def _report(folds: list[Workdir], root: Workdir, table: OutputFile) -> None:
     print(json.dumps(metrics))
     log.info("\n%s", score_table(metrics | {"intervals": intervals, "no_interval": reasons}))
     ensemble = command("predict", *(f"--workdir={fold}" for fold in folds), "--input=FOLDER", "--output=predictions")
-    log.info("\nEach example's scores are in %s. Next:\n  %s", table.path, ensemble)
+    dashboard = command("dashboard", str(root))
+    log.info("\nEach example's scores are in %s. Next:\n  %s\n  %s", table.path, dashboard, ensemble)
 
 
 def _warn_of_unscored(fold: Workdir, scored: int) -> None:

@@ -20,6 +20,7 @@ from kireji.training.planning import time_budget
 from kireji.training.planning.planner import named_budget
 from kireji.training.reporting.preview import draw_batch
 from kireji.training.resolve import Setup, planned, set_up
+from kireji.training.watch import block_of
 from kireji.training.workdir.layout import local_path
 
 
@@ -67,8 +68,7 @@ def _parameter_table(setup: Setup) -> str:
     params = setup.network.spec.params
     groups: Counter[str] = Counter()
     for module, leaves in params.items():
-        first_two_names = module.replace("/~", "").split("/")[:2]
-        groups["/".join(first_two_names)] += count({module: leaves})
+        groups[block_of(module)] += count({module: leaves})
     in_order = sorted(groups, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(4), name))
     trained, _ = setup.experiment.optimizer.partition(params)
     rows = [*((name, groups[name]) for name in in_order), ("total", count(params)), ("trained", count(trained))]

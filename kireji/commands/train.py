@@ -41,7 +41,7 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
             f"Give --experiment=NAME to train, or --workdir=DIR to resume. `{command('list')}` has the names."
         )
     experiment = checked(flags.apply(experiment, keys))
-    teachers = [Workdir(Path(place)) for place in experiment.objective.teachers().values()]
+    teachers = [Workdir.of_weights(place) for place in experiment.objective.teachers().values() if place]
     has_own_code = bool(experiment.code) or any(teacher.code.exists() for teacher in each_model(teachers))
     devices = runtime.start(hardware, cpu.suits_onednn(has_own_code, experiment.train.precision, experiment.data.rank))
     run = train(experiment, options.workdir, devices, options.accept_changes, flags.with_implied(keys))

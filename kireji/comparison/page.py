@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from kireji.comparison.curves import COLOURS, band
 from kireji.comparison.runs import RunGroup, RunResult
-from kireji.comparison.table import Comparison
+from kireji.comparison.table import Comparison, is_wide
 from kireji.training.evidence.record import Evidence
 
 _MOST_SHEETS = 4
 _MOST_EXAMPLES = 6
 Figure = dict[str, Any]
 """A Plotly figure. Plotly reads tags in labels, so users' text is escaped for it."""
-_COLOURS = ("0072b2", "d55e00", "009e73", "cc79a7", "e69f00", "56b4e9", "7a4fbf", "555555")
-_MOST_POINTS, _MOST_CLASSES = 200, 60
+_MOST_CLASSES = 60
 
 
 def page(table: Comparison) -> str:
@@ -111,7 +111,7 @@ def _view(album: zipfile.ZipFile, entry: zipfile.ZipInfo, score: float) -> dict[
 
 
 def _colour(row: int, opacity: float = 1) -> str:
-    return "rgba({},{},{},{})".format(*bytes.fromhex(_COLOURS[row % len(_COLOURS)]), opacity)
+    return "rgba({},{},{},{})".format(*bytes.fromhex(COLOURS[row % len(COLOURS)]), opacity)
 
 
 def _label(table: Comparison, row: int) -> str:
@@ -129,22 +129,13 @@ def _curves(table: Comparison) -> list[Figure]:
 
 
 def _curve(table: Comparison, row: int, metric: str) -> list[dict[str, Any]]:
-    """Draws a row's mean in a band from its lowest run to its highest. Runs may log at different steps."""
-    lines: list[np.ndarray] = [
-        np.transpose(points)
-        for run in table.groups[row].runs
-        if (points := [(line["step"], line[metric]) for line in run.rows if line.get(metric) is not None])
-    ]
-    if not lines:
+    if not (found := band(table.groups[row], metric)):
         return []
-    steps = np.unique(np.concatenate([line[0] for line in lines]))
-    steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_POINTS)).astype(int)]
-    values = [np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in lines]
-    mean = _of_row(table, row) | {"x": steps.tolist(), "y": _rounded(np.nanmean(values, 0))}
-    mean |= {"mode": "lines+markers" if len(steps) <= 12 else "lines", "line": {"color": _colour(row)}}
-    if len(lines) == 1:
+    mean = _of_row(table, row) | {"x": found.x.tolist(), "y": _rounded(found.mean)}
+    mean |= {"mode": "lines+markers" if len(found.x) <= 12 else "lines", "line": {"color": _colour(row)}}
+    if len(table.groups[row].runs) == 1:
         return [mean]
-    outline = {"x": [*mean["x"], *mean["x"][::-1]], "y": _rounded([*np.nanmax(values, 0), *np.nanmin(values, 0)[::-1]])}
+    outline = {"x": [*mean["x"], *mean["x"][::-1]], "y": _rounded([*found.high, *found.low[::-1]])}
     style = {
         "fill": "toself",
         "fillcolor": _colour(row, 0.18),
@@ -169,7 +160,6 @@ def _by_setting(table: Comparison) -> list[Figure]:
             continue
         values, scores, rows = zip(*points, strict=True)
         is_number = all(type(value) in (int, float) for value in values)
-        is_wide = is_number and 0 < 20 * min(values) <= max(values)
         trace = {
             "x": values if is_number else [escape(str(value)) for value in values],
             "y": scores,
@@ -178,7 +168,10 @@ def _by_setting(table: Comparison) -> list[Figure]:
             "text": [escape(_label(table, row)) for row in rows],
             "showlegend": False,
         }
-        axis = {"title": {"text": escape(key)}, "type": "log" if is_wide else "linear" if is_number else "category"}
+        axis = {
+            "title": {"text": escape(key)},
+            "type": "log" if is_wide(values) else "linear" if is_number else "category",
+        }
         figures.append(_figure(metric, [trace], axis))
     return figures
 
@@ -210,7 +203,7 @@ def _of_row(table: Comparison, row: int) -> dict[str, Any]:
     """Returns a row's legend entry. Rows beyond the number of colours start hidden."""
     name = _label(table, row)
     short = escape(name if len(name) <= 32 else f"{name[:31]}…")
-    return {"name": short, "legendgroup": str(row), "visible": row < len(_COLOURS) or "legendonly"}
+    return {"name": short, "legendgroup": str(row), "visible": row < len(COLOURS) or "legendonly"}
 
 
 def _figure(title: str, traces: list[dict[str, Any]], x_axis: dict[str, Any]) -> Figure:

@@ -11,22 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kireji.common.config import completed, flatten
 from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.data import files
 from kireji.training.evidence.bootstrap import Bootstrap
 from kireji.training.evidence.record import Evidence
-from kireji.training.experiment import Experiment
+from kireji.training.workdir import settings
 from kireji.training.workdir.history import History, Row, validation
 from kireji.training.workdir.layout import Damaged, Workdir
 from kireji.training.workdir.manifest import Manifest
 from kireji.training.workdir.ranking import Aim, Ranking
 
 SPEED = "examples/s"
-# A limit on evaluation leaves the weights alone, but not the scores.
-_COSMETIC_BUT_SHOWN = ("name", "train.eval_batches")
-_RESOLVED_BUT_SHOWN = ("data.unlabelled", "train.precision", "train.eval_batches", "code")
 
 
 @dataclass(frozen=True)
@@ -37,32 +33,21 @@ class RunResult:
     manifest: Manifest
     rows: list[Row]
     status: str
-    """finished, unfinished or diverged."""
+    """finished, unfinished, stopped early or diverged."""
     scores: Row
     """The best checkpoint's metrics, as far as there are any, and the median speed."""
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """Returns the settings that can affect scores, with "auto" for those that a plan chose."""
-        keys = self.manifest.keys()
-        settings = {key: keys[key] for key in keys if key in _COSMETIC_BUT_SHOWN or not self.manifest.is_harmless(key)}
-        if own := self.manifest.code.get("own"):  # An edited experiment file is another experiment, not another seed.
-            settings["code"] = own[:7]
-        if unlabelled := self.manifest.unlabelled:
-            settings["data.unlabelled"] = f"{unlabelled['examples']} examples {unlabelled['hash'][:7]}".strip()
-        return settings | {key: "auto" for key in self.plan if key not in _RESOLVED_BUT_SHOWN}
+        return settings.resolved(self.manifest)
 
     @functools.cached_property
     def plan(self) -> dict[str, Any]:
-        keys = self.manifest.keys()
-        return {key: keys[key] for key in keys["plan.chosen"]}
+        return settings.plan_of(self.manifest)
 
     @functools.cached_property
     def asked(self) -> dict[str, Any]:
-        """Returns the settings as requested, before the data, the weights or the time budget filled any in."""
-        requested = flatten(completed(Experiment, self.manifest.requested))
-        kept = {key for key, value in self.settings.items() if value == "auto" or key in _RESOLVED_BUT_SHOWN}
-        return {key: value if key in kept else requested.get(key, value) for key, value in self.settings.items()}
+        return settings.asked(self.manifest, self.settings)
 
     @property
     def data(self) -> str:
@@ -180,7 +165,9 @@ def _read(workdir: Workdir) -> RunResult:
     if summary:
         status, scores = "finished", summary
     else:
-        status = "diverged" if workdir.diverged.exists() else "unfinished"
+        status = (
+            "diverged" if workdir.diverged.exists() else "stopped early" if workdir.stopped.exists() else "unfinished"
+        )
         scores = _best_so_far(workdir, manifest, history)
     speeds = [speed for row in history.rows if (speed := row.get("train/examples_per_second"))]
     speed = statistics.median(speeds) if speeds else None
@@ -204,18 +191,8 @@ def group(runs: list[RunResult], over: Sequence[str]) -> list[RunGroup]:
     over_data = any(key.startswith("data.") for key in over)  # Folds differ in data by design.
     members = defaultdict(list)
     for run in runs:
-        settings = {key: value for key, value in run.asked.items() if key not in over}
-        data = run.manifest.data.get("hash") if not over_data else _what_folds_share(run, over)
-        shared = [settings, run.status, data, run.manifest.teachers, run.manifest.changes_by_user]
-        members[json.dumps(shared, sort_keys=True)].append(run)
+        members[settings.identity(run.manifest, run.asked, over), run.status].append(run)
     return sorted((RunGroup(alike) for runs in members.values() for alike in _by_targets(runs, over_data)), key=_rank)
-
-
-def _what_folds_share(run: RunResult, over: Sequence[str]) -> object:
-    """Returns what is equal for the folds of one dataset, and differs between two."""
-    if any(key.startswith("data.") and key != "data.fold" for key in over):
-        return None
-    return run.settings["data.classes"], sum(run.manifest.data.get(split, 0) for split in ("train", "valid", "test"))
 
 
 def _by_targets(runs: list[RunResult], over_data: bool) -> list[list[RunResult]]:

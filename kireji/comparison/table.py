@@ -1,4 +1,4 @@
-"""Lays groups of runs out as a table, in text, CSV or LaTeX."""
+"""Lays groups of runs out as a table, in text or CSV."""
 
 import csv
 import functools
@@ -15,10 +15,6 @@ from kireji.common.text import csv_text
 from kireji.comparison.runs import SPEED, RunGroup, RunResult
 from kireji.comparison.verdicts import Verdict, find_baseline, verdicts
 
-_LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$", "[": "{[}", "*": "{*}",
-}  # fmt: skip
 _MOST_KEYS = 6
 
 
@@ -35,7 +31,7 @@ class Comparison:
 
     @classmethod
     def of(cls, groups: list[RunGroup], over: Sequence[str], extra: Sequence[str], baseline: str | None = None) -> Self:
-        keys, metrics = _telling_keys(groups, over), _shown_metrics(groups, extra)
+        keys, metrics = telling_keys(groups, over), _shown_metrics(groups, extra)
         against = find_baseline(groups, baseline)
         return cls(groups, keys, metrics, against, verdicts(groups, against, is_chosen=baseline is not None))
 
@@ -102,14 +98,6 @@ class Comparison:
             writer.writerow([*settings, len(group.runs), *numbers, self.note(group), csv_text(folders), *evidence])
         return out.getvalue()
 
-    def latex(self) -> str:
-        header, *rows = self.cells()
-        numeric = {"n", *self.metrics}
-        alignment = "".join("r" if name in numeric else "l" for name in header)
-        lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{alignment}}}"]
-        lines += [r"\toprule", _latex_row(header), r"\midrule", *map(_latex_row, rows), r"\bottomrule"]
-        return "\n".join([*lines, r"\end{tabular}", ""])
-
 
 def _changes(changes: list[dict]) -> list[str]:
     """Lists the settings that changed on a resume, since the row shows only their last values."""
@@ -133,16 +121,12 @@ def _with_column(lines: list[list[str]], heading: str, cells: list[str]) -> list
     return [[*line, cell] for line, cell in zip(lines, [heading, *cells], strict=True)]
 
 
-def _latex_row(cells: list[str]) -> str:
-    return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + r" \\"
-
-
-def _telling_keys(groups: list[RunGroup], over: Sequence[str]) -> list[str]:
+def telling_keys(groups: list[RunGroup], over: Sequence[str]) -> list[str]:
     """Chooses the settings that tell the rows apart."""
     runs = [group.runs[0] for group in groups]
-    keys = [key for key in _differing([run.settings for run in runs]) if key not in over]
+    keys = [key for key in differing([run.settings for run in runs]) if key not in over]
     # What merely follows from a setting, such as a width from a size, would crowd it out.
-    asked = _differing([run.asked for run in runs])
+    asked = differing([run.asked for run in runs])
     keys = [key for key in keys if key in asked or key == "data.tiles"]
     if len(keys) > _MOST_KEYS:  # Unrelated experiments differ in nearly everything, and their names say it better.
         keys = _narrowed(keys, {"name", *_varied_within_an_experiment(runs)}, runs)
@@ -156,16 +140,21 @@ def _shown_metrics(groups: list[RunGroup], extra: Sequence[str]) -> list[str]:
     return [metric for metric in [*columns, SPEED] if any(group.spread(metric)[0] is not None for group in groups)]
 
 
-def _differing(configs: list[dict[str, Any]]) -> list[str]:
+def differing(configs: list[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+
+
+def is_wide(values: Sequence[Any]) -> bool:
+    """Tells whether a setting's values are numbers that call for a logarithmic axis."""
+    return all(type(value) in (int, float) for value in values) and 0 < 20 * min(values) <= max(values)
 
 
 def _varied_within_an_experiment(runs: list[RunResult]) -> set[str]:
     by_name = defaultdict(list)
     for run in runs:
         by_name[run.settings["name"]].append(run.settings)
-    return {key for configs in by_name.values() for key in _differing(configs)}
+    return {key for configs in by_name.values() for key in differing(configs)}
 
 
 def _narrowed(keys: list[str], preferred: set[str], runs: list[RunResult]) -> list[str]:

@@ -10,6 +10,7 @@ from kireji.comparison.runs import RunGroup, RunResult
 from kireji.training.evidence.bootstrap import MIN_GROUPS, TOO_FEW, Variance, holm, p_value
 
 _LEVEL = 0.05
+CANNOT_TELL = "cannot be told apart"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def verdicts(groups: Sequence[RunGroup], baseline: RunGroup, is_chosen: bool) ->
     tested = {row: verdict.p for row, verdict in enumerate(found) if verdict.p is not None}
     tests = len(tested) if is_chosen else len(tested) * (len(tested) + 1) // 2
     for row, p in zip(tested, holm(list(tested.values()), tests), strict=True):
-        found[row] = replace(found[row], p_adjusted=p, words=found[row].words if p < _LEVEL else "cannot be told apart")
+        found[row] = replace(found[row], p_adjusted=p, words=found[row].words if p < _LEVEL else CANNOT_TELL)
     return found
 
 

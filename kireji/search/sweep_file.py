@@ -1,12 +1,11 @@
-"""Reads a W&B sweep file, and draws from its distributions. What cannot be honoured is refused or warned of."""
+"""Reads a W&B sweep file. What cannot be honoured is refused or warned of."""
 
 import difflib
 import itertools
 import json
-import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,14 @@ import numpy as np
 
 from kireji.common.config import Count, from_dict
 from kireji.common.console import log
-from kireji.common.errors import UserError, brief, suggest
+from kireji.common.errors import UserError, brief
 from kireji.flags import split
+from kireji.search.distributions import Draw, categorical, number, numeric
+from kireji.search.progress import Goal, Hyperband
 
-Draw = Callable[[np.random.Generator], str]
-"""Draws a value, as flag text."""
-
-_WITHOUT_EFFECT = ("program", "project", "entity", "name", "description", "metric")
-_NEEDS_WANDB = ("early_terminate", "controller", "job", "scheduler", "launch_args")
-_KEYS = ("method", "parameters", "command", "run_cap", *_WITHOUT_EFFECT, *_NEEDS_WANDB)
+_WITHOUT_EFFECT = ("program", "project", "entity", "name", "description")
+_NEEDS_WANDB = ("controller", "job", "scheduler", "launch_args")
+_KEYS = ("method", "parameters", "command", "run_cap", "metric", "early_terminate", *_WITHOUT_EFFECT, *_NEEDS_WANDB)
 _ONE_NUMBER = re.compile(r"-?\d+,(\d+([eE][+-]?\d+)?|\d{3}\.\d+)")
 _NULL = ("~", "Null", "NULL")
 
@@ -39,6 +37,10 @@ class Sweep:
     run_cap: int | None = None
     flags: dict[str, str] = field(default_factory=dict)
     """The experiment and its keys, where the file's `command` sets them for every trial."""
+    is_bayesian: bool = False
+    goal: Goal | None = None
+    """By default the metric that picks the experiment's best checkpoint."""
+    hyperband: Hyperband | None = None
 
     def is_swept(self, key: str) -> bool:
         return key in (self.draws or ()) or len(self.grid.get(key, ())) > 1
@@ -50,8 +52,8 @@ class Sweep:
             yield from points
             return
         constants = next(points)
-        for number in itertools.count():
-            streams = {key: np.random.default_rng([seed, number, *key.encode()]) for key in self.draws}
+        for trial in itertools.count():
+            streams = {key: np.random.default_rng([seed, trial, *key.encode()]) for key in self.draws}
             yield constants | {key: draw(streams[key]) for key, draw in self.draws.items()}
 
 
@@ -64,12 +66,10 @@ def read_sweep(path: Path) -> Sweep:
             _check_unknown(path, key, sweep[key])
     if not isinstance(sweep.get("parameters"), dict):
         raise UserError(f"{path} has no `parameters`. sweeps/norms.yaml is an example.")
-    if (method := sweep.get("method", "grid")) not in ("grid", "random"):
-        raise UserError(
-            f"{path} has `method: {method}`. Only `grid` and `random` run here; use `wandb agent` for others."
-        )
+    if (method := sweep.get("method", "grid")) not in ("grid", "random", "bayes"):
+        raise UserError(f"{path} has `method: {method}`. The methods are `grid`, `random` and `bayes`.")
     if ignored := [key for key in sweep if key in _NEEDS_WANDB]:
-        log.warning("%s: only W&B acts on %s. Here every trial runs to its end.", path, " and ".join(ignored))
+        log.warning("%s: only W&B acts on %s.", path, " and ".join(ignored))
     command = sweep.get("command", [])
     words = command if isinstance(command, list) else str(command).split()
     _, flags = split([word for word in map(str, words) if not word.startswith("${")])
@@ -77,9 +77,36 @@ def read_sweep(path: Path) -> Sweep:
     run_cap = from_dict(Count, sweep["run_cap"], "sweep: its run_cap") if "run_cap" in sweep else None
     parameters = sweep["parameters"]
     drawn = [key for key, spec in parameters.items() if isinstance(spec, dict) and "value" not in spec]
-    draws = {key: _draw(path, key, parameters[key]) for key in drawn} if method == "random" else None
+    draws = {key: _draw(path, key, parameters[key]) for key in drawn} if method != "grid" else None
     grid = {key: _values(path, key, spec) for key, spec in parameters.items() if key not in (draws or ())}
-    return Sweep(grid, draws, run_cap, flags)
+    hyperband = _hyperband(path, sweep["early_terminate"]) if "early_terminate" in sweep else None
+    goal = _goal(path, sweep["metric"]) if "metric" in sweep and (hyperband or method == "bayes") else None
+    return Sweep(grid, draws, run_cap, flags, method == "bayes", goal, hyperband)
+
+
+def _goal(path: Path, spec: Any) -> Goal:
+    is_whole = isinstance(spec, dict) and isinstance(spec.get("name"), str)
+    if not (is_whole and spec.get("goal") in ("minimize", "maximize")):  # W&B would silently minimise an accuracy.
+        raise UserError(f"{path}: `metric` needs a `name`, such as valid/dice, and a `goal`, minimize or maximize.")
+    if not spec["name"].startswith(("valid/", "train/", "eval_train/")):
+        raise UserError(f"{path}: search by a metric that starts with valid/, not {spec['name']}. Test is for the end.")
+    return Goal(spec["name"], spec["goal"] == "maximize")
+
+
+def _hyperband(path: Path, spec: Any) -> Hyperband:
+    given = dict(spec) if isinstance(spec, dict) else {}
+    given.pop("strict", None)  # It is always strict here.
+    if given.pop("type", None) != "hyperband" or given.keys() - {"eta"} not in ({"min_iter"}, {"max_iter", "s"}):
+        raise UserError(f"{path}: `early_terminate` needs `type: hyperband`, and `min_iter`, or `max_iter` with `s`.")
+    try:
+        values = {"eta": 3.0} | {key: number(key, text) for key, text in given.items()}
+    except UserError as error:
+        raise UserError(f"{path}, in `early_terminate`: {error}") from None
+    if (eta := values["eta"]) <= 1 or min(values.values()) < 1:
+        raise UserError(f"{path}: in `early_terminate`, `eta` must be above 1, and the other numbers at least 1.")
+    if "min_iter" in values:
+        return Hyperband(values["min_iter"], eta)
+    return Hyperband(values["max_iter"] / eta ** values["s"], eta, values["max_iter"] / eta)
 
 
 def _draw(path: Path, key: str, spec: dict[str, Any]) -> Draw:
@@ -147,72 +174,3 @@ def _values(path: Path, key: str, spec: Any) -> list[str]:
         )
     texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
     return ["null" if text in _NULL else text for text in texts]
-
-
-_CONTINUOUS: dict[str, Callable[..., float]] = {
-    "uniform": lambda rng, low, high: rng.uniform(low, high),
-    "log_uniform": lambda rng, low, high: math.exp(rng.uniform(low, high)),
-    "log_uniform_values": lambda rng, low, high: math.exp(rng.uniform(math.log(low), math.log(high))),
-    "inv_log_uniform": lambda rng, low, high: math.exp(-rng.uniform(low, high)),
-    "inv_log_uniform_values": lambda rng, low, high: math.exp(rng.uniform(math.log(low), math.log(high))),
-    "normal": lambda rng, mu, sigma: rng.normal(mu, sigma),
-    "log_normal": lambda rng, mu, sigma: rng.lognormal(mu, sigma),
-    "beta": lambda rng, a, b: rng.beta(a, b),
-}
-_NAMES = ("int_uniform", *_CONTINUOUS, *(f"q_{name}" for name in _CONTINUOUS if not name.startswith("inv")))
-
-
-def categorical(values: Sequence[str], probabilities: Any) -> Draw:
-    if probabilities is None:
-        return lambda rng: values[int(rng.integers(len(values)))]
-    chances = [_number("probabilities", text) for text in probabilities] if isinstance(probabilities, list) else []
-    if len(chances) != len(values) or min(chances) < 0 or not math.isclose(sum(chances), 1, abs_tol=1e-3):
-        raise UserError("its `probabilities` must sum to 1, with one for each value.")
-    return lambda rng: values[rng.choice(len(values), p=np.divide(chances, sum(chances)))]
-
-
-def numeric(spec: Mapping[str, Any]) -> Draw:
-    """Builds a numeric distribution. Without a `distribution`, whole `min` and `max` mean whole values."""
-    are_whole = all(re.fullmatch(r"[+-]?\d+", str(spec.get(end))) for end in ("min", "max"))
-    name = spec.get("distribution", "int_uniform" if are_whole else "uniform")
-    if name not in _NAMES:
-        raise UserError(f"there is no distribution {name!r} without `values`. {suggest(str(name), _NAMES)}")
-    first, second, step = _arguments(name, spec)
-
-    def draw(rng: np.random.Generator) -> str:
-        if name == "int_uniform":
-            return str(rng.integers(math.ceil(first), math.floor(second), endpoint=True))
-        value = _CONTINUOUS[name.removeprefix("q_")](rng, first, second)
-        return f"{round(value / step) * step:.12g}" if step else f"{value:.6g}"
-
-    try:
-        draw(np.random.default_rng(0))
-    except (ValueError, OverflowError):
-        raise UserError(f"{name} cannot be drawn with {first:g} and {second:g}.") from None
-    return draw
-
-
-def _arguments(name: str, spec: Mapping[str, Any]) -> tuple[float, float, float | None]:
-    """The distribution's two numbers, and the step that it rounds to."""
-    defaults: dict[str, float | None] = {"min": None, "max": None}
-    if name.endswith(("normal", "beta")):
-        defaults = {"mu": 0, "sigma": 1} if name.endswith("normal") else {"a": 1, "b": 1}
-    if name.startswith("q_"):
-        defaults["q"] = 1
-    if unused := sorted(spec.keys() - {"distribution", *defaults}):
-        raise UserError(f"{name} takes {', '.join(defaults)}, but not `{unused[0]}`.")
-    first, second, *step = (_number(key, spec.get(key, default)) for key, default in defaults.items())
-    if "min" in defaults and first > second:
-        raise UserError("its `min` is above its `max`.")
-    if name.endswith("log_uniform") and 0 < first < second < 1:
-        raise UserError(f"{name} takes the logarithms of the bounds. For values between these, use {name}_values.")
-    return first, second, step[0] if step else None
-
-
-def _number(key: str, text: Any) -> float:
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except (TypeError, ValueError):
-        pass
-    raise UserError(f"it needs a number for `{key}`.")

@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
-import queue
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,7 +21,9 @@ from kireji import experiments, flags
 from kireji.common.cache import digest
 from kireji.common.console import log, quiet
 from kireji.common.errors import UserError, bullets
+from kireji.common.files import write_atomically
 from kireji.data.seen import Seen
+from kireji.search.progress import Goal
 from kireji.training.checks import checked
 from kireji.training.hardware.signals import SIGNALS, Stopped
 from kireji.training.resolve import set_up
@@ -28,6 +32,8 @@ from kireji.training.workdir.layout import Workdir
 from kireji.training.workdir.manifest import Manifest
 from kireji.training.workdir.resume import OtherSettings, comparable, reconcile, with_stored_defaults
 
+_POLL_SECONDS = 0.2
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -35,6 +41,8 @@ class Trial:
     folder: Path
     arguments: list[str]
     finished: bool
+    goal: Goal
+    """The metric that picks its best checkpoint."""
 
     @classmethod
     def of(cls, number: int, name: str, changes: dict[str, Any], folder: Path, devices: int | None) -> "Trial":
@@ -50,7 +58,11 @@ class Trial:
                     f"These settings differ from the run in {folder}:{bullets(error.lines)}\n{remedy}"
                 ) from error
         arguments = {"experiment": name, "workdir": folder} | ({"devices": devices} if devices else {}) | changes
-        return cls(number, folder, [f"--{key}={value}" for key, value in arguments.items()], workdir.summary.exists())
+        words, goal = (
+            [f"--{key}={value}" for key, value in arguments.items()],
+            Goal(experiment.best_metric, experiment.goal == "maximize"),
+        )
+        return cls(number, folder, words, workdir.summary.exists(), goal)
 
 
 def check_same_data(trials: Sequence[Trial]) -> None:
@@ -97,29 +109,47 @@ def seats(count: int) -> list[Seat]:
     return [Seat(gpus=share) if gpus else Seat(cores=share) for share in shares]
 
 
-def run_all(trials: Sequence[Trial], parallel: int = 1) -> bool:
-    """Runs the trials, past any failure, and returns whether all succeeded. A signal lets them save first."""
-    check_same_data(trials)
-    free: queue.SimpleQueue[Seat] = queue.SimpleQueue()
-    for seat in seats(parallel):
-        free.put(seat)
-    started: list[subprocess.Popen] = []
+def run_all(
+    trials: Sequence[Trial],
+    parallel: int = 1,
+    further: Iterator[Trial] = iter(()),  # noqa: B008
+    should_stop: Callable[[Trial], bool] | None = None,
+) -> bool:
+    """Runs the trials, past any failure, and returns whether all succeeded. A signal lets them save first.
 
-    def run(trial: Trial) -> int:
+    Each of `further` is asked for only when a share of the machine is free, so it can depend on the results so far.
+    `should_stop` is asked about each running trial several times a second.
+    """
+    check_same_data(trials)
+    waiting, lock = itertools.chain(trials, further), threading.Lock()
+    started: list[subprocess.Popen] = []
+    statuses: list[tuple[Trial, int]] = []
+
+    def take() -> Trial | None:
+        with lock:
+            return None if received else next(waiting, None)
+
+    def run(trial: Trial, seat: Seat) -> int:
         if trial.finished:
             log.info("Trial %d has finished already: %s", trial.number, trial.folder.name)
-        if trial.finished or received:
             return 0
         log.info("\nTrial %d: %s", trial.number, trial.folder.name)
-        seat = free.get()
-        with _started(trial, seat) as process:
+        with _started(trial, seat) as process, ThreadPoolExecutor(1) as watcher:
             started.append(process)
             if received:
                 process.terminate()
+            was_stopped = watcher.submit(_watch, process, trial, should_stop)
             for line in process.stdout or ():
                 log.info("[%d] %s", trial.number, line.rstrip())
-        free.put(seat)
-        return process.returncode
+        if not (was_stopped.result() and process.returncode == 128 + signal.SIGTERM):
+            return process.returncode
+        write_atomically(Workdir(trial.folder).stopped, "A sweep stopped this trial, since it fell behind.\n")
+        log.info("Trial %d is stopped early, since it has fallen behind.", trial.number)
+        return 0
+
+    def work(seat: Seat) -> None:
+        while trial := take():
+            statuses.append((trial, run(trial, seat)))
 
     def stop_all() -> None:
         # A terminal's Ctrl-C has reached the trials too, and a second one would stop them saving.
@@ -127,17 +157,25 @@ def run_all(trials: Sequence[Trial], parallel: int = 1) -> bool:
             process.terminate()
 
     with _on_signals(stop_all) as received, ThreadPoolExecutor(parallel) as pool:
-        statuses = list(pool.map(run, trials))
+        list(pool.map(work, seats(parallel)))
     if received:
         raise Stopped(received[0])
-    if started and len(trials) > 1:
-        check_same_data(trials)
-    failed = [
-        f"{trial.folder} (exit status {status})" for trial, status in zip(trials, statuses, strict=True) if status
-    ]
-    if failed:
+    if started and len(statuses) > 1:
+        check_same_data([trial for trial, _ in statuses])
+    in_order = sorted(statuses, key=lambda pair: pair[0].number)
+    if failed := [f"{trial.folder} (exit status {status})" for trial, status in in_order if status]:
         log.error("These trials failed:%s", bullets(failed, len(failed)))
     return not failed
+
+
+def _watch(process: subprocess.Popen, trial: Trial, should_stop: Callable[[Trial], bool] | None) -> bool:
+    """Tells a trial to save and stop once it should. Returns whether it did so before the trial ended."""
+    while should_stop and process.poll() is None:
+        if should_stop(trial):
+            process.terminate()
+            return True
+        time.sleep(_POLL_SECONDS)
+    return False
 
 
 def _started(trial: Trial, seat: Seat) -> subprocess.Popen:

@@ -18,6 +18,7 @@ from kireji.data.source import Source
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
 from kireji.training.objectives.base import Objective
+from kireji.training.workdir import artifacts
 
 LIMITS = {
     "data.channels": 4096,
@@ -51,6 +52,10 @@ def checked(experiment: Experiment) -> Experiment:
         model=replace(model, pretrained=pretrained),
         objective=_with_located_teachers(experiment.objective),
     )
+    if experiment.train.eval_probe not in (None, "own"):
+        experiment = replace(
+            experiment, train=replace(experiment.train, eval_probe=_absolute(experiment.train.eval_probe))
+        )
     _check_limits(experiment)
     _check_parts_fit(experiment)
     return experiment
@@ -63,7 +68,9 @@ def _absolute(folder: str | None) -> str | None:
 
 
 def _located(name: str) -> str:
-    """Makes a folder's path absolute, so that the run resumes from anywhere. A hub name stays."""
+    """Makes a folder's path absolute, so that the run resumes from anywhere, and pins an artifact's version."""
+    if artifacts.is_artifact(name):
+        return artifacts.pinned(name)
     folder = os.path.expanduser(name)
     return os.path.abspath(folder) if os.path.isdir(folder) else name
 
@@ -102,7 +109,7 @@ def _check_parts_fit(experiment: Experiment) -> None:
     if task.target != "any" and task.target_type != data.target_type:
         needed, found = task.target_type.name, data.target_type.name
         raise UserError(f"The {task.kind} task needs the target {needed!r}, but {data.kind} data has {found!r}.")
-    scores = [score for score in task.scores if score != "loss" or not experiment.scored_whole]
+    scores = [score for score in experiment.scores if score != "loss" or not experiment.scored_whole]
     if (metric := experiment.best_metric.removeprefix("valid/")) not in scores:
         raise UserError(f"--train.best_metric: this task has no {metric!r}. {suggest(metric, scores)}")
     train = experiment.train

@@ -25,6 +25,7 @@ from kireji.training.hardware.devices import Devices
 from kireji.training.hardware.prefetch import prefetch
 from kireji.training.inference.predictor import Predictor
 from kireji.training.network import Weights, by_example, logged
+from kireji.training.probes.scoring import Probes
 from kireji.training.tasks import calibration
 from kireji.training.tasks.base import Picture, Stats, Task, assert_row_each
 
@@ -96,7 +97,14 @@ class Interrupted(Exception):
 
 
 class Evaluator:
-    def __init__(self, predictor: Predictor, dataset: Dataset, should_stop: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        dataset: Dataset,
+        should_stop: Callable[[], bool] = lambda: False,
+        probes: Probes | None = None,
+    ) -> None:
+        self.probes = probes
         self.experiment, self.task, self.source = predictor.experiment, predictor.task, predictor.source
         self.dataset, self.devices, self._should_stop = dataset, predictor.devices, should_stop
         self.most_batches = self.experiment.train.eval_batches
@@ -147,6 +155,9 @@ class Evaluator:
         rows, sums, examples = tally.gathered(self.devices)
         by_candidate = sums.pop(_TALLY).sum(0) if _TALLY in sums else None
         scores = self._scores(split, rows, sums, examples, gallery.fixed)
+        if self.probes and split != "eval_train":
+            found = self.probes(self.devices.first(weights), (split,)).get(split, {})
+            scores.metrics.update({f"{split}/{name}": float(values.mean()) for name, values in found.items()})
         if not thorough:
             return scores
         scores, evidence = replace(scores, outputs=recorder.outputs), self._evidence(split, plan.indices, scores.stats)

@@ -69,6 +69,10 @@ class Train:
     """Give each device a share of the optimizer's state and the EMA, in place of a copy. The run stays the same."""
     probe_examples: Natural = field(default=0, kw_only=True)
     """First fit the model's linear layer to the frozen features of this many examples, and score that as step 0."""
+    watch: bool = setting(False, role="cosmetic", kw_only=True)
+    """Log each block's norms and batch-norm statistics, and name the layer in which a divergence begins."""
+    eval_probe: str | None = setting(None, role="scores", kw_only=True)
+    """Also probe the frozen features at each evaluation: on this folder of classes, or on the data's `own` labels."""
 
     @property
     def is_untimed(self) -> bool:
@@ -90,13 +94,15 @@ class Wandb:
     project: str = "kireji"
     entity: str | None = None
     name: str | None = None
-    """By default the experiment's name and the workdir's."""
+    """By default the experiment's name, and the keys that were changed or else the workdir's name."""
     group: str | None = None
     """By default the experiment's name."""
     tags: tuple[str, ...] = ()
     job_type: str = "train"
     pictures: bool = False
     """Also upload pictures, file names and paths of your own data. Public and generated data always are."""
+    artifact: bool = False
+    """Upload the best weights, as a new version of an artifact that has the experiment's name."""
 
 
 @dataclass(frozen=True)
@@ -156,8 +162,14 @@ class Experiment:
         return self.augment.flip if self.train.mirror else ()
 
     @property
+    def scores(self) -> tuple[str, ...]:
+        """The metrics that can pick the best checkpoint. For a task without a target, a probe comes first."""
+        probes = ("linear_probe", "nearest_neighbours") if self.train.eval_probe else ()
+        return (*probes, *self.task.scores) if self.task.target == "any" else (*self.task.scores, *probes)
+
+    @property
     def best_metric(self) -> str:
-        return "valid/" + (self.train.best_metric or self.task.scores[0]).removeprefix("valid/")
+        return "valid/" + (self.train.best_metric or self.scores[0]).removeprefix("valid/")
 
     def ranking(self, value: float | None) -> float:
         """A sort key for values of the best metric: the best first, a missing one last."""

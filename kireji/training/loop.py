@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from kireji.common.config import override
 from kireji.common.console import log
 from kireji.data.examples import Batch
 from kireji.data.sampler import Host
+from kireji.training import watch
 from kireji.training.evaluation import Evaluator, Scores
 from kireji.training.hardware import flops
 from kireji.training.hardware.prefetch import prefetch
@@ -141,7 +143,9 @@ class Loop:
             metrics = {name: float(value) for name, value in arrays.items()}
             for name in ("loss", *metrics):
                 if not math.isfinite(metrics[name]):
-                    raise self._diverged(number, name.removesuffix("_norm"))
+                    raise self._diverged(
+                        number, "state" if name.startswith(watch.PREFIX) else name.removesuffix("_norm"), metrics
+                    )
             self._meter.add(metrics)
             self._listener.advance(number, metrics["loss"])
             if number in self._rows_due:
@@ -180,7 +184,7 @@ class Loop:
             return
         self._saved = self._done
         if not self._step.is_finite(self._state):
-            raise self._diverged(self._done, "state")
+            raise self._diverged(self._done, "state", {"loss": 0})
         self._listener.save(self._step.fetch(self._state), self._meter.save())
 
     def _evaluate(self) -> None:
@@ -213,11 +217,18 @@ class Loop:
             row["train/mfu"] = row["train/examples_per_second"] / self._peak_speed
         return row
 
-    def _diverged(self, step: int, what: str) -> Diverged:
+    def _diverged(self, step: int, what: str, metrics: dict[str, float]) -> Diverged:
         whole_batch = self._dataset.train_plan(host=Host())[step - 1]
         names = [self._dataset.examples("train").name(index) for index in whole_batch.indices]
         log.debug("The whole batch of step %d: %s", step, ", ".join(names))
-        return Diverged(what, step, names)
+        if not self._train.watch:
+            return Diverged(what, step, names, "With --train.watch=true, a replay names the layer.")
+        weights, inputs = (
+            self._step.fetch(self._state).weights,
+            next(replace(self._dataset, host=Host()).train(step - 1))["inputs"],
+        )
+        shares = np.split(inputs, self._devices.count * self._train.accumulate)
+        return Diverged(what, step, names, watch.first_fault(self._step.network, weights, shares, metrics))
 
 
 class Profiler:

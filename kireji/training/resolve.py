@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from kireji.common.config import override
 from kireji.common.console import log
@@ -179,7 +178,7 @@ def set_up(
 def inherited(experiment: Experiment) -> Seen:
     """Joins the records of an experiment's pretrained weights and teachers."""
     places = [place for place in (experiment.model.pretrained, *experiment.objective.teachers().values()) if place]
-    return seen_by([Workdir(Path(place)) for place in places if place != "none"])
+    return seen_by([Workdir.of_weights(place) for place in places if place != "none"])
 
 
 def seen_by(workdirs: Sequence[Workdir]) -> Seen:

@@ -19,6 +19,7 @@ from kireji.training.inference.exports import trial
 from kireji.training.inference.predictor import Predictor
 from kireji.training.loop import Loop
 from kireji.training.planning import time_budget
+from kireji.training.probes.scoring import Probes
 from kireji.training.reporting.report import Listener, Report
 from kireji.training.resolve import Setup, inherited, set_up
 from kireji.training.stages import StoredRun, score_the_best
@@ -111,7 +112,8 @@ def _train(
     stages.check(setup, requested)
     idle.warn_of_idle_augmentation(requested, setup.network, setup.dataset)
     stages.introduce(setup, workdir)
-    evaluator = Evaluator(Predictor(setup.network, setup.devices), setup.dataset, lambda: bool(signals.received))
+    predictor = Predictor(setup.network, setup.devices)
+    evaluator = Evaluator(predictor, setup.dataset, lambda: bool(signals.received), Probes.during(setup, predictor))
     pace = time_budget.Pace(setup, evaluator) if time_budget.is_needed(setup.experiment, not is_stored) else None
     keeper = Keeper(workdir, now, stored.manifest) if devices.lead else None
     ready, step, first = start.prepare(setup, keeper, pace, is_new=not is_stored)
@@ -129,7 +131,7 @@ def _train(
     listener = Listener()
     if keeper:
         keeper.begin(setup.experiment, changed_keys)
-        stages.record_examples(setup, workdir)
+        stages.record_examples(setup, workdir, evaluator.probes)
         logbook.open(workdir)
         listener = Report(setup.experiment, keeper)
     with stages.closing(listener, signals, devices):

@@ -14,7 +14,7 @@ from kireji.common.config import override
 from kireji.common.console import command, log
 from kireji.common.errors import Fault, UserError, brief, bullets
 from kireji.common.files import write_atomically
-from kireji.data.seen import Seen
+from kireji.data.seen import Seen, ids_of
 from kireji.training.evaluation import Evaluator, Interrupted, Scores
 from kireji.training.experiment import Experiment
 from kireji.training.hardware.devices import Devices
@@ -22,6 +22,7 @@ from kireji.training.hardware.signals import Signals, Stopped
 from kireji.training.idle import warn_of_idle_keys
 from kireji.training.inference.loading import Origin, read_checkpoint
 from kireji.training.network import Weights, count
+from kireji.training.probes.scoring import Probes
 from kireji.training.reporting.report import Listener
 from kireji.training.resolve import Setup
 from kireji.training.workdir import own_code, resume
@@ -145,10 +146,12 @@ def introduce(setup: Setup, workdir: Workdir) -> None:
         log.info("Frozen:     %s, the %s", name, teacher.origin)
 
 
-def record_examples(setup: Setup, workdir: Workdir) -> None:
+def record_examples(setup: Setup, workdir: Workdir, probes: Probes | None) -> None:
     """Writes what the weights will have seen. A run that began without a record stays without one."""
     if setup.seen:
         own = Seen.of(setup.splits, setup.unlabelled.examples if setup.unlabelled else None)
+        if probes:  # Their labels pick the checkpoint.
+            own |= Seen(picked=ids_of(probes.splits.valid))
         write_atomically(workdir.seen, (own | setup.seen).to_bytes())
 
 
@@ -204,9 +207,11 @@ class Diverged(Fault):
 
     status = 3
 
-    def __init__(self, what: str, step: int, examples: list[str]) -> None:
+    def __init__(self, what: str, step: int, examples: list[str], place: str) -> None:
+        self.summary = f"The {what} is not finite at step {step}, and nothing non-finite was saved. {place}".strip()
+        """It names no example, so it can go to W&B."""
         super().__init__(
-            f"The {what} is not finite at step {step}, and nothing non-finite was saved. The batch held:"
+            f"{self.summary} The batch held:"
             f"{bullets(examples, 32)}\nTry a lower --optimizer.learning_rate, or --optimizer.clip=1."
         )
 
@@ -225,6 +230,8 @@ def closing(listener: Listener, signals: Signals, devices: Devices) -> Iterator[
         status = 0
     except (Stopped, Diverged) as end:
         status, all_hosts_know = end.status, True
+        if isinstance(end, Diverged):
+            listener.alert(end.summary)
         raise
     finally:
         listener.close(status)

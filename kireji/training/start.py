@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kireji.training import probe
 from kireji.training.planning import memory
 from kireji.training.planning.time_budget import Pace
+from kireji.training.probes import head
 from kireji.training.reporting.meter import Meter
 from kireji.training.resolve import Setup
 from kireji.training.sharded_step import step_of
@@ -53,7 +53,7 @@ def _first_state(setup: Setup, step: Step, keeper: Keeper | None, deadline: floa
             return restored[0], (restored[1], 0)
         weights, probed = setup.first_weights(), 0
         if setup.experiment.train.probe_examples:
-            weights, probed = probe.fit(setup, weights, deadline)
+            weights, probed = head.fit(setup, weights, deadline)
         return step.initial_state(weights), ({}, probed)
 
     state, facts = step.devices.arrays_from_lead(read, step.state_spec())

@@ -16,6 +16,7 @@ from kireji.common.errors import UserError
 from kireji.data.examples import Batch
 from kireji.models.layers.initialize import Tree
 from kireji.models.mode import Mode
+from kireji.training import watch
 from kireji.training.checks import check_batch
 from kireji.training.hardware.devices import AXIS, Devices
 from kireji.training.inference.trained import Trained
@@ -176,7 +177,11 @@ class Step:
         trained, optimizer = self.updater.update(grads, state.optimizer, trained, rates, aux.metrics["loss"])
         weights = Weights(merged(trained, frozen), aux.model_state)
         ema = _averaged(state.ema, weights, self.experiment.train.ema, state.step) if state.ema else None
-        return State(state.step + 1, weights, optimizer, ema), aux.metrics | {"gradient_norm": optax.tree.norm(grads)}
+        metrics = aux.metrics | {"gradient_norm": optax.tree.norm(grads)}
+        if self.experiment.train.watch:
+            metrics |= watch.statistics(state.weights, weights, grads)
+            weights = watch.last_finite(state.weights, weights, metrics)
+        return State(state.step + 1, weights, optimizer, ema), metrics
 
     def _views(self, key: jax.Array, batch: Batch, progress: jax.Array) -> Batch:
         experiment, examples = self.experiment, len(batch["weights"])

@@ -56,7 +56,7 @@ def test_a_sweep_goes_on_past_a_failure_and_resumes(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("method: bayes\nparameters: {seed: {min: 0}}", "wandb agent"),
+        ("method: genetic\nparameters: {seed: {min: 0}}", "`random` and `bayes`"),
         ("parameters: {seed: {min: 0}}", "needs `value: X`"),
         ("parameters: {train.step: {values: [1]}}", "Did you mean train.steps?"),
         ("parameters: {data.size: {values: [[16, 16], 17]}}", "does not divide"),
@@ -119,6 +119,24 @@ def test_unrelated_experiments_go_by_name_and_workdir(segmenter, classifier):
         ("vit_fake", str(classifier)),
         ("unetr_fake", str(segmenter)),
     ]
+
+
+def test_the_latex_table_has_readable_headings_the_best_in_bold_and_marks_what_is_as_good(runs, segmenter):
+    ok("compare", runs / "batch", runs / "group", f"--output={runs}/table.tex")
+    header, _, best, close = (runs / "table.tex").read_text().splitlines()[3:7]
+    assert header.startswith(r"Name & Norm & Runs & \shortstack{Validation\strut\\mean IoU\strut}")
+    assert r"$\mathbf{0.800}$ & $0.200$" in best and "dagger" not in best
+    assert close.startswith(r"a$^\dagger$ & batch & 3 & $0.667 \pm 0.208$ & $\mathbf{0.333} \pm 0.208$")
+    ok("compare", segmenter, f"--output={runs}/one.tex")
+    ends = json.loads((segmenter / "summary.json").read_text())["intervals"]["test/mean_iou"]
+    assert "$[{:.3f}, {:.3f}]$".format(*ends) in (runs / "one.tex").read_text()
+
+
+def test_curves_are_saved_for_a_paper(runs):
+    for suffix in ("pdf", "svg"):
+        ok("compare", runs, f"--output={runs}/curves.{suffix}")
+    assert (runs / "curves.pdf").read_bytes().startswith(b"%PDF") and b"Type3" not in (runs / "curves.pdf").read_bytes()
+    assert all(text in (runs / "curves.svg").read_text() for text in ("Validation mean IoU", "Minutes of training"))
 
 
 def test_latex_and_html_keep_text_as_text(runs):

@@ -72,6 +72,28 @@ def test_an_encoder_and_a_decoder(tmp_path):
     assert "encoder.heads has no effect" in ok("show", f"--experiment={tmp_path}/my_network.py", TINY[2]).err
 
 
+def test_lora_trains_only_its_adapters_resumes_and_exports_merged(tmp_path):
+    write_hub_folder(tmp_path / "hub", "dinov2")
+    ok(*command("my_lora.py", tmp_path, f"--model.pretrained={tmp_path}/hub", "--model.encoder.rank=2"))
+    assert_resumes_exactly(tmp_path / "run")
+    model, first = (
+        kireji.load(tmp_path / "run", "latest"),
+        set_up(kireji.load(tmp_path / "run").experiment).first_weights(),
+    )
+    moved = {key for key, value in model.weights.flat().items() if not np.array_equal(value, first.flat()[key])}
+    assert {key.split("/")[-2] for key in moved} == {"lora", "head"} and len(moved) == 2 * 2 * 2 + 2
+
+    ok("export", f"--workdir={tmp_path}/run", "--checkpoint=latest", f"--output={tmp_path}/export")
+    merged = kireji.load(tmp_path / "export", run_code=False)
+    assert type(merged.experiment.model.encoder) is kireji.Encoder and not any(
+        "lora" in m for m in merged.weights.params
+    )
+    layer = "encoder/block_0/qkv"
+    assert np.abs(merged.weights.params[layer]["w"] - first.params[layer]["w"]).max() > 1e-6
+    x = np.random.default_rng(0).integers(256, size=(2, 16, 16, 3), dtype=np.uint8)
+    np.testing.assert_allclose(merged(x), model(x), atol=1e-5)
+
+
 def test_pretrained_weights_and_several_outputs(tmp_path):
     write_hub_folder(hub := tmp_path / "hub", "dinov2")
     flags = command("my_probe.py", tmp_path, f"--model.pretrained={hub}", "--model.encoder.patch=4")

@@ -23,7 +23,7 @@ def grid(tmp_path, text):
 
 def test_values_become_flag_text_and_what_needs_wandb_is_named(tmp_path, capsys):
     text = """
-early_terminate: {type: hyperband}
+controller: {type: local}
 parameters:
   a: {values: [1e-3,0.5, ~]}
   b: {values: [0,1,2], distribution: categorical}
@@ -33,7 +33,7 @@ command: ["${interpreter}", "${program}", "--data.dir=photos", "${args}"]
     expected = {"a": ["1e-3", "0.5", "null"], "b": ["0", "1", "2"], "c": ['["8", "8"]']}
     assert grid(tmp_path, text) == expected
     warnings = capsys.readouterr().err
-    assert "only W&B acts on early_terminate" in warnings
+    assert "only W&B acts on controller" in warnings
 
 
 @pytest.mark.parametrize(

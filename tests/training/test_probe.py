@@ -9,10 +9,10 @@ import pytest
 from sklearn.linear_model import Ridge, RidgeCV
 
 import kireji
-from kireji.training import probe, ridge
 from kireji.training.evaluation import Evaluator
 from kireji.training.hardware.devices import Devices
 from kireji.training.inference.predictor import Predictor
+from kireji.training.probes import head, ridge
 from kireji.training.resolve import set_up
 from tests.helpers import TINY, UNETR, VIT, checksums, ok, record, refused
 
@@ -32,7 +32,7 @@ def test_the_ridge_and_its_held_out_predictions_match_scikit_learn(rows, width):
 
 def test_a_short_sample_holds_all_of_a_rare_class():
     labels = np.repeat([0, 1, 2], [90, 7, 3])
-    order = probe.in_turns(kireji.InMemory({"targets": labels}), seed=0)
+    order = head.in_turns(kireji.InMemory({"targets": labels}), seed=0)
     assert sorted(order) == list(range(100)) and np.bincount(labels[order[:9]]).tolist() == [3, 3, 3]
 
 
@@ -41,7 +41,7 @@ def scores_of_a_probe(name, source=None, **keys):
     keys = dict(flag[2:].split("=") for flag in TINY) | {key.replace("__", "."): value for key, value in keys.items()}
     keys |= {"data.fake": not source, "model.pretrained": "none", "plan.auto": False, "train.precision": "float32"}
     setup = set_up(kireji.override(experiment, keys | {"train.probe_examples": 256}), devices := Devices(1))
-    weights, _ = probe.fit(setup, setup.first_weights())
+    weights, _ = head.fit(setup, setup.first_weights())
     return Evaluator(Predictor(setup.network, devices), setup.dataset)(devices.replicate(weights), "valid").metrics
 
 

@@ -112,7 +112,7 @@ def test_a_self_hosted_login_is_online_with_pictures_maps_and_tables(server, mon
     with monkeypatch.context() as patch:  # The settings are read, once, with only the login's file to name the host.
         patch.delenv("WANDB_BASE_URL")
         settings = wandb_setup.singleton().settings
-        assert settings.base_url == server.url and wandb_run._choose_mode("auto", settings) == "online"
+        assert settings.base_url == server.url and wandb_run.choose_mode("auto", settings) == "online"
     track()
     run = server.runs["id"]
     assert (run.facts["displayName"], run.facts["groupName"]) == ("vit_fake/run", "vit_fake")

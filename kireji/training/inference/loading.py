@@ -55,7 +55,7 @@ def load(
     """Opens trained weights.
 
     Args:
-        folder: A workdir, an export, or the folder or name of hub weights.
+        folder: A workdir, an export, a `wandb-artifact://` address, or the folder or name of hub weights.
         checkpoint: `best`, `latest` or a step.
         changes: Dotted keys to change, such as `{"train.mirror": True}`.
         run_code: Whether to run the folder's `experiment.py`. By default, only if a run of yours wrote it.
@@ -181,7 +181,7 @@ def find_pretrained(name: str) -> Pretrained | None:
     """Opens what `model.pretrained` names: nothing, a run, an export, or weights in the hub's layout."""
     if name == "none":
         return None
-    workdir = Workdir(Path(name))
+    workdir = Workdir.of_weights(name)
     if not (workdir.is_run or workdir.is_export):
         return open_pretrained(name)
     with own_code.set_aside():

@@ -1,15 +1,21 @@
 """Sends the loop's results to the workdir, the terminal, pictures and W&B. Only host 0 reports."""
 
+import functools
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from kireji.common.background import Background
+from kireji.common.config import override
 from kireji.common.console import interactive, log
 from kireji.training.evaluation import Scores
 from kireji.training.experiment import Experiment
+from kireji.training.inference.exports.weights import write_model
+from kireji.training.inference.loading import read_checkpoint
+from kireji.training.inference.trained import Trained
 from kireji.training.planning.time_budget import Revision
 from kireji.training.reporting.pictures import as_pictures, save_album, save_sheet
 from kireji.training.reporting.tracker import Tracker
@@ -40,6 +46,9 @@ class Listener:
     def reschedule(self, step: int, revision: Revision) -> None:
         """Records the length that the time budget gives the run from `step` on."""
 
+    def alert(self, text: str) -> None:
+        """Tells the user that the run has diverged."""
+
     def evaluations_since_best(self) -> int:
         return 0
 
@@ -58,7 +67,8 @@ class Report(Listener):
 
     def __init__(self, experiment: Experiment, keeper: Keeper) -> None:
         self._source, self._class_names, self._keeper = experiment.data, experiment.data.class_names(), keeper
-        self._tracker = Tracker(experiment, keeper.workdir.path, keeper.manifest.run_id)
+        self._tracker = Tracker(experiment, keeper.workdir.path, keeper.manifest.run_id, keeper.manifest)
+        self._experiment = experiment
         self._tracker.start()
         self._records, self._drawing = Background("records"), Background("drawing")
         is_untimed = experiment.train.is_untimed
@@ -95,6 +105,9 @@ class Report(Listener):
             self._keeper.reschedule(step, revision.keys)
             self._tracker.configure(revision.keys)
 
+    def alert(self, text: str) -> None:
+        self._tracker.alert(text)
+
     def evaluations_since_best(self) -> int:
         self._records.wait()
         return self._keeper.evaluations_since_best()
@@ -110,8 +123,14 @@ class Report(Listener):
         for split in scores:
             save_sheet(split.pictures, self._class_names, self._keeper.workdir.sheet(split.split))
             self._write_evidence(split)
+        if self._experiment.wandb.artifact:
+            self._tracker.log_weights(functools.partial(self._export, summary.get("tuned", {})), summary)
         self._tracker.summarize(summary, scores)
         self._keeper.finish(summary)
+
+    def _export(self, tuned: Row, folder: Path) -> None:
+        weights, origin = read_checkpoint(self._keeper.workdir, self._experiment, "best")
+        write_model(Trained(override(self._experiment, tuned), weights, str(origin)), self._keeper.workdir, folder)
 
     def _write_evidence(self, scores: Scores) -> None:
         workdir, split, evidence = self._keeper.workdir, scores.split, scores.evidence

@@ -1,42 +1,38 @@
 """Sends a run's numbers, pictures and tables to Weights & Biases."""
 
+import operator
 import queue
+import re
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import scipy
-
 from kireji.common.console import log
 from kireji.common.errors import brief
 from kireji.training.evaluation import Scores
 from kireji.training.experiment import Experiment
-from kireji.training.reporting import wandb_run
-from kireji.training.reporting.pictures import map_panels
-from kireji.training.tasks.base import Picture
-from kireji.training.tasks.metrics import class_scores
-from kireji.training.workdir.history import History, Row
+from kireji.training.reporting import privacy, wandb_run
+from kireji.training.reporting.wandb_media import confusion, per_class, pictures, worst_cases
+from kireji.training.workdir import artifacts
+from kireji.training.workdir.history import History, Minutes, Row
 from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest
 
 Job = Callable[[Any], None]
 """Something to do with the W&B run."""
 Media = Callable[[Scores, Sequence[str]], dict[str, Any]]
 
-_SUMMARY_SECONDS = 15
-_MOST_CELLS = 10_000
-"""W&B's charts read no more rows than this."""
-_MOST_MISTAKES = 200
-_SIDE = 1024
-"""Pictures of twice this side or more are thinned."""
+_SUMMARY_SECONDS, _UPLOAD_SECONDS = 15, 1800
 
 
 class Tracker:
     """Logs to W&B from a thread of its own, so that neither its failure nor its delay reaches training."""
 
-    def __init__(self, experiment: Experiment, workdir: Path, run_id: str) -> None:
-        self.experiment, self.workdir, self.run_id = experiment, workdir, run_id
+    def __init__(self, experiment: Experiment, workdir: Path, run_id: str, manifest: Manifest | None = None) -> None:
+        self.experiment, self.workdir, self.run_id, self._manifest = experiment, workdir, run_id, manifest
+        self._timed = Minutes(experiment.train.batch_size)
         self._jobs: queue.SimpleQueue[Job | int] = queue.SimpleQueue()
         """Jobs, and last the exit status."""
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
@@ -46,10 +42,11 @@ class Tracker:
         """Starts the thread. Call it once `metrics.jsonl` is cut back to the step that training starts from."""
         if wandb_run.is_off(self.experiment.wandb):
             return
-        self._private = not (self.experiment.wandb.pictures or self.experiment.data.public)
-        self._classes = wandb_run.class_names(self.experiment, self._private)
+        self._private = privacy.is_private(self.experiment)
+        self._classes = privacy.class_names(self.experiment, self._private)
         earlier = History(Workdir(self.workdir)).rows
         self._jobs.put(lambda run: self._catch_up(run, earlier))
+        self._jobs.put(self._record_lineage)
         self._thread.start()
 
     def log(self, row: Row, scores: Scores | None = None) -> None:
@@ -57,7 +54,7 @@ class Tracker:
             if scores:
                 self._attach(run, pictures, scores)
             # No `step=`: W&B drops one below any that it has seen, and a resume can go back.
-            run.log(self._renamed(row))
+            run.log(self._renamed(self._timed(row)))
 
         self._submit(job)
 
@@ -69,18 +66,54 @@ class Tracker:
         """Adds the pictures to the next row."""
         self._submit(lambda run: self._attach(run, pictures, scores))
 
+    def alert(self, text: str) -> None:
+        self._submit(lambda run: run.alert("A run has diverged", f"{run.name}: {text}", "ERROR"))
+
+    def log_weights(self, write: Callable[[Path], None], summary: Row) -> None:
+        """Logs what `write` puts into a folder as a new version of the experiment's artifact."""
+
+        def job(run: Any) -> None:
+            import wandb
+
+            metadata = self._renamed({key: value for key, value in summary.items() if key.count("/") == 1})
+            artifact = wandb.Artifact(
+                re.sub(r"[^\w.-]", "-", self.experiment.name, flags=re.ASCII), "model", metadata=metadata
+            )
+            with tempfile.TemporaryDirectory(dir=Workdir(self.workdir).wandb) as folder:
+                write(Path(folder))
+                if self._private:
+                    privacy.anonymize(Workdir(Path(folder)), self.experiment)
+                artifact.add_dir(folder)
+            run.log_artifact(artifact, aliases=["latest", f"run-{run.id}"])
+            if not run.offline:
+                log.info("Artifact:   %s%s", artifacts.SCHEME, artifact.wait().qualified_name)
+
+        self._submit(_or_warning(job, "log the weights"))
+
+    def _record_lineage(self, run: Any) -> None:
+        names = [self.experiment.model.pretrained, *self.experiment.objective.teachers().values()]
+        for name in (name.removeprefix(artifacts.SCHEME) for name in names if artifacts.is_artifact(name)):
+            if not run.offline:  # An offline run has the name only in its config.
+                _or_warning(operator.methodcaller("use_artifact", name), f"record the use of {name}")(run)
+
     def summarize(self, summary: Row, scores: list[Scores]) -> None:
         """Ends the W&B run, and waits a little for it: a run that is marked finished is never sent again."""
 
         def job(run: Any) -> None:
-            run.summary.update(self._renamed(summary))
+            intervals = summary.get("intervals", {}).items()
+            ends = {
+                f"{key}_{end}": value
+                for key, pair in intervals
+                for end, value in zip(("low", "high"), pair, strict=True)
+            }
+            run.summary.update(self._renamed(summary) | ends)
             for split in scores:
                 for media in (pictures, worst_cases, per_class, confusion):
                     self._attach(run, media, split)
             run.log({"step": summary["steps"]})
 
         self._submit(job)
-        self._finish(0, _SUMMARY_SECONDS)
+        self._finish(0, _UPLOAD_SECONDS if self.experiment.wandb.artifact else _SUMMARY_SECONDS)
 
     def close(self, status: int, seconds: float) -> None:
         self._finish(status, seconds)
@@ -102,9 +135,14 @@ class Tracker:
 
     def _work(self) -> None:
         try:
-            run = wandb_run.open_run(self.experiment, self.workdir, self.run_id, self._private)
+            run = wandb_run.open_run(self.experiment, self.workdir, self.run_id, self._private, self._manifest)
             if run is None:
                 return
+            earlier = wandb_run.Record.read(Workdir(self.workdir))
+            self._record = wandb_run.Record(
+                run.entity or None, run.project, not run.offline, earlier.media if earlier else []
+            )
+            self._record.write(Workdir(self.workdir))
             while callable(job := self._jobs.get()):
                 job(run)
             run.finish(job)
@@ -114,7 +152,7 @@ class Tracker:
     def _catch_up(self, run: Any, earlier: list[Row]) -> None:
         """Sends the rows that a kill caught between `metrics.jsonl` and W&B."""
         held = wandb_run.repair_logs(run, self.workdir)
-        for row in earlier:
+        for row in map(self._timed, earlier):
             if row["step"] > held:
                 run.log(self._renamed(row))
 
@@ -131,87 +169,22 @@ class Tracker:
         try:
             if values := media(scores, self._classes):
                 run.log(values, commit=False)
+                if media in (pictures, worst_cases) and (new := values.keys() - self._record.media):
+                    self._record.media += sorted(key for key in new if isinstance(values[key], list))
+                    self._record.write(Workdir(self.workdir))
         except Exception as error:
             if media not in self._failed:
                 log.warning("W&B could not take %s/%s (%s).", scores.split, media.__name__, brief(error))
             self._failed.add(media)
 
 
-def pictures(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
-    """Returns the examples under `<split>/pictures`, and each kind of map under `<split>/maps/<name>`."""
-    import wandb
+def _or_warning(job: Job, purpose: str) -> Job:
+    """Keeps a job's failure from costing the jobs behind it."""
 
-    logged = {f"{scores.split}/pictures": [_image(picture, classes) for picture in scores.pictures]}
-    for picture in scores.pictures:
-        for name, panel in map_panels(picture).items():
-            image = wandb.Image(_thinned(panel), caption=picture.caption or None)
-            logged.setdefault(f"{scores.split}/maps/{name}", []).append(image)
-    return {key: images for key, images in logged.items() if images}
+    def attempt(run: Any) -> None:
+        try:
+            job(run)
+        except Exception as error:
+            log.warning("W&B could not %s (%s).", purpose, brief(error))
 
-
-def worst_cases(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
-    """Returns the pictures under `<split>/worst`, their error maps, and a classifier's confident mistakes."""
-    import wandb
-
-    logged: dict[str, Any] = {"worst": [_image(picture, classes) for picture in scores.worst]}
-    errors = [(picture.maps["errors"], picture.caption) for picture in scores.worst if "errors" in picture.maps]
-    logged["worst_errors"] = [wandb.Image(_thinned(panel), caption=caption) for panel, caption in errors]
-    if scores.evidence and (mistakes := scores.evidence.mistakes()):
-        header, *rows = scores.evidence.table(mistakes[:_MOST_MISTAKES])
-        logged["mistakes"] = wandb.Table(header, rows)
-    return {f"{scores.split}/{name}": media for name, media in logged.items() if not isinstance(media, list) or media}
-
-
-def _image(picture: Picture, classes: Sequence[str]) -> Any:
-    import wandb
-
-    labels = dict(enumerate(classes))
-    masks = {name: {"mask_data": _thinned(mask), "class_labels": labels} for name, mask in picture.masks.items()}
-    return wandb.Image(_thinned(picture.image), caption=picture.caption or None, masks=masks or None)
-
-
-def _thinned(image: np.ndarray) -> np.ndarray:
-    every = max(max(image.shape[:2]) // _SIDE, 1)
-    return image[::every, ::every]
-
-
-def per_class(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
-    import wandb
-
-    if scores.confusion is None:
-        return {}
-    by_class = class_scores(scores.confusion)
-    columns = [[None if np.isnan(value) else value for value in column.tolist()] for column in by_class.values()]
-    rows = [list(row) for row in zip(classes, *columns, strict=True)]
-    return {f"{scores.split}/per_class": wandb.Table(["class", *by_class], rows)}
-
-
-def confusion(scores: Scores, classes: Sequence[str]) -> dict[str, Any]:
-    import wandb
-
-    if scores.confusion is None:
-        return {}
-    cells, title = _cells(scores.confusion), scores.split
-    if len(cells) > _MOST_CELLS:
-        title += f": the {_MOST_CELLS:,} largest of {len(cells):,} cells that are not 0"
-        log.warning("W&B's confusion table is cut to fit its chart (%s). The table by class counts them all.", title)
-        largest = np.argsort(-cells[:, 2], kind="stable")[:_MOST_CELLS]
-        cells = cells[np.sort(largest)]
-    fields = ["Actual", "Predicted", "nPredictions"]
-    rows = [[classes[actual], classes[predicted], count] for actual, predicted, count in cells.tolist()]
-    chart = wandb.plot_table(
-        "wandb/confusion_matrix/v1", wandb.Table(fields, rows), {field: field for field in fields}, {"title": title}
-    )
-    return {f"{scores.split}/confusion": chart}
-
-
-def _cells(matrix: Any) -> np.ndarray:
-    """Lists (actual, predicted, count) for a dense or sparse matrix, with the zeros only if all cells fit."""
-    matrix = scipy.sparse.coo_array(matrix).tocsr().tocoo()  # This adds up repeated cells, in a copy.
-    if matrix.shape[0] ** 2 <= _MOST_CELLS:
-        actual, predicted = np.indices(matrix.shape).reshape(2, -1)
-        counts = matrix.toarray().ravel()
-    else:
-        matrix.eliminate_zeros()
-        actual, predicted, counts = matrix.row, matrix.col, matrix.data
-    return np.stack([actual, predicted, counts], axis=1).astype(np.int64)
+    return attempt

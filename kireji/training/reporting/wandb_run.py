@@ -6,17 +6,25 @@ import re
 import struct
 import subprocess
 import sys
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_origin, get_type_hints
+from typing import Any
 
-from kireji.common.config import flatten, role_of, to_dict
+from kireji.common.cache import digest
 from kireji.common.console import log
 from kireji.common.errors import brief
+from kireji.common.files import write_atomically
 from kireji.training.experiment import Experiment, Wandb
+from kireji.training.planning.planner import spelled
+from kireji.training.reporting import privacy
+from kireji.training.workdir import settings
 from kireji.training.workdir.layout import Workdir
+from kireji.training.workdir.manifest import Manifest
 
-_LONGEST = {"tag": 64, "job type": 64, "group": 128, "project": 128}
-_WITHHELD, _IS_PATH = "(withheld)", re.compile(r"^[/~.]|/.*/")
+_LONGEST = {"tag": 64, "job type": 64, "group": 128, "project": 128, "name": 128}
+_LONGEST_VALUE = 40
+VARIANT = "variant"
+"""The key of the config that is equal for runs that differ only in their seed or fold."""
 # A log has LevelDB's format: after a header, records in chunks, none of which crosses the end of a block.
 _HEADER_BYTES, _BLOCK_BYTES = 7, 32_768
 _CHUNK_HEADER = struct.Struct("<IHB")
@@ -29,25 +37,54 @@ def is_off(asked: Wandb) -> bool:
     return asked.mode == "disabled" or (asked.mode == "auto" and os.environ.get("WANDB_MODE") == "disabled")
 
 
-def open_run(experiment: Experiment, workdir: Path, run_id: str, private: bool) -> Any | None:
-    """Opens the run, or returns None if W&B is disabled. A `private` one names no local file, offline either."""
+@dataclass
+class Record:
+    """Says where a run was logged and under which keys it has pictures, for `dashboard`."""
+
+    entity: str | None
+    project: str
+    is_online: bool
+    media: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, workdir: Workdir) -> "Record | None":
+        try:
+            return cls(**json.loads(workdir.wandb_record.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def write(self, workdir: Workdir) -> None:
+        write_atomically(workdir.wandb_record, json.dumps(asdict(self)))
+
+
+def client_settings() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     _fix_variables()
     import wandb
 
-    client = wandb.setup().settings
-    mode = _choose_mode(experiment.wandb.mode, client)
+    return wandb.setup().settings
+
+
+def open_run(
+    experiment: Experiment, workdir: Path, run_id: str, private: bool, manifest: Manifest | None
+) -> Any | None:
+    """Opens the run, or returns None if W&B is disabled. A `private` one names no local file, offline either."""
+    client, config = client_settings(), privacy.config(experiment, private)
+    import wandb
+
+    mode = choose_mode(experiment.wandb.mode, client)
     if mode == "disabled":
         return None
     # The client's metadata holds the command line and the working folder. Only this `x_` setting leaves it out.
     withheld = {"x_disable_meta": True, "save_code": False, "program": "kireji"} if private else {}
+    changes = _changes(manifest, config, workdir) if manifest else {}
     options: dict[str, Any] = {
-        **_labels(experiment, workdir, client, private),
+        **_labels(experiment, workdir, client, private, changes),
         "id": run_id,
         "resume": "allow",  # Offline too, or each synced folder of a resumed run would replace the one before.
         "reinit": "create_new",
         "dir": workdir,
-        "config": _config(experiment, private),
+        "config": config | ({VARIANT: _variant(manifest, changes)} if manifest else {}),
         "settings": wandb.Settings(silent=True, console="off", init_timeout=30, disable_git=True, **withheld),
     }
     try:
@@ -66,37 +103,7 @@ def open_run(experiment: Experiment, workdir: Path, run_id: str, private: bool) 
     return run
 
 
-def _config(experiment: Experiment, private: bool) -> dict[str, Any]:
-    """Returns the flat config. A private one lacks paths, and the data's free text, which may name files or people."""
-    config = {key: value for key, value in flatten(to_dict(experiment)).items() if not key.startswith("wandb.")}
-    hints = get_type_hints(type(experiment.data))
-    choices = {"kind", *(name for name, hint in hints.items() if get_origin(hint) is Literal)}
-
-    def shown(key: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return [shown(key, item) for item in value]
-        if not (isinstance(value, str) and value) or key == "name" or key.endswith(".kind"):
-            return value
-        if key.startswith("data."):
-            return value if key.removeprefix("data.") in choices else _WITHHELD
-        is_path = role_of(Experiment, key, config) == "path" or _IS_PATH.search(value) or os.path.exists(value)
-        return _WITHHELD if is_path else value
-
-    if not private:
-        return config
-    return {key: shown(key, value) for key, value in config.items()} | {"data.classes": class_names(experiment, True)}
-
-
-def class_names(experiment: Experiment, private: bool) -> list[str]:
-    """Returns the classes as W&B shows them. In a private run, one that is named after a file goes by its number."""
-    source = experiment.data
-    return [
-        f"class_{number}" if private and name.lower().endswith(source.suffixes) else name
-        for number, name in enumerate(source.class_names())
-    ]
-
-
-def _choose_mode(asked: str, client: Any) -> Any:
+def choose_mode(asked: str, client: Any) -> Any:
     # The client reads its files once, and before it learns of WANDB_DIR, where `wandb offline` then writes.
     theirs: Any = os.environ.get("WANDB_MODE") or client.read_system_settings().all().get("mode") or client.mode
     theirs = "offline" if theirs == "dryrun" else theirs  # Its older name.
@@ -127,22 +134,57 @@ def _is_logged_in(client: Any) -> bool:
     return login is not None and login.host.is_same_url(client.base_url)
 
 
-def _labels(experiment: Experiment, workdir: Path, client: Any, private: bool) -> dict[str, Any]:
+def _labels(
+    experiment: Experiment, workdir: Path, client: Any, private: bool, changes: dict[str, str]
+) -> dict[str, Any]:
     """Chooses the run's labels: a changed `wandb.` key, else the client's setting, else our default. Tags add up."""
     ours, defaults = experiment.wandb, Wandb()
-    project = ours.project if ours.project != defaults.project else client.project or ours.project
     job_type = ours.job_type if ours.job_type != defaults.job_type else client.run_job_type or ours.job_type
     folder = workdir.absolute().name
     if private:  # A sweep names each trial's workdir by its settings.
         folder = re.sub(r"(data\.\w+)=[^,]*[^\d.,][^,]*", r"\1", folder)
     return {
-        "project": _fitted("project", project),
+        "project": project_of(ours.project, client),
         "entity": ours.entity,
-        "name": ours.name or client.run_name or f"{experiment.name}/{folder}",
+        "name": ours.name
+        or client.run_name
+        or (_named(experiment.name, changes) if changes else f"{experiment.name}/{folder}"),
         "group": _fitted("group", ours.group or client.run_group or experiment.name),
         "job_type": _fitted("job type", job_type),
         "tags": _tags([*ours.tags, *(client.run_tags or ())]),
     }
+
+
+def project_of(key: str, client: Any) -> str:
+    return _fitted("project", key if key != Wandb.project else client.project or key)
+
+
+def _changes(manifest: Manifest, config: dict[str, Any], workdir: Path) -> dict[str, str]:
+    """Spells the keys in which a run departs from its recipe, as far as W&B may know their values."""
+    as_asked = settings.asked(manifest, settings.resolved(manifest))
+    keys = [key for key in manifest.asked if key in as_asked and key in config and key not in ("name", "code")]
+    # A sweep names a trial's workdir by the keys that it varies. The other flags are the same for all.
+    keys = [key for key in as_asked if f",{key}=" in workdir.name and key in config] or keys
+    values = {key: spelled(config[key]) for key in keys if as_asked[key] not in ("auto", None)}
+    return {
+        key: value for key, value in values.items() if privacy.WITHHELD not in value and len(value) <= _LONGEST_VALUE
+    }
+
+
+def _named(name: str, changes: dict[str, str]) -> str:
+    """Lists the changes without their sections, as in `norm=group`, with seed and fold last. It may lose its middle."""
+    in_order = sorted(changes, key=lambda key: key in settings.REPEATS)
+    short = {key: key if key.endswith((".kind", ".name", ".size")) else key.split(".", 1)[-1] for key in changes}
+    text = " ".join([name, *(f"{short[key]}={changes[key]}" for key in in_order)])
+    return text if len(text) <= _LONGEST["name"] else f"{text[:80]}…{text[-47:]}"
+
+
+def _variant(manifest: Manifest, changes: dict[str, str]) -> str:
+    """Names the runs that `compare --over=seed,data.fold` averages, by their changes and a hash of their settings."""
+    as_asked = settings.asked(manifest, settings.resolved(manifest))
+    over = [key for key in settings.REPEATS if key in as_asked]
+    changes = {key: value for key, value in changes.items() if key not in over}
+    return f"{_named(as_asked['name'], changes)} #{digest(settings.identity(manifest, as_asked, over))[:6]}"
 
 
 def _fix_variables() -> None:

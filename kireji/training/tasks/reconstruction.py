@@ -101,7 +101,7 @@ class Reconstruction(Task, kind="reconstruction"):
     def finish(self, stats: Stats, source: Source) -> dict[str, float]:
         _, volume, slices = np.unique(stats["group"], return_inverse=True, return_counts=True)
         by_volume = {name: np.bincount(volume, values) / slices for name, values in stats.items()}
-        metrics: dict[str, np.ndarray] = {}
+        metrics: dict[str, np.ndarray | np.floating] = {}
         for prefix in ("", "zero_filled_"):
             error = by_volume[f"{prefix}mse"]
             metrics |= {

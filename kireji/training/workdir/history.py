@@ -49,6 +49,19 @@ class History:
         self.rows.append(row)
 
 
+class Minutes:
+    """Adds `minutes` to each row of a run in turn: the time of its steps so far, without compiling and scoring."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size, self._step, self._minutes = batch_size, 0, 0.0
+
+    def __call__(self, row: Row) -> Row:
+        if speed := row.get("train/examples_per_second"):
+            self._minutes += (row["step"] - self._step) * self._batch_size / speed / 60
+        self._step = row["step"]
+        return row | {"minutes": self._minutes}
+
+
 def validation(row: Row) -> Row:
     """The row's validation scores. It has none if its step was not evaluated."""
     return {name: value for name, value in row.items() if name.startswith("valid/")}

@@ -88,6 +88,7 @@ class Keeper:
         if self.workdir.summary.exists():
             self._set_aside(self.workdir.summary)
         self.workdir.diverged.unlink(missing_ok=True)
+        self.workdir.stopped.unlink(missing_ok=True)
         self._write_config(experiment, changed_keys)
         undone = [row for row in self.history.rows if row["step"] > self.start]
         if self.history.damage or any(map(validation, undone)):  # More is lost than a kill would explain.

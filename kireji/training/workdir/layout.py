@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kireji.common.errors import UserError, brief
+from kireji.training.workdir import artifacts
 
 
 class Damaged(UserError):
@@ -44,19 +45,26 @@ class Workdir:
     profile = _Entry("profile")
     damaged = _Entry("damaged")
     diverged = _Entry("diverged.txt")
+    stopped = _Entry("stopped.txt")
+    """A sweep writes it when it ends a trial early."""
     lock = _Entry(".kireji.lock")
     weights = _Entry("weights.safetensors")
     """Only an export has it."""
 
     @classmethod
     def at(cls, folder: str | os.PathLike) -> "Workdir":
-        return cls(local_path(folder, "workdir"))
+        return cls(artifacts.fetch(str(folder)) if artifacts.is_artifact(folder) else local_path(folder, "workdir"))
+
+    @classmethod
+    def of_weights(cls, name: str) -> "Workdir":
+        """Returns the folder that `model.pretrained` or a teacher names. For hub weights it does not exist."""
+        return cls(artifacts.fetch(name) if artifacts.is_artifact(name) else Path(name))
 
     @classmethod
     def for_training(cls, folder: str | os.PathLike) -> "Workdir":
         workdir = cls.at(folder)
         if workdir.is_export:
-            raise UserError(f"{workdir} is an export, not a run. To train from it, pass --model.pretrained={workdir}.")
+            raise UserError(f"{folder} is an export, not a run. To train from it, pass --model.pretrained={folder}.")
         return workdir
 
     def __str__(self) -> str:
@@ -121,6 +129,10 @@ class Workdir:
 
     def evidence(self, split: str) -> Path:
         return self.scores / f"{split}.npz"
+
+    @property
+    def wandb_record(self) -> Path:
+        return self.wandb / "kireji.json"
 
     @property
     def album(self) -> Path:

@@ -46,6 +46,9 @@ class Manifest:
     best_metric: str = ""
     goal: str = "maximize"
     """These two let `compare` rank a run without running its code."""
+    scores: list[str] = field(default_factory=list)
+    lower_is_better: list[str] = field(default_factory=list)
+    """And these two, which the task declares, let it choose a table's columns."""
     run_id: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     code: dict[str, str | None] = field(default_factory=dict)
@@ -197,7 +200,7 @@ def _is_path(key: str, value: object) -> bool:
         return any(_is_path(key, item) for item in value)
     if not (isinstance(value, str) and os.path.isabs(value) and value != "/"):
         return False
-    return key.endswith(("dir", "code", "pretrained", "teacher")) or os.path.exists(value)
+    return key.endswith(("dir", "code", "pretrained", "teacher", "eval_probe")) or os.path.exists(value)
 
 
 def describe(resolved: Experiment, requested: Experiment, stored: Manifest | None, **facts: Any) -> Manifest:
@@ -210,6 +213,8 @@ def describe(resolved: Experiment, requested: Experiment, stored: Manifest | Non
         requested=to_dict(requested),
         best_metric=resolved.best_metric,
         goal=resolved.goal,
+        scores=list(resolved.scores),
+        lower_is_better=list(resolved.task.lower_is_better),
         run_id=stored.run_id if stored else os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
         versions=_versions(),
         code=_code(resolved),

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from kireji.common.errors import UserError
@@ -88,7 +88,8 @@ class _Translator:
         )
 
         def read(variable: Any) -> Any:
-            return np.asarray(variable.val, variable.aval.dtype) if isinstance(variable, Literal) else values[variable]
+            aval = variable.aval
+            return np.asarray(variable.val, aval.dtype) if isinstance(variable, Literal) else values[variable]
 
         for equation in jaxpr.eqns:
             results = self.applied(equation, list(map(read, equation.invars)))
@@ -262,8 +263,8 @@ def _unrolled(*operands: jax.Array, jaxpr: Any, length: int, reverse: bool, **pa
     sliced = [x.ndim > aval.ndim for x, aval in ranks]
     carried = params["num_carry"] if "num_carry" in params else len(params["ft_out"].unpack()[0])
     whole = [x for x, is_sliced in zip(operands, sliced, strict=True) if not is_sliced]
-    constants, carry, rows = whole[: len(whole) - carried], whole[len(whole) - carried :], []
+    constants, carry, rows = whole[: len(whole) - carried], whole[len(whole) - carried :], list[Any]()
     for step in range(length)[:: -1 if reverse else 1]:
-        results = jax.extend.core.jaxpr_as_fun(jaxpr)(*constants, *carry, *(x[step] for x in operands[len(whole) :]))
+        results = jaxpr_as_fun(jaxpr)(*constants, *carry, *(x[step] for x in operands[len(whole) :]))
         carry, rows = results[:carried], [*rows, results[carried:]]
     return [*carry, *map(jnp.stack, zip(*rows[:: -1 if reverse else 1], strict=True))]

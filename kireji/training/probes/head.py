@@ -23,8 +23,8 @@ from kireji.training.checks import check_batch
 from kireji.training.hardware.devices import AXIS, Devices
 from kireji.training.hardware.prefetch import prefetch
 from kireji.training.network import Network, Weights
+from kireji.training.probes.ridge import ridge
 from kireji.training.resolve import Setup
-from kireji.training.ridge import ridge
 
 _MOST_VALUES = 2**27
 """Of all the features together, which are held in memory."""
@@ -144,7 +144,7 @@ def _calibration(predictions: np.ndarray, sample: Sample, network: Network) -> t
         units, first = predictions.reshape(-1, columns).std(0)[:, None] + 1e-3, np.eye(columns, outputs)
         every = math.ceil(predictions.size / _MOST_CALIBRATED)
     else:
-        units, first, every = np.float32(1), np.ones(()), 1
+        units, first, every = np.ones((), np.float32), np.ones(()), 1
 
     def arranged(values: jax.Array) -> jax.Array:
         return model.probe_outputs(jax.lax.collapse(values, values.ndim - 2), data.size)

@@ -34,7 +34,7 @@ def ridge(x: np.ndarray, y: np.ndarray, penalty: float | None = None) -> Ridge:
             errors = y - rotated @ (moments / (variances + penalty)[:, None])
             return errors / np.maximum(1 - leverage, 1e-6)[:, None]
 
-        penalty = min(PENALTIES, key=lambda penalty: np.square(residuals(penalty)).mean())
+        penalty = min(map(float, PENALTIES), key=lambda penalty: np.square(residuals(penalty)).mean())
         predictions = y - residuals(penalty)
         kernel = axes @ (moments / (variances + penalty)[:, None])
     else:

@@ -1,0 +1,112 @@
+"""Writes a comparison as a table for a paper."""
+
+from collections.abc import Iterable
+
+from kireji.comparison.runs import SPEED, RunGroup
+from kireji.comparison.table import Comparison
+from kireji.comparison.verdicts import CANNOT_TELL, verdicts
+
+_ESCAPES = {c: "\\" + c for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
+    ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",
+}  # fmt: skip
+_WORDS = {word.lower(): word for word in "IoU Dice HD95 AUROC SSIM PSNR MSE NMSE MAE RMSE F1 EMA MLP".split()}  # noqa: SIM905
+_WORDS |= {"valid": "validation", "train": "training", "top5": "top-5", "r2": "R²"}
+
+
+def heading(metric: str) -> str:
+    """Turns `valid/mean_iou` into `Validation mean IoU`, and `test/dice/liver` into `Test Dice, liver`."""
+    if metric == SPEED:
+        return "Examples/s"
+    *names, of_class = [*metric.split("/", 2), ""][:3]
+    text = " ".join(_WORDS.get(word, word) for word in "_".join(filter(None, names)).split("_"))
+    return text[0].upper() + text[1:] + (f", {of_class}" if of_class else "")
+
+
+def _setting_headings(keys: list[str]) -> list[str]:
+    """Names each key by as few of its last words as tell it from the others. A part's `kind` goes by the part."""
+    paths = [key.removesuffix(".kind").split(".") for key in keys]
+    lengths = [
+        next(n for n in range(1, 9) if n >= len(path) or sum(other[-n:] == path[-n:] for other in paths) == 1)
+        for path in paths
+    ]
+    shortened = (
+        "_".join(path[-max(n, 1 + (path[-1] in ("name", "weight"))) :]) for path, n in zip(paths, lengths, strict=True)
+    )
+    return [heading(name) for name in shortened]
+
+
+def _escaped(text: str) -> str:
+    return text.translate(str.maketrans(_ESCAPES))
+
+
+def _best_mean(table: Comparison, metric: str) -> float | None:
+    """Finds the best among the finished rows that compare with the first, if it is known which way is better."""
+    first = table.groups[0]
+    manifest, name = first.runs[0].manifest, metric.partition("/")[2].partition("/")[0]
+    is_main = f"valid/{name}" == manifest.best_metric
+    if not (is_main or name in manifest.scores):
+        return None
+    pick = min if (manifest.goal == "minimize" if is_main else name in manifest.lower_is_better) else max
+    return pick((mean for group in _rivals(table) if (mean := group.spread(metric)[0]) is not None), default=None)
+
+
+def _rivals(table: Comparison) -> list[RunGroup]:
+    return [
+        group for group in table.groups if group.data == table.groups[0].data and group.runs[0].status == "finished"
+    ]
+
+
+def _score(table: Comparison, group: RunGroup, metric: str) -> str:
+    mean, std = group.spread(metric)
+    if mean is None:
+        return "--"
+    digits = ".1f" if metric == SPEED else ".3f"
+    text, best = format(mean, digits), _best_mean(table, metric)
+    rivals = _rivals(table)
+    if (
+        len(rivals) > 1
+        and any(group is rival for rival in rivals)
+        and best is not None
+        and text == format(best, digits)
+    ):
+        text = rf"\mathbf{{{text}}}"
+    return f"${text}$" if std is None else rf"${text} \pm {std:{digits}}$"
+
+
+def latex(table: Comparison) -> str:
+    groups, reported = table.groups, table.groups[0].reported_metric
+    is_close = [verdict.words == CANNOT_TELL for verdict in verdicts(groups, groups[0], is_chosen=False)]
+    columns = [
+        (name, "l", [_escaped(table.settings(group)[number]) for group in groups])
+        for number, name in enumerate(_setting_headings(table.keys))
+    ]
+    columns[0][2][:] = [cell + r"$^\dagger$" * close for cell, close in zip(columns[0][2], is_close, strict=True)]
+    columns.append(("Runs", "r", [str(len(group.runs)) for group in groups]))
+    for metric in table.metrics:
+        columns.append((heading(metric), "c", [_score(table, group, metric) for group in groups]))
+        intervals = [group.interval(metric) for group in groups] if metric == reported else []
+        if not all(isinstance(ends, str) for ends in intervals):
+            cells = ["--" if isinstance(ends, str) else "$[{:.3f}, {:.3f}]$".format(*ends) for ends in intervals]
+            columns.append(("95% interval", "c", cells))
+    if any(notes := [_escaped(table.note(group)) for group in groups]):
+        columns.append(("Note", "l", notes))
+    names, alignment, body = zip(*columns, strict=True)
+    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{''.join(alignment)}}}", r"\toprule"]
+    lines += [_row(map(_two_lines, names)), r"\midrule", *map(_row, zip(*body, strict=True)), r"\bottomrule"]
+    legend = [r"Mean $\pm$ standard deviation over the runs."] * any(len(group.runs) > 1 for group in groups)
+    legend += [r"$^\dagger$Cannot be told from the first row, the best on validation."] * any(is_close)
+    lines += [rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {line}}} \\" for line in legend]
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def _two_lines(name: str) -> str:
+    """Puts a score's split above its name, which keeps the table narrow."""
+    split, _, rest = _escaped(name).partition(" ")
+    return (
+        rf"\shortstack{{{split}\strut\\{rest}\strut}}" if split in ("Validation", "Test") and rest else _escaped(name)
+    )
+
+
+def _row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
