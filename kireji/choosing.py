@@ -55,12 +55,6 @@ class ChosenEncoder:
     """Of a run: best, latest or a step."""
 
     @property
-    def workdirs(self) -> list[Workdir]:
-        """The run or export, or none for hub weights."""
-        workdir = Workdir.at(self.encoder)
-        return [workdir] if workdir.is_run or workdir.is_export else []
-
-    @property
     def name(self) -> str:
         name = artifacts.pinned(self.encoder) if artifacts.is_artifact(self.encoder) else self.encoder
         return name if self.checkpoint == "best" else f"{name} at {self.checkpoint}"

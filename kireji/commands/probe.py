@@ -50,7 +50,9 @@ def main(chosen: ChosenEncoder, options: Options, replacing: Replacing, keys: di
     encoder = chosen.load()
     source = scoring.as_the_encoder_reads(labelled.data, encoder.experiment.data)
     source = override(source, {key.removeprefix("data."): value for key, value in keys.items() if key != "data.dir"})
-    setup = scoring.labelled_setup(encoder.experiment, source, seen_by(chosen.workdirs) if chosen.workdirs else None)
+    setup = scoring.labelled_setup(encoder.experiment, source, seen_by([Workdir.at(chosen.encoder)]))
+    if options.examples < (classes := len(setup.experiment.data.classes)):
+        raise UserError(f"--examples must be at least {classes}, one for each class.")
     encoder.check_shape((1, *setup.experiment.data.size, setup.experiment.data.channels))
     log.info("Probing the %s, on %s.", encoder.origin, setup.splits.sizes())
     probes = scoring.Probes(setup.splits, scoring.pooled(encoder.predictor), options.examples)

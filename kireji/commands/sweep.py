@@ -82,6 +82,8 @@ def main(options: Options, keys: dict[str, str]) -> int:
             raise UserError("In a Bayesian search each trial depends on those before it. Use --parallel, not --trial.")
         search = Search(sweep, options.sweep_seed, Workdir.at(options.workdir).path, plan)
         trials, further = search.trials, _proposals(search, goal, len(drawn))
+        if options.dry_run and len(trials) < len(drawn) and (proposal := search.propose(goal)):
+            trials = [*trials, proposal[0]]  # Later ones depend on its result.
     should_stop = functools.partial(_has_fallen_behind, sweep.hyperband, goal, trials) if sweep.hyperband else None
     if options.trial is not None:
         if options.trial >= len(trials):

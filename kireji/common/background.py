@@ -32,8 +32,9 @@ class Background:
         return not self._last or self._last.done()
 
     def wait(self) -> None:
-        last, self._last = self._last, None
-        if last:
+        if last := self._last:
+            last.exception()  # If this wait is interrupted, the next one must wait again.
+            self._last = None
             last.result()
 
 

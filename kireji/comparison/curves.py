@@ -1,10 +1,13 @@
 """A row's curves as a mean in a band, and their figure for a paper."""
 
+import math
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from kireji.common.errors import UserError
 from kireji.comparison.latex import heading
 from kireji.comparison.runs import RunGroup
 from kireji.comparison.table import Comparison
@@ -12,6 +15,8 @@ from kireji.training.workdir.history import Minutes
 
 COLOURS = ("0072b2", "d55e00", "009e73", "cc79a7", "e69f00", "56b4e9", "7a4fbf", "555555")
 _MOST_POINTS = 200
+_LINE = 100
+"""The characters that fit across the figure."""
 
 
 class Band(NamedTuple):
@@ -47,20 +52,26 @@ def save_figure(table: Comparison, path: Path) -> None:
 
     main = table.baseline.aim.metric
     charts = [(main, "step"), (main, "minutes"), ("train/loss", "step")]
+    charts = [chart for chart in charts if any((b := band(row, *chart)) and len(b.x) > 1 for row in table.groups)]
+    if not charts:
+        raise UserError("These runs have logged no curve to draw. Save their table as .tex.")
+    labels = [", ".join(table.settings(group))[-_LINE:] for group in table.groups[: len(COLOURS)]]
+    across = min(max(_LINE // (max(map(len, labels)) + 8), 1), 4)
+    height = 2.2 + 0.17 * math.ceil(len(labels) / across)
     # Journals refuse the default Type 3 fonts, and a `$` in a user's text must not start a formula.
     with matplotlib.rc_context({"font.size": 8, "pdf.fonttype": 42, "text.parse_math": False}):
-        figure, lines = Figure((7, 2.5), layout="constrained"), {}
-        for axes, (metric, against) in zip(figure.subplots(1, 3), charts, strict=True):
+        figure, lines = Figure((7, height), layout="constrained"), {}
+        for axes, (metric, against) in zip(figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True):
             axes.set(xlabel="Step" if against == "step" else "Minutes of training", ylabel=heading(metric))
             axes.spines[["top", "right"]].set_visible(False)
-            for group, colour in zip(table.groups, COLOURS, strict=False):
+            for group, colour, label in zip(table.groups, COLOURS, labels, strict=False):
                 if found := band(group, metric, against):
                     axes.fill_between(found.x, found.low, found.high, color=f"#{colour}", alpha=0.18, linewidth=0)
                     style = {"color": f"#{colour}", "linewidth": 1.2, "marker": "." if len(found.x) <= 12 else ""}
-                    lines[colour] = axes.plot(found.x, found.mean, **style)[0], ", ".join(table.settings(group))
+                    lines[colour] = axes.plot(found.x, found.mean, **style)[0], label
         if lines:
-            title = ", ".join(table.keys)
+            title = textwrap.shorten(", ".join(table.keys), _LINE)
             figure.legend(
-                *zip(*lines.values(), strict=True), title=title, loc="outside upper center", ncols=4, frameon=False
+                *zip(*lines.values(), strict=True), title=title, loc="outside upper center", ncols=across, frameon=False
             )
         figure.savefig(path)

@@ -1,6 +1,7 @@
 """Writes a comparison as a table for a paper."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 from kireji.comparison.runs import SPEED, RunGroup
 from kireji.comparison.table import Comparison
@@ -16,8 +17,6 @@ _WORDS |= {"valid": "validation", "train": "training", "top5": "top-5", "r2": "R
 
 def heading(metric: str) -> str:
     """Turns `valid/mean_iou` into `Validation mean IoU`, and `test/dice/liver` into `Test Dice, liver`."""
-    if metric == SPEED:
-        return "Examples/s"
     *names, of_class = [*metric.split("/", 2), ""][:3]
     text = " ".join(_WORDS.get(word, word) for word in "_".join(filter(None, names)).split("_"))
     return text[0].upper() + text[1:] + (f", {of_class}" if of_class else "")
@@ -34,6 +33,12 @@ def _setting_headings(keys: list[str]) -> list[str]:
         "_".join(path[-max(n, 1 + (path[-1] in ("name", "weight"))) :]) for path, n in zip(paths, lengths, strict=True)
     )
     return [heading(name) for name in shortened]
+
+
+def _rounded(values: Sequence[str]) -> Sequence[str]:
+    """Shortens fractions to three digits, if that tells as many apart."""
+    short = [f"{float(text):.3g}" if re.fullmatch(r"-?\d+\.\d{4,}(e-\d+)?", text) else text for text in values]
+    return short if len(set(short)) == len(set(values)) else values
 
 
 def _escaped(text: str) -> str:
@@ -61,7 +66,7 @@ def _score(table: Comparison, group: RunGroup, metric: str) -> str:
     mean, std = group.spread(metric)
     if mean is None:
         return "--"
-    digits = ".1f" if metric == SPEED else ".3f"
+    digits = ".3f"
     text, best = format(mean, digits), _best_mean(table, metric)
     rivals = _rivals(table)
     if (
@@ -77,25 +82,26 @@ def _score(table: Comparison, group: RunGroup, metric: str) -> str:
 def latex(table: Comparison) -> str:
     groups, reported = table.groups, table.groups[0].reported_metric
     is_close = [verdict.words == CANNOT_TELL for verdict in verdicts(groups, groups[0], is_chosen=False)]
-    columns = [
-        (name, "l", [_escaped(table.settings(group)[number]) for group in groups])
-        for number, name in enumerate(_setting_headings(table.keys))
-    ]
-    columns[0][2][:] = [cell + r"$^\dagger$" * close for cell, close in zip(columns[0][2], is_close, strict=True)]
+    # A column of notes would run off the page, so they are footnotes.
+    notes = [re.sub(r", logged to step \d+( of \d+)?", "", table.note(group)) for group in groups]
+    letters = {note: str(number) for number, note in enumerate(dict.fromkeys(filter(None, notes)), 1)}
+    values = zip(_setting_headings(table.keys), zip(*map(table.settings, groups), strict=True), strict=True)
+    columns = [(name, "l", list(map(_escaped, _rounded(column)))) for name, column in values]
+    for row, (note, close) in enumerate(zip(notes, is_close, strict=True)):
+        columns[0][2][row] += r"$^\dagger$" * close + (f"$^{{({letters[note]})}}$" if note else "")
     columns.append(("Runs", "r", [str(len(group.runs)) for group in groups]))
-    for metric in table.metrics:
+    for metric in (metric for metric in table.metrics if metric != SPEED):
         columns.append((heading(metric), "c", [_score(table, group, metric) for group in groups]))
         intervals = [group.interval(metric) for group in groups] if metric == reported else []
         if not all(isinstance(ends, str) for ends in intervals):
             cells = ["--" if isinstance(ends, str) else "$[{:.3f}, {:.3f}]$".format(*ends) for ends in intervals]
             columns.append(("95% interval", "c", cells))
-    if any(notes := [_escaped(table.note(group)) for group in groups]):
-        columns.append(("Note", "l", notes))
     names, alignment, body = zip(*columns, strict=True)
     lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{''.join(alignment)}}}", r"\toprule"]
     lines += [_row(map(_two_lines, names)), r"\midrule", *map(_row, zip(*body, strict=True)), r"\bottomrule"]
     legend = [r"Mean $\pm$ standard deviation over the runs."] * any(len(group.runs) > 1 for group in groups)
     legend += [r"$^\dagger$Cannot be told from the first row, the best on validation."] * any(is_close)
+    legend += [f"$^{{({letter})}}${_escaped(note[0].upper() + note[1:])}." for note, letter in letters.items()]
     lines += [rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {line}}} \\" for line in legend]
     return "\n".join([*lines, r"\end{tabular}", ""])
 

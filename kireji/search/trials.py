@@ -133,6 +133,8 @@ def run_all(
         if trial.finished:
             log.info("Trial %d has finished already: %s", trial.number, trial.folder.name)
             return 0
+        if should_stop and should_stop(trial):  # It was interrupted, and is behind already.
+            return give_up(trial)
         log.info("\nTrial %d: %s", trial.number, trial.folder.name)
         with _started(trial, seat) as process, ThreadPoolExecutor(1) as watcher:
             started.append(process)
@@ -141,8 +143,10 @@ def run_all(
             was_stopped = watcher.submit(_watch, process, trial, should_stop)
             for line in process.stdout or ():
                 log.info("[%d] %s", trial.number, line.rstrip())
-        if not (was_stopped.result() and process.returncode == 128 + signal.SIGTERM):
-            return process.returncode
+        has_obeyed = process.returncode in (128 + signal.SIGTERM, -signal.SIGTERM)
+        return give_up(trial) if was_stopped.result() and has_obeyed else process.returncode
+
+    def give_up(trial: Trial) -> int:
         write_atomically(Workdir(trial.folder).stopped, "A sweep stopped this trial, since it fell behind.\n")
         log.info("Trial %d is stopped early, since it has fallen behind.", trial.number)
         return 0

@@ -102,7 +102,9 @@ def _train(
     )  # Hosts must refuse together.
     with stopwatch.refusing_beyond(experiment.train.minutes if may_refuse else None):
         setup = set_up(experiment, devices, stored=is_stored, seen=seen).for_training()
-    now = _describe(setup, requested, stored)
+    predictor = Predictor(setup.network, setup.devices)
+    probes = Probes.during(setup, predictor)
+    now = _describe(setup, requested, stored, probes)
     stages.check_hosts_agree(now, devices)
     other_data = stored.manifest and stored.has_trained and resume.compare_origins(stored.manifest, now, accept)
     if finished and not other_data:
@@ -112,13 +114,12 @@ def _train(
     stages.check(setup, requested)
     idle.warn_of_idle_augmentation(requested, setup.network, setup.dataset)
     stages.introduce(setup, workdir)
-    predictor = Predictor(setup.network, setup.devices)
-    evaluator = Evaluator(predictor, setup.dataset, lambda: bool(signals.received), Probes.during(setup, predictor))
+    evaluator = Evaluator(predictor, setup.dataset, lambda: bool(signals.received), probes)
     pace = time_budget.Pace(setup, evaluator) if time_budget.is_needed(setup.experiment, not is_stored) else None
     keeper = Keeper(workdir, now, stored.manifest) if devices.lead else None
     ready, step, first = start.prepare(setup, keeper, pace, is_new=not is_stored)
     if keeper and ready is not setup:
-        keeper.manifest = _describe(ready, requested, stored)
+        keeper.manifest = _describe(ready, requested, stored, probes)
     setup, loop = ready, Loop(ready, step, evaluator, signals, first, pace)
     del first  # The loop has its own copy on the devices.
     may_be_refused = changed_keys or other_data or has_own_parts(requested) or setup.teachers
@@ -131,7 +132,7 @@ def _train(
     listener = Listener()
     if keeper:
         keeper.begin(setup.experiment, changed_keys)
-        stages.record_examples(setup, workdir, evaluator.probes)
+        stages.record_examples(setup, workdir, probes)
         logbook.open(workdir)
         listener = Report(setup.experiment, keeper)
     with stages.closing(listener, signals, devices):
@@ -144,7 +145,7 @@ def _train(
     return summary
 
 
-def _describe(setup: Setup, requested: Experiment, stored: StoredRun) -> manifest.Manifest:
+def _describe(setup: Setup, requested: Experiment, stored: StoredRun, probes: Probes | None) -> manifest.Manifest:
     return manifest.describe(
         setup.experiment,
         requested,
@@ -153,4 +154,5 @@ def _describe(setup: Setup, requested: Experiment, stored: StoredRun) -> manifes
         total_steps=setup.total_steps,
         teachers={name: checksum(teacher.weights.flat()) for name, teacher in setup.teachers.items()},
         unlabelled=setup.unlabelled.fingerprint() if setup.unlabelled else {},
+        probed=probes.splits.fingerprint() if probes else {},
     )

@@ -1,5 +1,7 @@
 """`train.watch`: statistics of each block in every step, and the layer in which a divergence began."""
 
+import contextlib
+import io
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -76,7 +78,7 @@ def first_fault(network: Network, weights: Weights, batches: Iterable[Any], metr
         if not jnp.isfinite(x).all():
             return "The inputs are not finite."
         try:
-            with jax.debug_nans(True), jax.debug_infs(True):
+            with jax.debug_nans(True), jax.debug_infs(True), contextlib.redirect_stdout(io.StringIO()):
                 hk.transform_with_state(forward).apply(*weights, jax.random.key(0), x)
         except FloatingPointError:
             place = f"in or just after {layers[-1]}" if layers else "before the first layer"

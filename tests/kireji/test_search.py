@@ -113,4 +113,6 @@ def test_a_trial_that_falls_behind_is_stopped_and_stays_so(tmp_path):
     (stopped,) = tmp_path.glob("trials/*/stopped.txt")
     assert 20 <= record(stopped.parent)[-1]["step"] < 240
     assert ok(*sweep).err.count("has finished already") == 2
+    stopped.unlink()  # As if the sweep had been killed before it could write that.
+    assert "Trial 1 is stopped early" in ok(*sweep).err and stopped.exists()
     assert "stopped early" in ok("compare", tmp_path / "trials").out.splitlines()[3]

@@ -84,14 +84,22 @@ def test_weights_travel_as_an_artifact_with_their_lineage_and_without_names(serv
         )
     flags = [*VIT[1:], *SHORT, "--experiment=vit_folder", "--train.batch_size=8", f"--data.dir={tmp_path}/clinic"]
     flags += ["--data.group_pattern=smith."]
+    first = "vit_folder,train.eval_probe=%2Fclinic"
     name = "wandb-artifact://team/kireji/vit_folder"
-    messages = ok(*flags, "--model.pretrained=none", "--wandb.artifact", "--workdir=first").err
+    messages = ok(
+        *flags,
+        f"--train.eval_probe={tmp_path}/clinic",
+        "--data.find_subjects=false",
+        "--model.pretrained=none",
+        "--wandb.artifact",
+        f"--workdir={first}",
+    ).err
     assert f"{name}:v0" in messages, messages
     assert set(server.artifacts[0].files) == {"config.json", "weights.safetensors", "examples.npz"}
     assert not any(secret in b"".join(server.received) for secret in (b"smith", b"clinic", bytes(tmp_path)))
 
     file = next(tmp_path.glob("clinic/sick/*.png"))
-    np.testing.assert_array_equal(kireji.load(name).predict(file), kireji.load("first").predict(file))
+    np.testing.assert_array_equal(kireji.load(name).predict(file), kireji.load(first).predict(file))
     assert f"from {name}:v0" in ok("predict", f"--workdir={name}:latest", f"--input={file}", "--output=out").err
     teacher = ["--objective.kind=distillation", f"--objective.teacher={name}"]
     ok(*flags, f"--model.pretrained={name}", *teacher, "--workdir=second")

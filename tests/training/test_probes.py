@@ -1,6 +1,7 @@
 """Probes of frozen features, against scikit-learn."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -101,6 +102,11 @@ def test_a_probe_picks_the_checkpoint_of_masked_pretraining(folder, tmp_path):
     again = json.loads(ok("probe", f"--encoder={tmp_path}/run", f"--data.dir={folder}", f"--output={tmp_path}/p").out)
     assert again["valid/linear_probe"] == summary["valid/linear_probe"]
     assert_resumes_exactly(tmp_path / "run")
+    shutil.copytree(folder, tmp_path / "fewer")
+    ok(*MAE, f"--data.dir={folder}", f"--train.eval_probe={tmp_path}/fewer", f"--workdir={tmp_path}/other")
+    (tmp_path / "other/summary.json").unlink()
+    next(tmp_path.glob("fewer/train/red/*.png")).unlink()
+    assert "probe's examples differ" in refused(f"--workdir={tmp_path}/other", "--devices=1")
 
 
 @pytest.mark.slow

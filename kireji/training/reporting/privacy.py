@@ -1,5 +1,6 @@
 """Decides what W&B learns of a run on the user's own data: no paths, no file names and no free text."""
 
+import functools
 import os
 import re
 from dataclasses import fields, replace
@@ -66,6 +67,11 @@ def anonymize(export: Workdir, experiment: Experiment) -> None:
     names = class_names(experiment, True)
     classes = list(source.classes) if names == list(source.class_names()) else names
     stored = manifest.experiment | {"data": kept | {"classes": classes}}
+    for key, shown in config(experiment, True).items():  # An export keeps the last name of each path.
+        *parts, name = key.split(".")
+        node = functools.reduce(lambda tree, part: tree.get(part, {}), parts, stored)
+        if parts[:1] != ["data"] and node.get(name) and WITHHELD in str(shown):
+            node[name] = shown
     replace(manifest, experiment=stored, requested=stored, changes=[]).write(export)
 
 

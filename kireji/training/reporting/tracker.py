@@ -3,7 +3,6 @@
 import operator
 import queue
 import re
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -79,11 +78,12 @@ class Tracker:
             artifact = wandb.Artifact(
                 re.sub(r"[^\w.-]", "-", self.experiment.name, flags=re.ASCII), "model", metadata=metadata
             )
-            with tempfile.TemporaryDirectory(dir=Workdir(self.workdir).wandb) as folder:
-                write(Path(folder))
-                if self._private:
-                    privacy.anonymize(Workdir(Path(folder)), self.experiment)
-                artifact.add_dir(folder)
+            # An offline log only points at the files, so they stay in the workdir. Each start has a folder of its own.
+            write(folder := Path(run.dir).parent / "export")
+            if self._private:
+                privacy.anonymize(Workdir(folder), self.experiment)
+            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+                artifact.add_file(str(file), file.relative_to(folder).as_posix(), skip_cache=True, policy="immutable")
             run.log_artifact(artifact, aliases=["latest", f"run-{run.id}"])
             if not run.offline:
                 log.info("Artifact:   %s%s", artifacts.SCHEME, artifact.wait().qualified_name)

@@ -143,6 +143,8 @@ def _labels(
     folder = workdir.absolute().name
     if private:  # A sweep names each trial's workdir by its settings.
         folder = re.sub(r"(data\.\w+)=[^,]*[^\d.,][^,]*", r"\1", folder)
+        for key, value in privacy.config(experiment, private).items():
+            folder = re.sub(rf"{re.escape(key)}=[^,]*", key, folder) if privacy.WITHHELD in str(value) else folder
     return {
         "project": project_of(ours.project, client),
         "entity": ours.entity,

@@ -57,6 +57,8 @@ class Manifest:
     """The checksum of each frozen network."""
     unlabelled: dict[str, Any] = field(default_factory=dict)
     """The fingerprint of the unlabelled examples, if the run learns from any."""
+    probed: dict[str, Any] = field(default_factory=dict)
+    """That of the examples in `train.eval_probe`."""
     changes: list[dict[str, Any]] = field(default_factory=list)
     """Each `key` that went from `before` to `after` once the run had reached `step`. The time budget's have `by`."""
     has_saved: bool = False
@@ -148,7 +150,7 @@ class Manifest:
         return {key: value for key, value in self.keys().items() if not self.is_harmless(key)} | self._origins()
 
     def _origins(self) -> dict[str, Any]:
-        origins = {"examples": self.data, "unlabelled": self.unlabelled, "frozen": self.teachers}
+        origins = {"examples": self.data, "unlabelled": self.unlabelled, "frozen": self.teachers, "probed": self.probed}
         return flatten(origins) | {"own code": self.code.get("own")}
 
     def scoring_settings(self) -> dict[str, Any]:
@@ -157,7 +159,7 @@ class Manifest:
         scoring = {key: value for key, value in keys.items() if self._roles[key] == "scores"}
         mirrored = keys["augment.flip"] if keys["train.mirror"] else None
         others = {"own code": self.code.get("own"), "ema": bool(keys["train.ema"]), "mirrored": mirrored}
-        return scoring | flatten(self.data, "examples.") | others
+        return scoring | flatten({"examples": self.data, "probed": self.probed}) | others
 
     def conditions(self) -> str:
         """A name that is equal for two stretches of a run that would give the same weights the same scores."""

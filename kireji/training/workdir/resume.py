@@ -120,6 +120,7 @@ def compare_origins(stored: Manifest, now: Manifest, accept: bool) -> bool:
     refusable = {
         "examples": _differences(stored.data, comparable(now.data, stored.data)),
         "unlabelled examples": _differences(stored.unlabelled, now.unlabelled),
+        "probe's examples": _differences(stored.probed, now.probed),
         "frozen networks": _differences(stored.teachers, now.teachers),
     }
     for what, lines in refusable.items():

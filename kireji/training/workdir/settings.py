@@ -12,7 +12,7 @@ REPEATS = ("seed", "data.fold")
 """Runs that differ only in these keys are one variant."""
 # A limit on evaluation leaves the weights alone, but not the scores.
 _COSMETIC_BUT_SHOWN = ("name", "train.eval_batches")
-_RESOLVED_BUT_SHOWN = ("data.unlabelled", "train.precision", "train.eval_batches", "code")
+_RESOLVED_BUT_SHOWN = ("data.unlabelled", "train.precision", "train.eval_batches", "train.eval_probe", "code")
 
 
 def plan_of(manifest: Manifest) -> dict[str, Any]:
@@ -28,6 +28,8 @@ def resolved(manifest: Manifest) -> dict[str, Any]:
         settings["code"] = own[:7]
     if unlabelled := manifest.unlabelled:
         settings["data.unlabelled"] = f"{unlabelled['examples']} examples {unlabelled['hash'][:7]}".strip()
+    if manifest.probed and keys["train.eval_probe"] != "own":
+        settings["train.eval_probe"] = f"examples {manifest.probed['hash'][:7]}"
     return settings | {key: "auto" for key in keys["plan.chosen"] if key not in _RESOLVED_BUT_SHOWN}
 
 

@@ -68,6 +68,8 @@ LAYERS = {
     "gathered": lambda x: (
         jnp.tile(x[:, np.array([3, 0, 3])], (1, 2, 1, 1)) + jax.image.resize(x[:, :2], x.shape, "nearest")
     ),
+    "filled": lambda x: jnp.take(x, np.array([1, 9]), 1, fill_value=7.0) + x.at[:, 0].set(0)[:, :2] % 0.7,
+    "rounded": lambda x: x + jax.lax.round(jnp.floor(4 * x) / 2) + jnp.round(jnp.floor(4 * x) / 2),
     "stacked": lambda x: jnp.stack([x, x.cumsum(2), 0 * x + x.max()], 1),
     "decided": lambda x: x.argmax(-1) + x.argmin(1)[..., :1] + (x > 1).any(-1),
     "scanned": lambda x: jax.lax.scan(lambda h, row: (jnp.tanh(h + row),) * 2, x[0, 0], x[0], reverse=True)[1][None],

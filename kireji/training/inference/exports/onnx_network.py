@@ -22,7 +22,7 @@ from kireji.training.inference.exports.steps import Ops, Value
 Shape = tuple[int, ...]
 _ELEMENTWISE = {
     **{name: name.title() for name in "add sub mul div neg max min pow abs sign exp log sqrt tanh erf".split()},  # noqa: SIM905
-    **{name: name.title() for name in "sin cos tan atan floor ceil round and or xor not".split()},  # noqa: SIM905
+    **{name: name.title() for name in "sin cos tan atan floor ceil and or xor not".split()},  # noqa: SIM905
     "logistic": "Sigmoid", "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual",
 }  # fmt: skip
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "max", "min", "prod")}
@@ -49,7 +49,14 @@ _IN_OTHER_TERMS: dict[str, Callable[..., Any]] = {
 }
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat", "remat2")
 _RESHAPES = ("reshape", "squeeze", "stop_gradient", "copy", "name")
-_MOVES = {"gather": (0,), "dynamic_slice": (0,), "tile": (0,), "pad": (0, 1), "dynamic_update_slice": (0, 1)}
+_MOVES = {
+    "gather": (0,),
+    "dynamic_slice": (0,),
+    "tile": (0,),
+    "pad": (0, 1),
+    "dynamic_update_slice": (0, 1),
+    "scatter": (0, 2),
+}
 """Operations that only move values, with the places of those values among their operands."""
 
 
@@ -116,8 +123,8 @@ class _Translator:
         method = getattr(self, f"_{name}", None)
         if result := method and method(out, *operands, **params):
             return result
-        if name in _MOVES and not any(isinstance(x, Batched) for x in operands[len(_MOVES[name]) :]):
-            return self.moved(equation, operands, len(_MOVES[name]))
+        if name in _MOVES and all(n in _MOVES[name] for n, x in enumerate(operands) if isinstance(x, Batched)):
+            return self.moved(equation, operands, _MOVES[name])
         raise UserError(f"This model cannot be written as ONNX, for its `{name}` step. Use --format=saved_model.")
 
     def tensor(self, x: Any, shape: Shape, batched: bool = False) -> Any:
@@ -125,7 +132,7 @@ class _Translator:
         if isinstance(x, Batched):
             return x.name if x.stored == shape else self.ops.Reshape(x.name, [-1, *shape])
         x = np.asarray(x).reshape(shape)
-        return self.ops.Expand(x, self.ops.Concat(self.batch, [1] * x.ndim, axis=0)) if batched and x.ndim else x
+        return self.ops.Expand(x, self.ops.Concat(self.batch, np.ones(x.ndim, np.int64), axis=0)) if batched else x
 
     def elementwise(self, out: Any, operator: Callable[..., Value], *operands: Any) -> Batched:
         # The batch takes the place of a leading 1 wherever it can. Runtimes recognise their patterns in that form.
@@ -141,19 +148,29 @@ class _Translator:
         name = operator(self.tensor(x, x.shape[first:]), [int(axis) + 1 - first for axis in axes])
         return Batched(name, out.shape, out.dtype, out.shape[first:])
 
-    def moved(self, equation: Any, operands: list[Any], count: int) -> Batched:
+    def moved(self, equation: Any, operands: list[Any], moving: Shape) -> Batched:
         """Runs an operation on the numbers of its values, and gathers by the result."""
-        data, out = operands[:count], equation.outvars[0].aval
+        data, params, out = [operands[n] for n in moving], dict(equation.params), equation.outvars[0].aval
         sizes = [math.prod(x.shape) for x in data]
-        numbers = np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes)[:-1])
-        numbers = [part.reshape(x.shape) for part, x in zip(numbers, data, strict=True)]
-        params = equation.params | ({"fill_value": 0} if "fill_value" in equation.params else {})
-        places = np.asarray(equation.primitive.bind(*numbers, *operands[count:], **params), np.int64)
+        for n, end, size in zip(moving, np.cumsum(sizes), sizes, strict=True):
+            operands[n] = np.arange(end - size, end, dtype=np.int32).reshape(operands[n].shape)
+        if params.get("fill_value") is not None:
+            data.append(np.array(params["fill_value"], out.dtype))
+            params["fill_value"], sizes = sum(sizes), [*sizes, 1]
+        places = np.asarray(equation.primitive.bind(*operands, **params), np.int64)
         joined = self.ops.Concat(*(self.tensor(x, (n,), True) for x, n in zip(data, sizes, strict=True)), axis=1)
         return Batched(self.ops.Gather(joined, places, axis=1), out.shape, out.dtype, out.shape)
 
     def _convert_element_type(self, out: Any, x: Batched, **_: Any) -> Batched:
         return replace(x, name=self.ops.cast(x.name, out.dtype), dtype=out.dtype)
+
+    def _round(self, out: Any, x: Batched, rounding_method: Any) -> Batched:
+        if rounding_method == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            return self.elementwise(out, self.ops.Round, x)
+        return self.traced(lambda x: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5), x)
+
+    def _rem(self, out: Any, a: Any, b: Any) -> Batched:
+        return self.elementwise(out, functools.partial(self.ops.Mod, fmod=1), a, b)
 
     def _select_n(self, out: Any, chosen: Any, *cases: Any) -> Batched | None:
         return self.elementwise(out, self.ops.Where, chosen, *cases[::-1]) if chosen.dtype == bool else None
