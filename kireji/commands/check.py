@@ -1,5 +1,6 @@
 """Checks that this machine computes the right numbers and resumes a killed run. It needs no data and no network."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -96,6 +97,8 @@ def beside_the_peers(python: str | None) -> Finding:
 
 LIMITS = {"float32": 2e-3, "tf32": 5e-2, "bfloat16": 2e-1}
 """Of a gradient's relative error. Rounding that flips a ReLU counts far more than its size."""
+_DRAWS = 2
+"""Of the weights. Such a flip does not come again with others, and a wrong kernel does."""
 # The encoder is just wide enough to get the kernels of a large one.
 _SMALL = {"data.fake": True, "model.pretrained": "none", "data.size": 32, "model.encoder.patch": 8}
 _SMALL |= {"model.encoder.size": None, "model.encoder.width": 256, "model.encoder.depth": 2, "model.encoder.heads": 2}
@@ -113,12 +116,15 @@ def steps(devices: Devices) -> Iterator[Finding]:
     precisions = [name for name in LIMITS if name != "tf32" or devices.platform == "gpu"]
     for name, keys in _RECIPES.items():
         experiment = override(experiments.get(name), keys | {"train.batch_size": 4 * devices.count})
-        expected = _gradient(experiment, "float32", one_cpu)
+        expected = functools.cache(functools.partial(_gradient, experiment, "float32", one_cpu))
         ways = {f"in {precision}": (experiment, precision) for precision in precisions}
         if devices.count > 1:
             ways["with a sharded state"] = override(experiment, {"train.shard_state": True}), "float32"
         for way, (variant, precision) in ways.items():
-            error = _worst_error(_gradient(variant, precision, devices), expected)
+            for seed in range(_DRAWS):
+                error = _worst_error(_gradient(variant, precision, devices, seed), expected(seed))
+                if error <= LIMITS[precision]:
+                    break
             yield Finding.within(f"{name}'s gradient {way}", error, LIMITS[precision])
 
 
@@ -129,10 +135,10 @@ def _worst_error(found: dict[str, Any], expected: dict[str, Any]) -> float:
     return max(_relative_error([found[name] for name in part], [expected[name] for name in part]) for part in parts)
 
 
-def _gradient(experiment: Experiment, precision: str, devices: Devices) -> Any:
+def _gradient(experiment: Experiment, precision: str, devices: Devices, seed: int) -> Any:
     """Computes a step's gradient, as SGD's momentum after that one step."""
     experiment = override(replace(experiment, optimizer=Optimizer(name="sgd")), {"train.precision": precision})
-    setup, rng = set_up(experiment, devices), np.random.default_rng(0)
+    setup, rng = set_up(experiment, devices), np.random.default_rng(seed)
     weights, step = setup.first_weights(), step_of(setup)
     # A head that starts at zero would pass no gradient on.
     params = jax.tree.map(lambda x: x + rng.normal(0, 0.02, x.shape).astype(x.dtype), weights.params)

@@ -51,7 +51,7 @@ def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
 def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
     if dtype == jnp.float32 and formula != "no,io->ni" and b.shape[1] % 1024 == 0 and has_onednn():
         # oneDNN's matmul runs at half speed when the rows of `b` are whole pages apart. Its convolution repacks them.
-        return plain_conv((a.T if formula == "ni,no->io" else a)[None, None], b[None, None])[0, 0]
+        return _onednn_conv((a.T if formula == "ni,no->io" else a)[None, None], b[None, None])[0, 0]
     return jnp.einsum(formula, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
@@ -110,8 +110,13 @@ def _by_slices(x: jax.Array, w: jax.Array, margins: Margins) -> jax.Array:
     return functools.reduce(jnp.add, (part[:, i : i + x.shape[1]] for i, part in enumerate(parts)))
 
 
+def _onednn_conv(*arguments: Any, **options: Any) -> jax.Array:
+    """Keeps XLA from fusing what follows into the convolution. A bias on a single position would abort the process."""
+    return jax.lax.optimization_barrier(plain_conv(*arguments, **options))
+
+
 def _fastest_conv(x: jax.Array, w: jax.Array, margins: Margins) -> jax.Array:
-    return (plain_conv if x.ndim == 4 or has_onednn() else _by_slices)(x, w, margins)
+    return (_onednn_conv if has_onednn() else plain_conv if x.ndim == 4 else _by_slices)(x, w, margins)
 
 
 def _conv_gradients(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -133,7 +138,7 @@ def _onednn_kernel_gradient(x: jax.Array, g: jax.Array, margins: Margins) -> jax
     x = jnp.stack([x[:, top : top + rows + sum(margins[0])] for top in range(0, height, rows)], 1)
     x = jnp.moveaxis(x.reshape(examples * strips, *x.shape[2:-2], -1), 0, -1)
     g = jnp.moveaxis(g.reshape(examples * strips, rows, *g.shape[2:]), 0, -2)
-    taps = plain_conv(x[None], g, "VALID", dilation=(*[1] * (len(margins) - 1), channels))
+    taps = _onednn_conv(x[None], g, "VALID", dilation=(*[1] * (len(margins) - 1), channels))
     return taps.reshape(*(1 + sum(margin) for margin in margins), channels, g.shape[-1])
 
 

@@ -4,7 +4,7 @@ import pytest
 from kireji.commands import check
 from kireji.models.layers import kernels
 from kireji.training.hardware.devices import Devices
-from tests.helpers import ok
+from tests.helpers import cli
 
 pytestmark = pytest.mark.slow
 
@@ -15,8 +15,8 @@ def one_recipe(monkeypatch):
 
 
 def test_this_machine_passes():
-    lines = ok("check", "--devices=3").out.splitlines()
-    assert [line[:9].strip() for line in lines] == ["ok", "not run", "ok", "ok", "ok", "ok", "not run"]
+    lines = cli("check", "--devices=3").out.splitlines()
+    assert [line[:9].strip() for line in lines] == ["ok", "not run", "ok", "ok", "ok", "ok", "not run"], lines
     assert "killed, then resumed: off by 0.0e+00" in lines[0]
 
 

@@ -126,7 +126,7 @@ def test_the_latex_table_has_readable_headings_the_best_in_bold_and_marks_what_i
     header, _, best, close = (runs / "table.tex").read_text().splitlines()[3:7]
     assert header.startswith(r"Name & Norm & Runs & \shortstack{Validation\strut\\mean IoU\strut}")
     assert r"$\mathbf{0.800}$ & $0.200$" in best and "dagger" not in best
-    assert close.startswith(r"a$^\dagger$ & batch & 3 & $0.667 \pm 0.208$ & $\mathbf{0.333} \pm 0.208$")
+    assert close.startswith(r"a$^\dagger$$^{(1)}$ & batch & 3 & $0.667 \pm 0.208$ & $\mathbf{0.333} \pm 0.208$")
     ok("compare", segmenter, f"--output={runs}/one.tex")
     ends = json.loads((segmenter / "summary.json").read_text())["intervals"]["test/mean_iou"]
     assert "$[{:.3f}, {:.3f}]$".format(*ends) in (runs / "one.tex").read_text()
@@ -141,7 +141,7 @@ def test_curves_are_saved_for_a_paper(runs):
 
 def test_latex_and_html_keep_text_as_text(runs):
     ok("compare", runs, f"--output={runs}/table.tex")
-    assert r"=\textless{}b\textgreater{}50\%\_\& & group" in (runs / "table.tex").read_text()
+    assert r"=\textless{}b\textgreater{}50\%\_\&$^{(1)}$ & group" in (runs / "table.tex").read_text()
     ok("compare", runs, f"--output={runs}/page.html")
     tags, parser = [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))

@@ -193,6 +193,13 @@ def test_a_matmul_whose_rows_are_whole_pages_equals_numpys(dtype):
     chex.assert_trees_all_close((y, *pull(g)), (x @ w, g @ w.T, x.T @ g), atol=1e-3)
 
 
+def test_a_single_row_takes_a_bias_after_a_wide_matmul():
+    x, w, b = noise(1, 8), noise(8, 1024, seed=1), noise(1024, seed=2)
+    chex.assert_trees_all_close(
+        jax.jit(lambda *a: kernels.matmul(*a[:2], Mode()) + a[2])(x, w, b), x @ w + b, atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("width", [768, 1024])
 def test_a_gelu_leaves_its_input_alone_for_other_readers(exact, width):

@@ -65,7 +65,10 @@ def test_a_frozen_kernels_gradient_is_not_computed(params):
     assert (matmuls(argnums=1), matmuls(argnums=(0, 1))) == (2 * DEPTH, 3 * DEPTH)
 
 
-def test_gradients_taken_in_turn_need_less_memory(params, monkeypatch):
+def test_gradients_taken_in_turn_need_less_memory(monkeypatch):
+    monkeypatch.setitem(globals(), "DEPTH", 16)  # The saving grows with the depth.
+    params = jax.jit(loss_in(PLAIN).init)(jax.random.key(0), X)
+
     def temporaries():
         gradient = jax.jit(jax.grad(loss_in(STEERED).apply))
         return gradient.lower(params, X).compile().memory_analysis().temp_size_in_bytes

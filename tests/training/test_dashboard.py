@@ -1,6 +1,7 @@
 """The dashboard, alerts and artifacts, with the real client against the stand-in server."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -82,21 +83,22 @@ def test_weights_travel_as_an_artifact_with_their_lineage_and_without_names(serv
         save(
             photo(number), tmp_path / f"clinic/{['sick', 'well'][number % 2]}/smith{chr(97 + number // 2)}{number}.png"
         )
+    for number in range(40, 60):
+        save(photo(number), tmp_path / f"clinic_probe/{number % 2}/{number}.png")
     flags = [*VIT[1:], *SHORT, "--experiment=vit_folder", "--train.batch_size=8", f"--data.dir={tmp_path}/clinic"]
     flags += ["--data.group_pattern=smith."]
     first = "vit_folder,train.eval_probe=%2Fclinic"
     name = "wandb-artifact://team/kireji/vit_folder"
     messages = ok(
         *flags,
-        f"--train.eval_probe={tmp_path}/clinic",
-        "--data.find_subjects=false",
+        f"--train.eval_probe={tmp_path}/clinic_probe",
         "--model.pretrained=none",
         "--wandb.artifact",
         f"--workdir={first}",
     ).err
     assert f"{name}:v0" in messages, messages
     assert set(server.artifacts[0].files) == {"config.json", "weights.safetensors", "examples.npz"}
-    assert not any(secret in b"".join(server.received) for secret in (b"smith", b"clinic", bytes(tmp_path)))
+    assert re.findall(rb".{,60}(?:smith|clinic|%s).{,30}" % re.escape(bytes(tmp_path)), b"".join(server.received)) == []
 
     file = next(tmp_path.glob("clinic/sick/*.png"))
     np.testing.assert_array_equal(kireji.load(name).predict(file), kireji.load(first).predict(file))

@@ -3,6 +3,7 @@
 import operator
 import queue
 import re
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -78,12 +79,13 @@ class Tracker:
             artifact = wandb.Artifact(
                 re.sub(r"[^\w.-]", "-", self.experiment.name, flags=re.ASCII), "model", metadata=metadata
             )
-            # An offline log only points at the files, so they stay in the workdir. Each start has a folder of its own.
-            write(folder := Path(run.dir).parent / "export")
-            if self._private:
-                privacy.anonymize(Workdir(folder), self.experiment)
-            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-                artifact.add_file(str(file), file.relative_to(folder).as_posix(), skip_cache=True, policy="immutable")
+            with tempfile.TemporaryDirectory(dir=Workdir(self.workdir).wandb) as temporary:
+                write(folder := Path(temporary))
+                if self._private:
+                    privacy.anonymize(Workdir(folder), self.experiment)
+                # The client uploads each file's local path, so it must send its own copies, not these.
+                for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+                    artifact.add_file(str(file), file.relative_to(folder).as_posix(), skip_cache=True)
             run.log_artifact(artifact, aliases=["latest", f"run-{run.id}"])
             if not run.offline:
                 log.info("Artifact:   %s%s", artifacts.SCHEME, artifact.wait().qualified_name)

@@ -126,7 +126,10 @@ def test_a_float32_residual_stream_keeps_dinov2_as_close_in_bfloat16_as_pytorch_
     name = "facebook/dinov2-small"
     model = kireji.load(name, changes={"train.precision": "bfloat16"})
     x = np.asarray(model.normalize(draw(np.random.default_rng(0), (112, 112), 3, ("a", "b"))["inputs"][None]))
-    ours = jax.jit(model.predictor_on(Devices(platform="tpu")).features)(model.weights, x).final.reshape(64, -1)
+    # oneDNN would fuse the residual sum into a bfloat16 matmul, which a CPU's own kernels never ask of it.
+    stock = {"xla_cpu_experimental_onednn_custom_call": False}
+    features = jax.jit(model.predictor_on(Devices(platform="tpu")).features, compiler_options=stock)
+    ours = features(model.weights, x).final.reshape(64, -1)
     theirs, pixels = transformers.AutoModel.from_pretrained(name, revision=REVISIONS[name]), torch.tensor(x)
     with torch.no_grad():
         exact = theirs(pixels.permute(0, 3, 1, 2)).last_hidden_state[0, 1:].numpy()

@@ -234,7 +234,7 @@ def test_a_mask_that_loses_a_small_object_disagrees():
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax2onnx", None)
+    monkeypatch.setitem(sys.modules, "onnx", None)
     monkeypatch.delitem(sys.modules, "kireji.training.inference.exports.onnx_model", raising=False)
     stored = ROOT / "tests/fixtures/format_1_export"
     assert "kireji[onnx]" in refused("export", f"--workdir={stored}", f"--output={tmp_path}", "--format=onnx")

@@ -70,6 +70,7 @@ LAYERS = {
     ),
     "filled": lambda x: jnp.take(x, np.array([1, 9]), 1, fill_value=7.0) + x.at[:, 0].set(0)[:, :2] % 0.7,
     "rounded": lambda x: x + jax.lax.round(jnp.floor(4 * x) / 2) + jnp.round(jnp.floor(4 * x) / 2),
+    "scattered": lambda x: x.at[..., 1].multiply(-1).at[:, 2].add(3),
     "stacked": lambda x: jnp.stack([x, x.cumsum(2), 0 * x + x.max()], 1),
     "decided": lambda x: x.argmax(-1) + x.argmin(1)[..., :1] + (x > 1).any(-1),
     "scanned": lambda x: jax.lax.scan(lambda h, row: (jnp.tanh(h + row),) * 2, x[0, 0], x[0], reverse=True)[1][None],
@@ -79,7 +80,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_layers_of_a_users_model_translate(name, tmp_path):
     layer = hk.without_apply_rng(hk.transform(LAYERS[name]))
-    params = layer.init(jax.random.key(0), np.zeros((1, 6, 6, 4), np.float32))
+    params = layer.init(jax.random.key(0), jnp.zeros((1, 6, 6, 4)))
     agree(lambda x: layer.apply(params, x), (6, 6, 4), tmp_path)
 
 

@@ -120,7 +120,7 @@ class _Translator:
         if name in _REDUCTIONS:
             reduce = functools.partial(self.ops.apply, _REDUCTIONS[name], keepdims=0)
             return self.along(out, operands[0], params["axes"], reduce)
-        method = getattr(self, f"_{name}", None)
+        method = getattr(self, f"_{name}".replace("-", "_"), None)
         if result := method and method(out, *operands, **params):
             return result
         if name in _MOVES and all(n in _MOVES[name] for n, x in enumerate(operands) if isinstance(x, Batched)):
@@ -171,6 +171,19 @@ class _Translator:
 
     def _rem(self, out: Any, a: Any, b: Any) -> Batched:
         return self.elementwise(out, functools.partial(self.ops.Mod, fmod=1), a, b)
+
+    def _scatter_mul(self, out: Any, x: Any, places: Any, factors: Any, **params: Any) -> Batched | None:
+        """Scales fixed places by fixed factors, as the flip of a vector does."""
+        if isinstance(places, Batched) or isinstance(factors, Batched):
+            return None
+        scales = jax.lax.scatter_mul_p.bind(np.ones(out.shape, out.dtype), places, factors, **params)
+        return self.elementwise(out, self.ops.Mul, x, scales)
+
+    def _scatter_add(self, out: Any, x: Any, places: Any, terms: Any, **params: Any) -> Batched | None:
+        if isinstance(places, Batched) or isinstance(terms, Batched):
+            return None
+        offsets = jax.lax.scatter_add_p.bind(np.zeros(out.shape, out.dtype), places, terms, **params)
+        return self.elementwise(out, self.ops.Add, x, offsets)
 
     def _select_n(self, out: Any, chosen: Any, *cases: Any) -> Batched | None:
         return self.elementwise(out, self.ops.Where, chosen, *cases[::-1]) if chosen.dtype == bool else None
