@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from kireji.common.console import log
 from kireji.common.errors import UserError
 from kireji.flags import Repeated
-from kireji.training.hardware import cpu
 from kireji.training.inference.loading import each_model, load, load_runs
 from kireji.training.inference.trained import Trained
 from kireji.training.workdir import artifacts
 from kireji.training.workdir.layout import Workdir
-from kireji.training.workdir.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -30,10 +28,8 @@ class Chosen:
         return each_model([Workdir.at(folder) for folder in self.workdir])
 
     @property
-    def suits_onednn(self) -> bool:
-        """Decides from the stored configs alone, since JAX must start before the runs are loaded."""
-        stored = [(run.code.exists(), Manifest.read(run).keys()) for run in self.workdirs if run.config.exists()]
-        return all(cpu.suits_onednn(own, keys["train.precision"], len(keys["data.size"])) for own, keys in stored)
+    def has_own_code(self) -> bool:
+        return any(run.code.exists() for run in self.workdirs)
 
     @property
     def keys(self) -> dict[str, object]:

@@ -25,8 +25,7 @@ from kireji.models.unetr import UNETR
 from kireji.models.vit import ViT
 from kireji.training.experiment import Experiment, Train
 from kireji.training.hardware import flops, runtime
-from kireji.training.hardware.cpu import keep_freed_memory, suits_onednn
-from kireji.training.hardware.devices import Devices
+from kireji.training.hardware.cpu import keep_freed_memory
 from kireji.training.hardware.prefetch import prefetch
 from kireji.training.inference.predictor import Predictor
 from kireji.training.network import count
@@ -93,13 +92,8 @@ def recipe(folder: str, batch_size: str) -> None:
     _serve_step(override(experiments.get("vit_imagenet"), keys), reads=True)
 
 
-def _started(experiment: Experiment) -> Devices:
-    onednn = suits_onednn(False, experiment.train.precision, experiment.data.rank)
-    return runtime.start(runtime.Hardware(devices=1), onednn)
-
-
 def _serve_step(experiment: Experiment, reads: bool = False) -> None:
-    devices = _started(experiment)
+    devices = runtime.start(runtime.Hardware(devices=1), onednn=True)
     setup = set_up(experiment, devices)
     network, size = setup.network, experiment.train.batch_size
     advance, rates = Step(network, devices, setup.teachers), np.full(2, LEARNING_RATE, np.float32)
@@ -126,7 +120,7 @@ def windows(name: str) -> None:
     """From a whole input on the host to its mask there, as `predict` does it."""
     net, shape = WINDOWED[name]
     experiment = _experiment(net, 1)
-    devices = _started(experiment)
+    devices = runtime.start(runtime.Hardware(devices=1), onednn=True)
     source = MaskFolder(tiles=True) if net.rank == 2 else Decathlon(channels=3)
     data = replace(source, size=experiment.data.size, classes=experiment.data.classes)
     setup = set_up(replace(experiment, data=data), devices, read=False)

@@ -43,7 +43,7 @@ def main(
     output = local_path(options.output, "output") if options.output else None
     if output and output.suffix.lower() != ".csv":
         raise UserError("--output takes the name of a table, such as examples.csv.")
-    devices = runtime.start(hardware, onednn=bool(chosen.workdir) and chosen.suits_onednn)
+    devices = runtime.start(hardware, onednn=bool(chosen.workdir) and not chosen.has_own_code)
     trained = chosen.load(keys) if chosen.workdir else None
     if trained:
         experiment = trained.experiment

@@ -45,7 +45,7 @@ def main(chosen: Chosen, options: Options, wanted: Wanted, replacing: Replacing,
     given, folder = local_path(options.input, "input"), local_path(options.output, "output")
     if not given.exists():
         raise UserError(f"--input: there is no {given}.")
-    runtime.start(onednn=chosen.suits_onednn)
+    runtime.start(onednn=not chosen.has_own_code)
     trained = chosen.load(keys)
     source, task = trained.experiment.data, trained.experiment.task
     root = given if given.is_dir() else given.parent

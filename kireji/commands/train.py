@@ -10,7 +10,7 @@ from kireji.common.errors import UserError
 from kireji.score_table import score_table
 from kireji.training.checks import checked
 from kireji.training.experiment import Experiment
-from kireji.training.hardware import cpu, runtime
+from kireji.training.hardware import runtime
 from kireji.training.inference.loading import each_model
 from kireji.training.run import train
 from kireji.training.tasks.autoencoding import Autoencoding
@@ -43,7 +43,7 @@ def main(options: Options, hardware: runtime.Hardware, keys: dict[str, str]) -> 
     experiment = checked(flags.apply(experiment, keys))
     teachers = [Workdir.of_weights(place) for place in experiment.objective.teachers().values() if place]
     has_own_code = bool(experiment.code) or any(teacher.code.exists() for teacher in each_model(teachers))
-    devices = runtime.start(hardware, cpu.suits_onednn(has_own_code, experiment.train.precision, experiment.data.rank))
+    devices = runtime.start(hardware, onednn=not has_own_code)
     run = train(experiment, options.workdir, devices, options.accept_changes, flags.with_implied(keys))
     if devices.lead:
         print(score_table(run.summary, f"best step: {run.summary['best_step']}"), flush=True)

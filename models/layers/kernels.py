@@ -49,10 +49,15 @@ def matmul(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
 
 
 def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
-    if dtype == jnp.float32 and formula != "no,io->ni" and b.shape[1] % 1024 == 0 and has_onednn():
+    """Multiplies in `dtype`, and returns float32."""
+    a, b = a.astype(dtype), b.astype(dtype)
+    if dtype == jnp.bfloat16 and has_onednn():
+        # It would compute a float32 result in float32. The barrier keeps XLA from fusing float32 sums into this one.
+        return jax.lax.optimization_barrier(jnp.einsum(formula, a, b)).astype(jnp.float32)
+    if formula != "no,io->ni" and b.shape[1] % 1024 == 0 and has_onednn():
         # oneDNN's matmul runs at half speed when the rows of `b` are whole pages apart. Its convolution repacks them.
         return _onednn_conv((a.T if formula == "ni,no->io" else a)[None, None], b[None, None])[0, 0]
-    return jnp.einsum(formula, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
+    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, dtype: Any) -> jax.Array:
@@ -64,8 +69,7 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, dtype: Any) -> jax.Array:
     return _product("in,no->io", jax.lax.optimization_barrier(x.astype(dtype).T), g, dtype)
 
 
-# On a CPU, autodiff's kernel gradient costs a slow transposition, and leaves the one fast bfloat16
-# path, which goes from bfloat16 inputs to a float32 output.
+# On a CPU, autodiff's kernel gradient costs a slow transposition, and leaves the fast bfloat16 path.
 _cpu_matmul = jax.custom_vjp(functools.partial(_product, "ni,io->no"), nondiff_argnums=(2,))
 _cpu_matmul.defvjp(
     lambda x, w, dtype: (_product("ni,io->no", x, w, dtype), (x.astype(dtype), w.astype(dtype))),
@@ -91,7 +95,8 @@ def has_onednn() -> bool:
 def conv(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
     """Applies a stride-1 convolution that keeps the spatial shape."""
     if x.ndim > 3 and mode.is_on("cpu"):
-        return _cpu_conv(x, w)
+        dtype = jnp.bfloat16 if mode.bfloat16 and has_onednn() else x.dtype  # Eigen is slower in bfloat16.
+        return _cpu_conv(x.astype(dtype), w.astype(dtype)).astype(x.dtype)
     return _by_slices(x, w, _margins(w)) if x.ndim == 5 and mode.is_on("plain") else plain_conv(x, w)
 
 

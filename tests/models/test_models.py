@@ -174,6 +174,27 @@ def test_fast_convolution_equals_scipy_and_the_plain_gradient(space, taps, onedn
     np.testing.assert_allclose(ours[0][1, ..., 2], expected, atol=1e-4)
 
 
+def rounding(dtype=jnp.bfloat16):
+    """The relative error of a product of exact inputs. oneDNN rounds its result to their type."""
+    return 2**-8 if dtype == jnp.bfloat16 and kernels.has_onednn() else 1e-7
+
+
+@pytest.mark.parametrize("space", [(24, 20), (6, 16, 10)])
+def test_a_bfloat16_convolution_and_its_gradients_are_the_exact_ones_rounded_once(space):
+    if not kernels.has_onednn():
+        pytest.skip("only oneDNN convolves in bfloat16")
+    shapes = [(2, *space, 16), (*[3] * len(space), 16, 32), (2, *space, 32)]
+    x, w, g = (noise(*shape, seed=n).astype(jnp.bfloat16).astype(np.float32) for n, shape in enumerate(shapes))
+
+    def with_gradients(conv):
+        y, backward = jax.vjp(conv, x, w)
+        return y, *backward(g)
+
+    ours = jax.jit(lambda: with_gradients(lambda x, w: kernels.conv(x, w, Mode(bfloat16=True))))()
+    chex.assert_type(ours, jnp.float32)
+    chex.assert_trees_all_close(ours, with_gradients(kernels.plain_conv), rtol=rounding(), atol=1e-3)
+
+
 def test_fast_matmul_equals_the_plain_one_and_in_bfloat16_comes_close():
     x, w = noise(2, 5, 16), noise(16, 7, seed=1)
     with jax.default_matmul_precision("highest"):
@@ -190,7 +211,7 @@ def test_a_matmul_whose_rows_are_whole_pages_equals_numpys(dtype):
         np.asarray(noise(*shape, seed=9).astype(dtype), np.float32) for shape in [(96, 128), (128, 1024), (96, 1024)]
     )
     y, pull = jax.vjp(jax.jit(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=dtype != np.float32))), x, w)
-    chex.assert_trees_all_close((y, *pull(g)), (x @ w, g @ w.T, x.T @ g), atol=1e-3)
+    chex.assert_trees_all_close((y, *pull(g)), (x @ w, g @ w.T, x.T @ g), atol=1e-3, rtol=rounding(dtype))
 
 
 def test_a_single_row_takes_a_bias_after_a_wide_matmul():
@@ -229,7 +250,7 @@ def test_a_wide_kernel_gradient_in_bfloat16_is_that_of_the_rounded_values(widths
 
     x, w = noise(10, widths[0]), noise(*widths, seed=1)
     y, (_, gradient) = value_and_gradients(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=True)), x, w)
-    np.testing.assert_allclose(gradient, rounded(x).T @ rounded(noise(*y.shape, seed=9)), atol=1e-4)
+    np.testing.assert_allclose(gradient, rounded(x).T @ rounded(noise(*y.shape, seed=9)), rounding(), atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", [Mode(), TRAIN])

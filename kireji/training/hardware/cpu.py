@@ -36,26 +36,19 @@ def _flags(onednn: bool) -> list[str]:
     return flags + ONEDNN * (onednn and is_x86)
 
 
-def suits_onednn(has_own_code: bool, precision: str, rank: int) -> bool:
-    """Tells whether a command's whole process may run its convolutions and matmuls on oneDNN.
-
-    XLA then gets a GELU or SiLU after either of them wrong if their result has another reader, as it has in training.
-    The built-in layers guard against that, and no other code does. It also loses the speed of bfloat16 matmuls, which
-    matter little beside the convolutions of a volume.
-    """
-    return not has_own_code and (precision == "float32" or rank == 3 or not cpu_has_bfloat16())
-
-
 @contextlib.contextmanager
 def xla_flags(onednn: bool = False) -> Iterator[None]:
-    """Sets XLA's flags while the backend starts. TensorFlow has an XLA of its own, which must not see them."""
+    """Sets XLA's flags while the backend starts. TensorFlow has an XLA of its own, which must not see them.
+
+    `onednn` is for a process that runs only built-in layers. XLA then gets a GELU or SiLU after a matmul or convolution
+    wrong if that result has another reader, as it has in training. Those layers guard against it; other code does not.
+    """
     theirs = os.environ.get("XLA_FLAGS", "")
     names_a_file = theirs.strip()[:1] not in ("", "-")
     version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]]
     if _only_cpu() and version <= _NEWEST_WITH_FLAGS and not names_a_file:
-        os.environ["XLA_FLAGS"] = " ".join(
-            [*_flags(onednn and version == _NEWEST_WITH_FLAGS), theirs]
-        )  # The user's come later, and so win.
+        ours = _flags(onednn and version == _NEWEST_WITH_FLAGS)
+        os.environ["XLA_FLAGS"] = " ".join([*ours, theirs])  # The user's come later, and so win.
     try:
         yield
     finally:

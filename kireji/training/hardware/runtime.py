@@ -46,7 +46,7 @@ class Hardware:
 def start(hardware: Hardware = Hardware(), onednn: bool = False) -> Devices:
     """Starts JAX and joins the cluster. Call it before anything else uses a JAX backend.
 
-    `onednn` is for a process that runs only built-in layers: see `cpu.suits_onednn`.
+    `onednn` is for a process that runs only built-in layers: see `cpu.xla_flags`.
     """
     programs.use_cache()
     if hardware.devices and jax.config.jax_num_cpu_devices < hardware.devices:  # type: ignore[attr-defined]

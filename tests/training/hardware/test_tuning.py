@@ -59,15 +59,6 @@ def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
         assert os.environ["XLA_FLAGS"] == "flags.txt"
 
 
-def test_onednn_is_left_off_where_it_would_cost_bfloat16_matmuls(monkeypatch):
-    monkeypatch.setattr(cpu, "cpu_has_bfloat16", lambda: True)
-    assert [cpu.suits_onednn(False, *case) for case in [("auto", 2), ("float32", 2), ("auto", 3)]] == [
-        False,
-        True,
-        True,
-    ]
-
-
 @pytest.mark.same_programs
 def test_no_code_of_a_users_ever_runs_on_onednn(segmenter, tmp_path, monkeypatch):
     class Started(Exception):
