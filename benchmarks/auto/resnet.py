@@ -37,7 +37,9 @@ def train(model: torch.nn.Module, folder: Path, seconds: float) -> None:
         chosen = torch.multinomial(chances, BATCH, replacement=True)
         batch = normalized(torch.stack([crop(image) for image in images[chosen]]))
         optimizer.zero_grad()
-        functional.cross_entropy(model(batch), labels[chosen]).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
+            loss = functional.cross_entropy(model(batch), labels[chosen])
+        loss.backward()
         optimizer.step()
 
 

@@ -47,7 +47,8 @@ def train(model: torch.nn.Module, folder: Path, seconds: float, crops: bool) -> 
         optimizer.param_groups[0]["lr"] = 1e-3 * (1 + math.cos(math.pi * done)) / 2
         batch = [warped(*examples[index], crops) for index in np.random.randint(len(examples), size=BATCH)]
         images, labels = map(torch.cat, zip(*batch, strict=True))
-        logits = model(images.contiguous(memory_format=torch.channels_last))
+        with torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported()):
+            logits = model(images.contiguous(memory_format=torch.channels_last)).float()
         optimizer.zero_grad()
         (functional.cross_entropy(logits, labels, ignore_index=IGNORE) + dice(logits.contiguous(), labels)).backward()
         optimizer.step()
