@@ -1,6 +1,6 @@
 """The Vision Transformer as a classifier, for images and volumes."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace, field, replace
 from typing import Literal, Self
 
 import jax
@@ -34,7 +34,8 @@ class ViT(Model, kind="vit"):
     """Encode a volume's slices along this axis as images, which suits pretrained weights, and pool over them all."""
 
     def __call__(self, x: jax.Array, outputs: int, mode: Mode) -> jax.Array:
-        return dense(self.probe_inputs(x, mode), outputs, mode, "head", std=0.0)
+        # In bfloat16, a predicted number would keep only three digits, and close logits would tie.
+        return dense(self.probe_inputs(x, mode), outputs, replace(mode, bfloat16=False), "head", std=0.0)
 
     def probe_inputs(self, x: jax.Array, mode: Mode) -> jax.Array:
         x = self._pooled(x, mode)
