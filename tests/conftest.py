@@ -30,7 +30,7 @@ def pytest_configure(config):
     if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it does not know.
         flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
     else:  # Every process gets the same kernels, so that their results can be compared exactly.
-        flags += cpu.ONEDNN
+        flags += cpu.flags(onednn=True)
     os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)

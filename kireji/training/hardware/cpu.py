@@ -20,7 +20,7 @@ _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _GROWTH = 32e6
 _NEWEST_WITH_FLAGS = [0, 12, 2]
 """The last jaxlib that they were tried on. XLA aborts on a flag that it does not know."""
-ONEDNN = ["--xla_cpu_experimental_onednn_custom_call=true", "--xla_allow_excess_precision=false"]
+_ONEDNN = ["--xla_cpu_experimental_onednn_custom_call=true", "--xla_allow_excess_precision=false"]
 """They are for that version alone. Without the second, a bfloat16 matmul would not even round its inputs."""
 
 
@@ -28,12 +28,12 @@ def _only_cpu() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
-def _flags(onednn: bool) -> list[str]:
+def flags(onednn: bool) -> list[str]:
     """Chooses XLA's flags. Eigen beats YNNPACK at kernel gradients, and on x86 at large float32 matmuls."""
-    is_x86, flags = "avx2" in cpu_flags(), ["--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"]
+    is_x86, chosen = "avx2" in cpu_flags(), ["--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"]
     matmuls = ",-individual_dot" if is_x86 and (onednn or not cpu_has_bfloat16()) else ""
-    flags.append(f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution{matmuls}")
-    return flags + ONEDNN * (onednn and is_x86)
+    chosen.append(f"--xla_cpu_experimental_ynn_fusion_type=-individual_convolution{matmuls}")
+    return chosen + _ONEDNN * (onednn and is_x86)
 
 
 @contextlib.contextmanager
@@ -47,7 +47,7 @@ def xla_flags(onednn: bool = False) -> Iterator[None]:
     names_a_file = theirs.strip()[:1] not in ("", "-")
     version = [int(part) for part in re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]]
     if _only_cpu() and version <= _NEWEST_WITH_FLAGS and not names_a_file:
-        ours = _flags(onednn and version == _NEWEST_WITH_FLAGS)
+        ours = flags(onednn and version == _NEWEST_WITH_FLAGS)
         os.environ["XLA_FLAGS"] = " ".join([*ours, theirs])  # The user's come later, and so win.
     try:
         yield
