@@ -13,6 +13,7 @@ _ESCAPES = {c: "\\" + c for c in "&%$#_{}"} | {
 }  # fmt: skip
 _WORDS = {word.lower(): word for word in "IoU Dice HD95 AUROC SSIM PSNR MSE NMSE MAE RMSE F1 EMA MLP".split()}  # noqa: SIM905
 _WORDS |= {"valid": "validation", "train": "training", "top5": "top-5", "r2": "R²"}
+_INTERVAL = "95% interval"
 
 
 def heading(metric: str) -> str:
@@ -95,11 +96,12 @@ def latex(table: Comparison) -> str:
         intervals = [group.interval(metric) for group in groups] if metric == reported else []
         if not all(isinstance(ends, str) for ends in intervals):
             cells = ["--" if isinstance(ends, str) else "$[{:.3f}, {:.3f}]$".format(*ends) for ends in intervals]
-            columns.append(("95% interval", "c", cells))
+            columns.append((_INTERVAL, "c", cells))
     names, alignment, body = zip(*columns, strict=True)
     lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{''.join(alignment)}}}", r"\toprule"]
     lines += [_row(map(_two_lines, names)), r"\midrule", *map(_row, zip(*body, strict=True)), r"\bottomrule"]
     legend = [r"Mean $\pm$ standard deviation over the runs."] * any(len(group.runs) > 1 for group in groups)
+    legend += ["The interval is a bootstrap over the examples, not over the runs."] * (_INTERVAL in names)
     legend += [r"$^\dagger$Cannot be told from the first row, the best on validation."] * any(is_close)
     legend += [f"$^{{({letter})}}${_escaped(note[0].upper() + note[1:])}." for note, letter in letters.items()]
     lines += [rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {line}}} \\" for line in legend]

@@ -130,6 +130,7 @@ def test_the_latex_table_has_readable_headings_the_best_in_bold_and_marks_what_i
     ok("compare", segmenter, f"--output={runs}/one.tex")
     ends = json.loads((segmenter / "summary.json").read_text())["intervals"]["test/mean_iou"]
     assert "$[{:.3f}, {:.3f}]$".format(*ends) in (runs / "one.tex").read_text()
+    assert "bootstrap over the examples, not over the runs" in (runs / "one.tex").read_text()
 
 
 def test_curves_are_saved_for_a_paper(runs):
