@@ -1,6 +1,6 @@
 """The Vision Transformer as a classifier, for images and volumes."""
 
-from dataclasses import dataclass, replace, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import jax
