@@ -207,9 +207,8 @@ def test_fast_matmul_equals_the_plain_one_and_in_bfloat16_comes_close():
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_a_matmul_whose_rows_are_whole_pages_equals_numpys(dtype):
-    x, w, g = (
-        np.asarray(noise(*shape, seed=9).astype(dtype), np.float32) for shape in [(96, 128), (128, 1024), (96, 1024)]
-    )
+    shapes = [(96, 128), (128, 1024), (96, 1024)]
+    x, w, g = (np.asarray(noise(*shape, seed=n).astype(dtype), np.float32) for n, shape in enumerate(shapes))
     y, pull = jax.vjp(jax.jit(lambda x, w: kernels.matmul(x, w, Mode(bfloat16=dtype != np.float32))), x, w)
     chex.assert_trees_all_close((y, *pull(g)), (x @ w, g @ w.T, x.T @ g), atol=1e-3, rtol=rounding(dtype))
 
@@ -279,6 +278,8 @@ def test_on_an_accelerator_activations_are_bfloat16_and_weights_float32(model):
     assert {leaf.dtype for leaf in jax.tree.leaves(weights)} == {np.dtype("float32")}
     equations = jax.make_jaxpr(transformed.apply)(*weights, key, x).eqns
     heavy = [e for e in equations if e.primitive.name in ("dot_general", "conv_general_dilated")]
+    if isinstance(model, ViT):
+        assert heavy.pop().outvars[0].aval.dtype == jnp.float32  # Its head.
     assert heavy and {v.aval.dtype for e in heavy for v in e.invars} == {np.dtype(jnp.bfloat16)}
 
 
