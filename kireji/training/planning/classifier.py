@@ -63,12 +63,12 @@ class ClassifierPlanner(Planner, kind="classifier"):
 
         scored = math.prod(size) * cost.scoring
         if only_probes:
-            draft.choose(*rules.batch(max(2**18 / math.prod(size), 1), size, data.train, budget))
+            draft.choose(*rules.batch(max(2**18 * rules.growth(budget, 0.5) / math.prod(size), 1), size, budget))
             draft.choose(*rules.only_probe(data.train))
             return
         seen = rules.TRAINING_SHARE * budget.work / (math.prod(size) * cost.training) / draft.experiment.objective.cost
-        seen = seen if draft["train.minutes"] else min(seen, 30 * data.train)
-        draft.choose(*rules.batch(max(min(math.sqrt(seen) / 6, data.train / 4, 1024), 2), size, seen, budget))
+        seen = rules.by_epochs(draft, seen if draft["train.minutes"] else min(seen, 30 * data.train), data.train)
+        draft.choose(*rules.batch(max(min(math.sqrt(seen) / 6, data.train / 4, 1024), 2), size, budget))
         seen = rules.length(draft, seen)
         if draft["model.pretrained"] != "none":
             draft.choose(*rules.first_probe(min(_PROBE_SHARE * budget.work / scored, data.train, _MOST_PROBED)))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from kireji.common.config import Part, flatten, override, to_dict
+from kireji.common.console import log
 from kireji.common.errors import UserError, suggest
 from kireji.common.parts import keys_set
 from kireji.models.base import Model
@@ -145,6 +146,7 @@ def named_budget(minutes: float | None, name: str, count: int = 1) -> ComputeBud
     found = next((device for known, device in ACCELERATORS.items() if known.casefold() == name.casefold()), None)
     if not found:
         raise UserError(f"--device: {name!r} is not known. {suggest(name, ACCELERATORS)}")
+    log.info("Device:     %d × %s, with %g GB each", count, name, found.gigabytes)
     return _budget(minutes, count * _ACCELERATOR_SHARE * found.teraflops * 1e12, count, found.gigabytes * 1e9)
 
 

@@ -114,12 +114,17 @@ def small_transformer(budget: ComputeBudget) -> dict[str, int]:
     return {f"model.encoder.{name}": size for name, size in sizes.items()}
 
 
-def batch(wanted: float, size: Size, seen: float, budget: ComputeBudget) -> Choice:
+def batch(wanted: float, size: Size, budget: ComputeBudget) -> Choice:
     """Rounds the `wanted` batch size to a power of two, that the devices divide and their memory holds."""
     fitting = max(budget.positions_that_fit // math.prod(size), 1)
     each_device = min(math.ceil(2 ** round(math.log2(wanted)) / budget.devices), fitting)
-    reason = f"the run will see about {about(seen)} examples" if each_device < fitting else "no more fit in memory"
+    reason = "it suits the data and the work" if each_device < fitting else "no more fit in memory"
     return Choice({"train.batch_size": each_device * budget.devices}, reason)
+
+
+def by_epochs(draft: Draft, seen: float, epoch: float) -> float:
+    """Returns the examples of a user's `train.epochs`, with this many in an `epoch`, or else the planned ones."""
+    return draft["train.epochs"] * epoch if draft.is_given("train.epochs") and not draft["train.minutes"] else seen
 
 
 def length(draft: Draft, seen: float) -> float:

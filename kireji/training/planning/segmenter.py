@@ -66,6 +66,9 @@ class SegmentationPlanner(Planner, kind="segmentation"):
         if not draft["train.minutes"]:
             useful = rules.useful_positions(replace(data, shape=shape), 300 if _is_pretrained(draft) else 3000)
             seen = min(seen, useful / math.prod(size))
+        is_windowed = draft.experiment.data.windowed
+        epoch = dense.patches_in(replace(data, shape=shape), size) if is_windowed else data.train
+        seen = rules.by_epochs(draft, seen, epoch)
         draft.choose(*dense.batch(data, size, rank, seen, budget))
         seen = rules.length(draft, seen)
         draft.choose(*dense.learning_rate(bool(cost.encoder.trained_blocks), seen / draft["train.batch_size"]))
@@ -73,7 +76,6 @@ class SegmentationPlanner(Planner, kind="segmentation"):
             draft.choose(*dense.probe_cells(data))
             draft.choose(*rules.first_probe(dense.probe_examples(replace(data, shape=shape), size, cost, budget)))
 
-        is_windowed = draft.experiment.data.windowed
         draft.choose(*dense.dice_loss(data, not is_windowed))
         passes = seen * min(math.prod(size) / math.prod(shape), 1) / data.train
         draft.choose(*dense.flips(data, size, passes))
@@ -129,7 +131,7 @@ def _plan_probe(draft: Draft, data: Fingerprint, budget: ComputeBudget) -> None:
     source = draft.experiment.data
     draft.choose(*dense.probe_cells(data))
     draft.choose(*dense.dice_loss(data, not source.windowed))
-    draft.choose(*rules.batch(2, source.size, data.train, budget))
+    draft.choose(*rules.batch(2, source.size, budget))
     draft.choose(*rules.only_probe(dense.patches_in(data, source.size) if source.windowed else data.train))
     if source.windowed:
         draft.choose({"task.overlap": 0.1}, "scoring must take only a small share of the time")

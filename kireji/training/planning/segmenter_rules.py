@@ -109,7 +109,7 @@ def scale(data: Fingerprint, cost: CostModel, budget: ComputeBudget, axes: int) 
     scored = 2 * data.valid * math.prod(data.shape) * 1.2
     by_scoring = (_SCORING_SHARE * budget.work / (max(scored, 1) * cost.scoring)) ** (1 / axes)
     if min(enough, by_scoring) > 0.9:  # Resampling blurs, so a small saving is not worth it.
-        return 1.0, f"classes {data.thickness:.1f} pixels thick need the full resolution"
+        return 1.0, f"with this much work, classes {data.thickness:.1f} pixels thick keep the full resolution"
     if by_scoring < enough:
         return round(by_scoring, 2) or 0.01, "at a higher resolution, validation would take too much of the time"
     return round(enough, 2) or 0.01, f"classes {data.thickness:.0f} pixels thick lose little by shrinking"
@@ -198,7 +198,7 @@ def examples_seen(size: Size, cost: CostModel, budget: ComputeBudget) -> float:
 def batch(data: Fingerprint, size: Size, rank: int, seen: float, budget: ComputeBudget) -> Choice:
     """Chooses the batch size. A step's positions grow as the root of the run's, but batch norm needs a few examples."""
     useful = min(4 * math.sqrt(seen / math.prod(size)), patches_in(data, size) / 20, 256)
-    return rules.batch(max(useful, 4 if rank == 2 else 2), size, seen, budget)
+    return rules.batch(max(useful, 4 if rank == 2 else 2), size, budget)
 
 
 def flips(data: Fingerprint, size: Size, passes: float) -> Choice:

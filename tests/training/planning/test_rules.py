@@ -182,6 +182,17 @@ def test_costs_follow_the_encoder_that_is_named():
     assert large.optimizer.frozen_blocks == 21
 
 
+@pytest.mark.parametrize("keys", [{"data__tiles": False}, {"data__tiles": True, "data__scale": 1.0}])
+def test_epochs_shape_a_plan_as_their_steps_do(keys):
+    found, keys = data((256, 256), 30, train=40), keys | {"data__size": 128, "train__batch_size": 4}
+    steps = 2 * 40 * (4 if keys["data__tiles"] else 1) // 4
+    by_epochs, by_steps = (
+        plan(found, minutes=None, **keys, **n) for n in ({"train__epochs": 2}, {"train__steps": steps})
+    )
+    assert (by_epochs.augment, by_epochs.optimizer) == (by_steps.augment, by_steps.optimizer)
+    assert by_epochs.augment.zoom < plan(found, minutes=None, **keys).augment.zoom
+
+
 def test_more_work_never_gives_a_smaller_plan():
     found, encoders = data((1500, 1500), 30, train=5000), ["small", "base", "large"]
     plans = [plan(found, ComputeBudget(work, 1, 8e10)) for work in np.geomspace(3e13, 2e19, 16)]
