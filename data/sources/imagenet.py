@@ -120,7 +120,7 @@ def _by_class(folders: list[str]) -> Iterator[tuple[str, int]]:
     numbers = _numbers()
     if unknown := [folder for folder in folders if os.path.basename(folder) not in numbers]:
         raise UserError(
-            f"These folders are not ImageNet synsets:{bullets(unknown, 5)}\nFor your own classes, use vit_folder."
+            f"These folders are not ImageNet synsets:{bullets(unknown, 5)}\nFor your own classes, use vit_auto."
         )
     for folder in folders:
         wnid = os.path.basename(folder)

@@ -103,7 +103,11 @@ class Setup:
                     f"{what}, so a score on them would be too good. Use the splits that they were trained with, or "
                     "new examples. To score them all the same, add --data.score_seen=true."
                 )
-            log.info("Left out:   %s, so they are not scored; --data.score_seen=true counts them", what)
+            log.info(
+                "Left out:   %s, or equal a training example, so they are not scored; "
+                "--data.score_seen=true counts them",
+                what,
+            )
 
     def for_training(self) -> "Setup":
         """Keeps as many of its devices as the batch allows, and says how to use the rest."""

@@ -141,6 +141,4 @@ class TableFolder(LabelledFolder, abstract=True):
         root = self.folder(self.expected)
         if found := self.read_records(root, self.list_files(root)):
             return found
-        raise UserError(
-            f"{root} has no table. {self.expected}\nA folder for each class is for --experiment=vit_folder."
-        )
+        raise UserError(f"{root} has no table. {self.expected}\nA folder for each class is for --experiment=vit_auto.")

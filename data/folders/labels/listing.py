@@ -12,7 +12,7 @@ LAYOUT = """It must be laid out in one of these ways, with images or with volume
   DIR/cat/1.jpg          DIR/train/cat/1.jpg       DIR/labels.csv or .xlsx, with the columns
   DIR/dog/2.jpg          DIR/val/cat/2.jpg           file,label (and optionally split)
                          DIR/test/cat/3.jpg        DIR/images/1.jpg
-Images with masks are for --experiment=unetr_folder."""
+Images with masks are for --experiment=unetr_auto."""
 
 
 def from_folders(root: Path, pictures: list[Path]) -> tuple[list[FileEntry], list[str]]:
@@ -65,7 +65,7 @@ def without_masks(root: Path, pictures: list[Path], suffixes: tuple[str, ...]) -
         if masks.parent in class_level:
             raise UserError(
                 f"{masks.parent} has {beside.name}/ and {masks.name}/, which look like images and their masks. "
-                "To segment, use --experiment=unetr_folder. If they are classes, add --data.keep_masks=true."
+                "To segment, use --experiment=unetr_auto. If they are classes, add --data.keep_masks=true."
             )
     stems = {path: files.folded(files.stem(path, suffixes)) for path in pictures}
     present = {(path.parent, stem) for path, stem in stems.items()}
@@ -77,7 +77,7 @@ def without_masks(root: Path, pictures: list[Path], suffixes: tuple[str, ...]) -
     if found := [path for path in pictures if is_mask(path)]:
         log.warning(
             "Leaving out %d files that look like the masks of other images, such as %s. "
-            "To segment, use --experiment=unetr_folder. To keep them, add --data.keep_masks=true.",
+            "To segment, use --experiment=unetr_auto. To keep them, add --data.keep_masks=true.",
             len(found),
             found[0].relative_to(root),
         )

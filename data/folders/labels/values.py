@@ -67,7 +67,7 @@ class ValueFolder(TableFolder, kind="value_folder"):
         found = numeric if usual is None or holds_classes else [usual]
         if len(found) != 1:
             what = "several columns of numbers" if numeric else "no column of numbers among"
-            other = "" if numeric else " Classes are for --experiment=vit_folder."
+            other = "" if numeric else " Classes are for --experiment=vit_auto."
             raise NoHeader(
                 f"{table.path} has {what}: {choosing.headings_of(table, numeric or None)}. "
                 f"Name the one to predict with --data.label_column, or several with --data.label_columns.{other}"

@@ -28,7 +28,8 @@ EXPECTED = """Without patterns, it must be laid out in one of these ways, with i
   DIR/masks/1.png        DIR/train/masks/1.png       DIR/masks/train/1.png      DIR/labelsTr/a.nii.gz
                          DIR/val/..., DIR/test/...   DIR/images/val/...         DIR/dataset.json
 or as Pascal VOC, CVAT, Roboflow, Cityscapes, ADE20K, nnU-Net, TotalSegmentator, DICOM SEG or RTSTRUCT, COCO, LabelMe,
-Label Studio, YOLO or a CSV of run lengths has it."""
+Label Studio, YOLO or a CSV of run lengths has it.
+A folder for each class is for --experiment=vit_auto."""
 _SLICES = re.compile(r"/\*\.(dcm|dicom|ima)$", re.IGNORECASE)
 """A DICOM series is listed as its folder, so a pattern for its slices means that folder."""
 

@@ -19,6 +19,7 @@ _DECIDES = {
     "data.num_classes": "data.classes",
     "train.minutes": "train.steps",
 }
+_LENGTHS = {"train.minutes", "train.steps", "train.epochs"}
 _ACCEPT = "Add --accept_changes to go on with them, or use a new --workdir."
 
 
@@ -94,8 +95,12 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
     lines = [_change(key, ran.get(key), value) for key, value in mattering.items()]
     if "model.encoder.size" in changes:
         raise OtherSettings(lines, "Its weights are of another size. Use a new --workdir.")
+    if "train.steps" in ran["plan.chosen"] and ran["train.steps"] == 0 and mattering.keys() & _LENGTHS:
+        raise OtherSettings(
+            lines, "Its plan is only a probe, with a frozen encoder. Use a new --workdir to plan again."
+        )
     if lines and not accept:
-        raise OtherSettings(lines)
+        raise OtherSettings(lines, _ACCEPT + " Only a new run is planned again." * bool(ran["plan.chosen"]))
     if lines:
         log.warning("Going on with changed settings:%s", bullets(lines))
     if stored.was_edited:

@@ -74,7 +74,7 @@ def test_instance_ids_and_stray_values(tmp_path):
 
 def test_a_wrong_layout_shows_the_right_one(tmp_path):
     assert "DIR/masks/1.png" in message("unetr_folder", classes_folder(tmp_path / "classes"))
-    assert "unetr_folder" in message("vit_folder", masks_folder(tmp_path / "masks"))
+    assert "unetr_auto" in message("vit_folder", masks_folder(tmp_path / "masks"))
     assert "DIR/cat/1.jpg" in message("vit_folder", tmp_path / "classes/cat")
     assert "--data.dir" in refused("--experiment=vit_folder", "--model.pretrained=none", f"--workdir={tmp_path}/run")
 

@@ -57,6 +57,16 @@ def test_three_images_are_planned_trained_and_scored_on_their_own_masks(tmp_path
     assert "task.losses.dice.weight" in planned and resumed == planned | {"train.steps": 3}
 
 
+def test_a_plan_of_only_a_probe_takes_no_other_length(tmp_path):
+    flags = ["--experiment=vit_auto", f"--data.dir={classes_folder(tmp_path / 'photos')}", *TINY, EXACT, "--devices=1"]
+    ok(*flags, "--model.pretrained=none", "--data.size=16", "--train.steps=2", f"--workdir={tmp_path}/first")
+    flags += [f"--model.pretrained={tmp_path}/first", f"--workdir={tmp_path}/run"]
+    assert "--train.steps=0" in ok(*flags, "--train.minutes=1").err
+    for length in ("--train.minutes=15", "--train.steps=9", "--train.epochs=3"):
+        assert "only a probe" in refused(*flags, length, "--accept_changes")
+    assert "already finished" in ok(*flags, "--train.minutes=1").err
+
+
 def test_the_documented_planner_plans_a_classifier_once(tmp_path):
     (file := tmp_path / "my_planner.py").write_text(documented("methods.md")[0]["my_planner.py"])
     photos, run = classes_folder(tmp_path / "photos"), tmp_path / "run"
