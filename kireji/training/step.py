@@ -173,6 +173,7 @@ class Step:
 
     def updated(self, state: State, grads: Tree, aux: StepAux, rates: jax.Array) -> tuple[State, Metrics]:
         """The next state, from the whole batch's gradient."""
+        grads = jax.lax.optimization_barrier(grads)  # Their rounding must not depend on what else reads them.
         trained, frozen = self.experiment.optimizer.partition(state.weights.params)
         trained, optimizer = self.updater.update(grads, state.optimizer, trained, rates, aux.metrics["loss"])
         weights = Weights(merged(trained, frozen), aux.model_state)

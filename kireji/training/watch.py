@@ -38,7 +38,7 @@ def _norms(tree: Tree) -> dict[str, jax.Array]:
 def statistics(old: Weights, new: Weights, grads: Tree) -> dict[str, jax.Array]:
     """Measures a step, as `watch/<statistic>/<block>`. A frozen block has only the norm of its weights."""
     # The barrier keeps XLA from fusing these readers into the step, which could change its rounding.
-    old, new, grads = jax.lax.optimization_barrier((old, new, grads))
+    old, new = jax.lax.optimization_barrier((old, new))
     updates = {module: {n: new.params[module][n] - old.params[module][n] for n in grads[module]} for module in grads}
     weights, moved = _norms(new.params), _norms(updates)
     means, variances = _by_block(new.state, "mean"), _by_block(new.state, "variance")
