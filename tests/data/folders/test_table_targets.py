@@ -119,7 +119,7 @@ def test_a_number_with_two_readings_is_settled_aloud(header, cells, keys, expect
         ("file,target", ["2", "1e99"], "line 3.*not a number"),
         ("file,target", ["2", "NaN", "#DIV/0!", ""], r"(?s)line 3.*line 4.*line 5.*missing_labels=skip"),
         ("file,age,weight", ["2,3"], "several columns of numbers: age, weight.*data.label_column"),
-        ("file,label", ["cat"], "no column of numbers.*vit_folder"),
+        ("file,label", ["cat"], "no column of numbers.*vit_auto"),
     ],
 )
 def test_a_doubtful_number_is_refused(header, cells, expected, tmp_path):

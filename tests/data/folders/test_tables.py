@@ -186,7 +186,7 @@ def test_a_group_is_one_however_it_is_spelled(tmp_path):
 def test_a_segmentation_layout_points_to_its_experiment(images, masks, tmp_path):
     for folder in (images, masks):
         pictures(tmp_path, folder + "/{i}.png", 2)
-    assert re.search("images and their masks.*unetr_folder", message("vit_folder", tmp_path))
+    assert re.search("images and their masks.*unetr_auto", message("vit_folder", tmp_path))
 
 
 @pytest.mark.parametrize(("image", "mask"), [("{i}.png", "{i}_mask.png"), ("images/{i}.png", "masks/{i}.png")])
