@@ -11,6 +11,8 @@ from benchmarks.auto.problems import PROBLEMS
 Results = dict[str, dict[str, dict[float, dict[str, float]]]]
 """By dataset, method and budget."""
 _COLUMNS = 4
+_LEAST_RANGE = 0.1
+"""Of the scores' axis, so that a difference within chance does not fill a panel."""
 _PEERS = {"unet": "U-Net", "nnunet": "nnU-Net", "resnet": "ResNet-18"}
 
 
@@ -28,8 +30,10 @@ def draw(results: Results, path: Path) -> None:
         axes.set_xticks([1, 2, 5, 15], ["1", "2", "5", "15"])
         axes.set_xlim(0.8, 19)
         axes.margins(y=0.2)
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, high - _LEAST_RANGE), high)
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="small", loc="lower right")
+        axes.legend(fontsize="small")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kireji"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
