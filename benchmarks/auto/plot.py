@@ -31,7 +31,8 @@ def draw(results: Results, path: Path) -> None:
         axes.set_xlim(0.8, 19)
         axes.margins(y=0.2)
         low, high = axes.get_ylim()
-        axes.set_ylim(min(low, high - _LEAST_RANGE), high)
+        spare = max(0, _LEAST_RANGE - (high - low)) / 2
+        axes.set_ylim(low - spare, high + spare)
         axes.minorticks_off()
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
