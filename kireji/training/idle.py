@@ -23,7 +23,8 @@ from kireji.models.mode import Mode
 from kireji.training.checks import check_batch
 from kireji.training.experiment import Experiment
 from kireji.training.network import Network
-from kireji.training.optimizer import Updater, rates_by_step
+from kireji.training.optimizer import rates_by_step
+from kireji.training.updater import Updater
 
 _USED_ELSEWHERE = {"model.pretrained", "model.encoder.size", "model.encoder.patch", "model.encoder.remat"}
 

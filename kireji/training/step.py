@@ -23,9 +23,9 @@ from kireji.training.inference.trained import Trained
 from kireji.training.network import Network, Weights, merged
 from kireji.training.objectives.base import Terms, View
 from kireji.training.objectives.networks import InTraining, Networks
-from kireji.training.optimizer import Updater
 from kireji.training.state import State
 from kireji.training.tasks.base import assert_one_each, assert_row_each
+from kireji.training.updater import Updater
 
 Metrics = dict[str, jax.Array]
 _OBJECTIVE_STREAM = 2**31 - 1

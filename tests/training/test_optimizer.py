@@ -11,7 +11,8 @@ import pytest
 
 import kireji
 from kireji import Optimizer
-from kireji.training.optimizer import Updater, rates_by_step
+from kireji.training.optimizer import rates_by_step
+from kireji.training.updater import Updater
 from tests.helpers import checksums, record, tiny
 
 RNG = np.random.default_rng(0)
