@@ -11,8 +11,8 @@ from benchmarks.auto.problems import PROBLEMS
 Results = dict[str, dict[str, dict[float, dict[str, float]]]]
 """By dataset, method and budget."""
 _COLUMNS = 4
-_LEAST_RANGE = 0.1
-"""Of the scores' axis, so that a difference within chance does not fill a panel."""
+_MIN_SCORE_RANGE = 0.1
+"""The smallest range of the score axis, so that a difference within chance does not fill a panel."""
 _PEERS = {"unet": "U-Net", "nnunet": "nnU-Net", "resnet": "ResNet-18"}
 
 
@@ -31,7 +31,7 @@ def draw(results: Results, path: Path) -> None:
         axes.set_xlim(0.8, 19)
         axes.margins(y=0.2)
         low, high = axes.get_ylim()
-        spare = max(0, _LEAST_RANGE - (high - low)) / 2
+        spare = max(0, _MIN_SCORE_RANGE - (high - low)) / 2
         axes.set_ylim(low - spare, high + spare)
         axes.minorticks_off()
         axes.grid(alpha=0.3)

@@ -104,8 +104,8 @@ class Setup:
                     "new examples. To score them all the same, add --data.score_seen=true."
                 )
             log.info(
-                "Left out:   %s, or equal a training example, so they are not scored; "
-                "--data.score_seen=true counts them",
+                "Left out:   %s, so they are not scored. A copy of a training example counts too. "
+                "--data.score_seen=true scores them",
                 what,
             )
 

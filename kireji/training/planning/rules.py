@@ -118,7 +118,7 @@ def batch(wanted: float, size: Size, budget: ComputeBudget) -> Choice:
     """Rounds the `wanted` batch size to a power of two, that the devices divide and their memory holds."""
     fitting = max(budget.positions_that_fit // math.prod(size), 1)
     each_device = min(math.ceil(2 ** round(math.log2(wanted)) / budget.devices), fitting)
-    reason = "it suits the data and the work" if each_device < fitting else "no more fit in memory"
+    reason = "it grows with the dataset and the budget" if each_device < fitting else "no more fit in memory"
     return Choice({"train.batch_size": each_device * budget.devices}, reason)
 
 

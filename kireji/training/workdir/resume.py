@@ -100,7 +100,8 @@ def reconcile(stored: Manifest, requested: Experiment, accept: bool) -> tuple[Ex
             lines, "Its plan is only a probe, with a frozen encoder. Use a new --workdir to plan again."
         )
     if lines and not accept:
-        raise OtherSettings(lines, _ACCEPT + " Only a new run is planned again." * bool(ran["plan.chosen"]))
+        advice = f"{_ACCEPT} Only a new run is planned again." if ran["plan.chosen"] else _ACCEPT
+        raise OtherSettings(lines, advice)
     if lines:
         log.warning("Going on with changed settings:%s", bullets(lines))
     if stored.was_edited:
