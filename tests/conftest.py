@@ -34,7 +34,6 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # Source locations only slow the lowering down.
     with cpu.xla_flags():
         jax.devices()
 

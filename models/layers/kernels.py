@@ -89,7 +89,8 @@ def has_onednn() -> bool:
     with ThreadPoolExecutor(1) as thread:  # It knows nothing of the step that is being traced, nor of its mesh.
         device = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         x = jax.ShapeDtypeStruct((3, 3, 8, 8), jnp.float32, sharding=device)
-        return "onednn" in thread.submit(lambda: jax.jit(plain_conv).lower(x, x).compile().as_text() or "").result()
+        program = thread.submit(lambda: jax.jit(plain_conv).lower(x, x).compile().as_text() or "").result()
+    return 'custom_call_target="__onednn' in program  # The text also names the functions that traced it, as this one.
 
 
 def conv(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:

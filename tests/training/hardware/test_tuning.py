@@ -39,6 +39,14 @@ for size in range(200_000_000, 260_000_000, 10_000_000):  # No block fits the ho
     sizes.append(psutil.Process().memory_info().rss)
 print(sizes[0], max(sizes))
 """
+KERNELS = """
+import os, sys, kireji, jax
+from kireji.models.layers import kernels
+from kireji.training.hardware import cpu
+with cpu.xla_flags(onednn=sys.argv[1] == "True"):
+    jax.devices()
+    print(kernels.has_onednn(), "onednn" in os.environ["XLA_FLAGS"])
+"""
 
 
 @pytest.mark.slow
@@ -57,6 +65,14 @@ def test_xla_flags_put_the_users_last_and_do_not_outlive_the_start(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "flags.txt")
     with cpu.xla_flags():
         assert os.environ["XLA_FLAGS"] == "flags.txt"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_kernels_find_onednn_only_where_its_flag_is_set(asked):
+    command, plain = [sys.executable, "-c", KERNELS, str(asked)], os.environ | {"XLA_FLAGS": ""}
+    found, flagged = subprocess.check_output(command, cwd=ROOT, env=plain, text=True).split()
+    assert found == flagged and (asked or found == "False")
 
 
 @pytest.mark.same_programs
