@@ -68,7 +68,7 @@ def test_training_outlives_wandb_and_a_resume_keeps_the_run_id(tmp_path):
     ok(*flags, f"--train.steps={last + 10}", "--accept_changes")
     sys.modules["wandb"].teardown()
     run_id = json.loads((tmp_path / "config.json").read_text())["run_id"]
-    assert [path.name.split("-")[-1] for path in tmp_path.glob("wandb/offline-run-*")] == [run_id] * 2
+    assert [path.stem for path in tmp_path.glob("wandb/offline-run-*/run-*")] == [f"run-{run_id}"] * 2
 
 
 def test_the_example_sweep_takes_the_flags_that_an_agent_builds():
