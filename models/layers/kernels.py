@@ -90,7 +90,8 @@ def has_onednn() -> bool:
         device = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
         x = jax.ShapeDtypeStruct((3, 3, 8, 8), jnp.float32, sharding=device)
         program = thread.submit(lambda: jax.jit(plain_conv).lower(x, x).compile().as_text() or "").result()
-    return 'custom_call_target="__onednn' in program  # The text also names the functions that traced it, as this one.
+    # A search for "onednn" alone would find this function's name, in the program's source locations.
+    return 'custom_call_target="__onednn' in program
 
 
 def conv(x: jax.Array, w: jax.Array, mode: Mode) -> jax.Array:
